@@ -1,0 +1,1 @@
+"""Train and run streaming video-language models in JAX."""

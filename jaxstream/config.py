@@ -1,0 +1,144 @@
+"""The settings of a run, typed and frozen. docs/settings.md explains each one."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import model_validator as validator
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Part = Literal["lora", "projector", "heads", "lm_head", "embeddings", "decoder"]
+Pooling = Literal["bilinear", "average", "max"]
+HeadKind = Literal["softmax", "sigmoid", "log_variance", "linear"]
+Precision = Literal["auto", "bfloat16", "float32"]
+
+DEMO = "demo"
+"""As `data` or `model.base`: the set of moving shapes, or the tiny model, that a run makes for itself."""
+
+SYSTEM_TEXT = (
+    "A multimodal AI assistant is helping users with some activities. Below is their conversation, "
+    "interleaved with the list of video frames received by the assistant."
+)
+"""The system text that the published Aha and MMDuet weights expect."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Lora(Settings):
+    rank: PositiveInt = 8
+    alpha: PositiveFloat = 16
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    targets: tuple[Projection, ...] = ("q_proj", "k_proj", "v_proj", "gate_proj")
+
+
+class ModelSettings(Settings):
+    base: str = "lmms-lab/llava-onevision-qwen2-7b-ov"
+    tower: str | None = None
+    adapter: str | None = None
+    dtype: Precision = "auto"
+    pooling: Pooling = "bilinear"
+    pool_stride: PositiveInt = 4
+    heads: dict[str, HeadKind | None] = Field(
+        default={"informative": "softmax", "relevance": "sigmoid", "uncertainty": "log_variance"}
+    )
+    detach_heads: bool = False
+    train: tuple[Part, ...] = ("lora", "projector", "lm_head", "heads")
+    lora: Lora = Lora()
+
+
+class Loss(Settings):
+    weights: dict[str, NonNegativeFloat] = Field(
+        default={"text": 0.2, "informative": 0.5, "relevance": 6.0, "smoothness": 0.05, "uncertainty": 0.3}
+    )
+    functions: dict[str, str] = Field(default={})
+    log_variance_range: tuple[float, float] = (-math.log(2 * math.pi), 2.0)
+    spread_bonus: NonNegativeFloat = 0.0
+
+    @validator(mode="after")
+    def _ordered_range(self) -> Self:
+        if self.log_variance_range[0] > self.log_variance_range[1]:
+            raise ValueError("log_variance_range must give its lower end first")
+        return self
+
+
+class Optimizer(Settings):
+    learning_rate: NonNegativeFloat = 2e-5
+    schedule: Literal["cosine", "linear"] = "cosine"
+    warmup_share: Share = 0.05
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: PositiveFloat = 1.0
+    max_bad_steps: PositiveInt = 3
+
+
+class Prompts(Settings):
+    system: str = SYSTEM_TEXT
+    instructions: tuple[str, ...] | None = None
+    query_wordings: tuple[str, ...] | None = None
+
+
+class Validation(Settings):
+    data: Path | None = None
+    share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    max_examples: PositiveInt = 256
+    every_steps: PositiveInt = 500
+    at_start: bool = False
+    pictures: NonNegativeInt = 4
+
+
+class Loader(Settings):
+    workers: NonNegativeInt | None = None
+    group_by_length: bool = False
+    max_missing_share: Share = 0.25
+    max_failed_share: Share = 0.01
+    timeout_seconds: PositiveFloat = 600
+
+
+class Cache(Settings):
+    dir: Path | None = None
+    gigabytes: NonNegativeFloat = 20
+
+
+class Checkpoint(Settings):
+    every_minutes: PositiveFloat = 10
+    every_steps: PositiveInt | None = None
+    keep: PositiveInt = 2
+    best: str | None = "loss"
+
+
+class MeshSettings(Settings):
+    data: PositiveInt | None = None
+    fsdp: PositiveInt | None = None
+    tensor: PositiveInt | None = None
+
+
+class Cluster(Settings):
+    launcher: Literal["slurm", "tpu"] | None = None
+    coordinator: str | None = None
+    processes: PositiveInt | None = None
+    process_id: NonNegativeInt | None = None
+
+
+class Config(Settings):
+    run_dir: Path = Path("runs/default")
+    data: Path | tuple[dict[str, Any], ...] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    epochs: PositiveInt = 1
+    steps: PositiveInt | None = None
+    examples_per_step: PositiveInt = 8
+    examples_per_device: PositiveInt = 1
+    recompute: Literal["auto", "named", "full"] = "auto"
+    profile_steps: tuple[PositiveInt, PositiveInt] | None = None
+    model: ModelSettings = ModelSettings()
+    loss: Loss = Loss()
+    optimizer: Optimizer = Optimizer()
+    prompts: Prompts = Prompts()
+    validation: Validation = Validation()
+    loader: Loader = Loader()
+    cache: Cache = Cache()
+    checkpoint: Checkpoint = Checkpoint()
+    mesh: MeshSettings = MeshSettings()
+    cluster: Cluster = Cluster()

@@ -1,0 +1,64 @@
+"""The one type that every reader yields, and that training, prediction and evaluation use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Literal
+
+import numpy as np
+
+DegradationKind = Literal["quality", "block_noise", "color_banding", "blackout"]
+
+
+@dataclass(frozen=True, slots=True)
+class Degradation:
+    """Spoils the frames from `start` to `end` seconds, both included."""
+
+    start: float
+    end: float
+    kind: DegradationKind
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    """Frames `first` to `first + count - 1` of a video sampled at `fps`."""
+
+    path: str
+    name: str
+    """The video as its annotations call it, which stays the same when the folder moves."""
+    fps: Fraction
+    first: int
+    count: int
+    degradations: tuple[Degradation, ...] = ()
+
+    @property
+    def indices(self) -> range:
+        return range(self.first, self.first + self.count)
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Literal["user", "assistant"]
+    text: str
+    learn: bool = True
+    """Whether an assistant's text counts in the loss."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """The clip's next frames: one stream turn, or with `per_frame` a turn for each."""
+
+    frames: int
+    per_frame: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Conversation:
+    id: str
+    """Names the example within its data set."""
+    dataset: str
+    clip: Clip | None
+    turns: tuple[Message | Stream, ...]
+    """What follows the system turn. The streams' frames add up to the clip's count."""
+    labels: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """By head name, a float32 label for each frame, NaN where the frame has none."""

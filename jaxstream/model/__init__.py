@@ -1,0 +1,1 @@
+"""The network: tower, projector, decoder and heads."""

@@ -1,0 +1,1 @@
+"""Weights on disk: Hugging Face files, converted models and checkpoints."""
