@@ -30,6 +30,8 @@ class Clip:
     first: int
     count: int
     degradations: tuple[Degradation, ...] = ()
+    source_fps: Fraction | None = None
+    """The frame rate of a video that is a folder of images."""
 
     @property
     def indices(self) -> range:

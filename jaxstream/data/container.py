@@ -1,0 +1,218 @@
+"""A video file as packets: opened safely, with its first frame, its true end and exact seeks."""
+
+import itertools
+import stat
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import av
+from av.stream import Discard, Disposition
+
+from jaxstream.errors import UserError
+
+# FFmpeg opens all of these as if they were videos.
+NOT_VIDEOS = {"concat", "dash", "hls", "imf", "image2", "tty", "bin", "xbin", "adf", "idf"}
+# These store no presentation times, or only some, so FFmpeg's are guesses where frames are reordered.
+DECODE_ORDER_FORMATS = {"avi", "asf", "mpeg"}
+MAX_LEADING_PACKETS = 2000
+FAR_FUTURE_SECONDS = 10**7
+
+
+class VideoError(UserError):
+    """A video that is absent, empty, not a video, or broken. The message names the file and the cause."""
+
+
+class Container:
+    """The best video stream of a local file. Times are in ticks of `tick` seconds."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open()
+        try:
+            self._read_first_frame()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._file.close()
+
+    def seconds(self, ticks: int) -> Fraction:
+        """A time counted from the first frame."""
+        return (ticks - self.origin) * self.tick
+
+    def broken(self, ticks: int, cause: object) -> VideoError:
+        time = max(0.0, float(self.seconds(ticks)))
+        return VideoError(f"{self.path}: breaks at {time:.1f} s: {cause}")
+
+    def rewind(self) -> None:
+        # A seek cannot be trusted to reach the very first packet.
+        self.close()
+        self._open()
+
+    def seek(self, ticks: int) -> None:
+        """Restarts `packets` at a keyframe shown no later than `ticks`, or else at the file's start."""
+        back = 0
+        while self.timed and ticks - back > self.origin:
+            try:
+                self._file.seek(ticks - back, stream=self.stream)
+                packets = self._demux()
+                key = next((packet for packet in packets if packet.is_keyframe), None)
+            except (av.FFmpegError, VideoError):
+                break
+            if key is not None and not key.is_discard and time_of(key) <= ticks:
+                self.packets = itertools.chain([key], packets)
+                return
+            # Seeks go by decoding time, and some formats land between keyframes.
+            back = 4 * back or int(1 / self.tick) + 1
+        self.rewind()
+
+    def has_keyframe(self, after: int, until: int) -> bool:
+        """Whether the file's index lists a keyframe between two times."""
+        entries = self.stream.index_entries
+        found = entries.search_timestamp(until)
+        return found >= 0 and entries[found].timestamp > after
+
+    def find_end(self) -> int:
+        """When the last frame ends, from the last packets themselves. Uses up `packets`."""
+        self.seek(self.origin + int(min(self._claimed_seconds(), FAR_FUTURE_SECONDS) / self.tick))
+        for _ in self.packets:
+            pass
+        return self.end
+
+    def _open(self) -> None:
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            raise VideoError(f"{self.path}: absent") from None
+        except (OSError, ValueError) as error:
+            raise VideoError(f"{self.path}: cannot be read: {error}") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise VideoError(f"{self.path}: not a video, nor a regular file")
+        if not status.st_size:
+            raise VideoError(f"{self.path}: empty")
+        self._size = status.st_size
+        try:
+            # The prefix keeps a name from being read as a URL; the list keeps a playlist off the network.
+            self._file = av.open(
+                f"file:{self.path.absolute()}", container_options={"protocol_whitelist": "file"}
+            )
+        except (av.FFmpegError, UnicodeError) as error:
+            cause = "cannot be read" if isinstance(error, OSError) else "not a video, or cut off"
+            raise VideoError(f"{self.path}: {cause}: {getattr(error, 'strerror', error)}") from None
+        try:
+            self._choose_stream()
+        except BaseException:
+            self.close()
+            raise
+        self.packets = self._demux()
+
+    def _choose_stream(self) -> None:
+        form = self._file.format
+        if form.name in NOT_VIDEOS or form.name.endswith("_pipe"):
+            raise VideoError(f"{self.path}: not a video: it reads as {form.long_name}")
+        videos = [s for s in self._file.streams.video if not s.disposition & Disposition.attached_pic]
+        if not videos:
+            raise VideoError(f"{self.path}: no video stream")
+        best = self._file.streams.best("video")
+        self.stream = next((stream for stream in videos if stream is best), videos[0])
+        if self.stream.codec_context is None or not self.stream.time_base:
+            raise VideoError(f"{self.path}: its video codec is not supported")
+        for stream in self._file.streams:
+            if stream is not self.stream:
+                stream.discard = Discard.all
+        self.codec = self.stream.codec_context
+        # Workers already fill the cores, and frame threads would apply `skip_frame` to the wrong packets.
+        self.codec.thread_count = 1
+        self.tick = Fraction(self.stream.time_base.numerator, self.stream.time_base.denominator)
+        rate = self.stream.guessed_rate or self.stream.average_rate or Fraction(25)
+        self._nominal_duration = max(1, round(rate.denominator / (rate.numerator * self.tick)))
+        guessed = form.name in DECODE_ORDER_FORMATS and self.codec.has_b_frames
+        self.timed = not guessed and not form.flags & av.format.Flags.no_timestamps.value
+        """Whether packets say when they are shown. If not, the nth frame takes the nth packet's time."""
+
+    def _read_first_frame(self) -> None:
+        """Only the decoder knows which frame comes first: an edit or a cut may hide the first packets."""
+        self.origin = self.end = 0
+        head: list[av.Packet] = []
+        frames: list[av.VideoFrame] = []
+        cause = "no frame can be decoded"
+        for packet in itertools.chain(itertools.islice(self.packets, MAX_LEADING_PACKETS), [None]):
+            if packet is not None:
+                head.append(packet)
+            try:
+                frames = self.codec.decode(packet)
+            except av.FFmpegError as error:
+                cause = error.strerror or cause
+            if frames:
+                break
+        if not frames:
+            raise VideoError(f"{self.path}: breaks at 0.0 s: {cause}")
+        self.first_frame = frames[0]
+        self.origin = time_of(frames[0] if self.timed else head[0])
+        self.codec.flush_buffers()
+        self.packets = itertools.chain(head, self.packets)
+
+    def _demux(self) -> Iterator[av.Packet]:
+        """Packets that all have a time. Keeps `end` up to date, and raises where the file is cut off."""
+        clock, latest, last = 0, None, None
+        try:
+            for packet in self._file.demux(self.stream):
+                if not packet.size:
+                    continue
+                if packet.pts is None or not self.timed:
+                    packet.pts = clock if packet.dts is None else packet.dts
+                clock = packet.pts + (packet.duration or self._nominal_duration)
+                if not packet.is_discard and (latest is None or packet.pts > latest):
+                    latest, self.end = packet.pts, clock
+                last = packet
+                yield packet
+        except av.FFmpegError as error:
+            raise self.broken(self.end, error.strerror) from None
+        if last is not None and self._is_cut_off(last):
+            raise self.broken(self.end, "the file is cut off")
+
+    def _claimed_seconds(self) -> Fraction:
+        if self.stream.duration:
+            return self.stream.duration * self.tick
+        return Fraction(self._file.duration or FAR_FUTURE_SECONDS * av.time_base, av.time_base)
+
+    def _is_cut_off(self, last: av.Packet) -> bool:
+        """Goes by missing bytes, because a sound file may well overstate its duration."""
+        entries = self.stream.index_entries
+        if len(entries) and (entry := entries[len(entries) - 1]).pos + entry.size > self._size:
+            return True
+        try:
+            with self.path.open("rb") as file:
+                head = file.read(256)
+                file.seek(max(0, self._size - 4096))
+                tail = file.read()
+        except OSError as error:
+            raise self.broken(self.end, error.strerror) from None
+        if last.is_corrupt or _declared_size(head) > self._size:
+            return True
+        # An unfinished download may have its full size, and zeros for what never came.
+        if any(tail) or self.codec.name == "rawvideo":
+            return False
+        short = self._file.duration is not None and self._claimed_seconds() > self.end * self.tick + 1
+        return short or not any(bytes(last))
+
+
+def time_of(item: av.Packet | av.VideoFrame) -> int:
+    return item.pts or 0
+
+
+def _declared_size(head: bytes) -> int:
+    """The size that an AVI or Matroska file's first bytes promise; 0 if they promise none."""
+    if head.startswith(b"RIFF"):
+        size = int.from_bytes(head[4:8], "little")
+        return 0 if size == 0xFFFFFFFF else size
+    segment = head.find(b"\x18\x53\x80\x67") if head.startswith(b"\x1a\x45\xdf\xa3") else -1
+    if not 0 <= segment < len(head) - 12:
+        return 0
+    start = segment + 4
+    width = 9 - head[start].bit_length()
+    unknown = (1 << 7 * width) - 1
+    size = int.from_bytes(head[start : start + width], "big") & unknown
+    return 0 if size == unknown else start + width + size

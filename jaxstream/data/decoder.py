@@ -1,0 +1,248 @@
+"""Samples a video file on a frame grid, decoding as little as gives the exact frames.
+
+Reading packets costs almost nothing beside decoding them. So they are read ahead, and their times tell
+which can be dropped (all before the last keyframe that will do) and which frames nobody will look at.
+"""
+
+import bisect
+import math
+from collections import deque
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from jaxstream.data.container import Container, VideoError, time_of
+
+REORDER = 17
+"""More packets than H.264 or HEVC can hold back for reordering."""
+MAX_QUEUE_PACKETS = 1024
+MAX_QUEUE_BYTES = 16 << 20
+SEEK_SECONDS = 5
+"""A shorter gap is cheaper to read through than to seek over."""
+
+
+class _FalseKeyframe(Exception):
+    """Decoding cannot start at a packet marked as a keyframe, as with intra refresh."""
+
+
+class Decoder:
+    """Upright RGB frames of a video file, for ascending indices at `fps`."""
+
+    def __init__(self, path: Path, fps: Fraction = Fraction(1)) -> None:
+        self._source = source = Container(path)
+        self._step = 1 / (fps * source.tick)
+        self._orientation = _orientation(source.first_frame)
+        self._reformatter = VideoReformatter()
+        self._may_jump = source.timed
+        self._may_skip = source.timed and _has_disposable_frames(source)
+        self._started = False
+        self._converted: tuple[av.VideoFrame, np.ndarray] | None = None
+        self._restart()
+
+    def close(self) -> None:
+        self._source.close()
+
+    def size(self) -> tuple[int, int]:
+        """Upright width and height."""
+        frame = self._source.first_frame
+        return (frame.height, frame.width) if self._orientation[0] else (frame.width, frame.height)
+
+    def duration(self) -> Fraction:
+        """From the first frame to the end of the last. No frame can be read after this."""
+        return self._source.seconds(self._source.end if self._read_all else self._source.find_end())
+
+    def frame(self, index: int) -> np.ndarray | None:
+        """The first frame shown at or after `index / fps`, else the last; None once the video is over."""
+        offset = index * self._step
+        target = self._source.origin + math.ceil(offset)
+        try:
+            frame = self._find(target)
+        except _FalseKeyframe:
+            self._may_jump = False
+            self._source.rewind()
+            self._restart()
+            frame = self._find(target)
+        if frame is None:
+            if self._source.origin + offset >= self._source.end:
+                return None
+            frame = self._passed
+            if frame is None:
+                raise self._source.broken(target, "no frame can be decoded")
+        return self._to_rgb(frame)
+
+    def _restart(self) -> None:
+        """Forgets all that was read, after the container has moved."""
+        self._queue: deque[av.Packet] = deque()
+        self._queue_bytes = 0
+        self._keyframes: deque[av.Packet] = deque()
+        self._times: list[int] = []
+        self._read_all = False
+        self._failure: Exception | None = None
+        self._reset_codec(None)
+
+    def _reset_codec(self, keyframe: av.Packet | None) -> None:
+        self._source.codec.flush_buffers()
+        self._entry = None if keyframe is None else time_of(keyframe)
+        self._entered = keyframe is None
+        self._ready: deque[av.VideoFrame] = deque()
+        self._fed_times: deque[int] = deque()
+        self._passed: av.VideoFrame | None = None
+        self._drained = False
+
+    def _find(self, target: int) -> av.VideoFrame | None:
+        self._seek_if_far(target)
+        while True:
+            while self._ready and time_of(self._ready[0]) < target:
+                self._passed = self._ready.popleft()
+            if self._ready:
+                return self._ready[0]
+            if self._drained:
+                if self._failure:
+                    raise self._failure
+                return None
+            self._read_ahead(target)
+            self._drop_to_keyframe(target)
+            self._decode_next(target)
+
+    def _seek_if_far(self, target: int) -> None:
+        source = self._source
+        reached = self._times[-1] if self._times else source.origin
+        far = self._may_jump and not self._read_all and (target - reached) * source.tick > SEEK_SECONDS
+        # With no index a seek may land behind what is decoded, which costs nothing only at the start.
+        if far and (not self._started or source.has_keyframe(reached, target)):
+            source.seek(target)
+            self._restart()
+            self._read_ahead(target)
+            if self._queue and time_of(self._queue[0]) > source.origin:
+                self._reset_codec(self._queue[0])
+        self._started = True
+
+    def _read_ahead(self, target: int) -> None:
+        queue = self._queue
+        while not self._read_all:
+            if len(queue) > REORDER:
+                full = len(queue) >= MAX_QUEUE_PACKETS or self._queue_bytes >= MAX_QUEUE_BYTES
+                if full or time_of(queue[-REORDER]) >= target:
+                    return
+            try:
+                packet = next(self._source.packets, None)
+            except VideoError as error:
+                # Held back until the sound frames before it have been served.
+                packet, self._failure = None, error
+            if packet is None:
+                self._read_all = True
+                return
+            queue.append(packet)
+            self._queue_bytes += packet.size
+            if not packet.is_discard:
+                bisect.insort(self._times, time_of(packet))
+                del self._times[: -2 * MAX_QUEUE_PACKETS]
+                if packet.is_keyframe and self._may_jump:
+                    self._keyframes.append(packet)
+
+    def _take(self) -> av.Packet:
+        packet = self._queue.popleft()
+        self._queue_bytes -= packet.size
+        if self._keyframes and self._keyframes[0] is packet:
+            self._keyframes.popleft()
+        return packet
+
+    def _time_before(self, time: int) -> int:
+        """When the frame before the one at `time` is shown, as far as the packets read so far tell."""
+        position = bisect.bisect_left(self._times, time)
+        return self._times[position - 1] if position else self._source.origin - 1
+
+    def _drop_to_keyframe(self, target: int) -> None:
+        best = None
+        for keyframe in self._keyframes:
+            time = time_of(keyframe)
+            # A later keyframe may be the very frame, once the packets shown before it have all been read.
+            if time > target and not (self._time_before(time) < target and self._times[-1] > time):
+                break
+            best = keyframe
+        if best is not None and best is not self._queue[0] and time_of(best) > self._source.origin:
+            while self._queue[0] is not best:
+                self._take()
+            self._reset_codec(best)
+
+    def _is_wanted(self, time: int, target: int) -> bool:
+        """Whether the frame at `time` is the first one after a point of the grid, or may be the last."""
+        if not self._times or time >= self._times[-1]:
+            return True
+        origin = self._source.origin
+        return time >= target and (
+            (time - origin) // self._step > (self._time_before(time) - origin) // self._step
+        )
+
+    def _decode_next(self, target: int) -> None:
+        source = self._source
+        packet = self._take() if self._queue else None
+        time = source.end if packet is None else time_of(packet)
+        if packet is None:
+            self._drained = True
+        elif self._entry is not None and time < self._entry:
+            return  # In an open group of pictures it refers to frames before the keyframe.
+        elif self._may_skip:
+            source.codec.skip_frame = "DEFAULT" if self._is_wanted(time, target) else "NONREF"
+        elif not source.timed:
+            self._fed_times.append(time)
+        try:
+            frames = source.codec.decode(packet)
+        except av.FFmpegError as error:
+            if not self._entered:
+                raise _FalseKeyframe from None
+            if time < source.origin:
+                return  # A recording may begin between keyframes.
+            raise source.broken(time, error.strerror) from None
+        for frame in frames:
+            if self._fed_times:
+                frame.pts = self._fed_times.popleft()
+            if not self._entered and (frame.pts != self._entry or frame.is_corrupt):
+                raise _FalseKeyframe
+            self._entered = True
+            if frame.is_corrupt:
+                raise source.broken(time_of(frame), "a frame is damaged")
+            self._ready.append(frame)
+        if self._drained and not self._entered:
+            raise _FalseKeyframe
+        if self._drained and self._failure:
+            # Frames shown before these may lie in the part that is lost.
+            self._ready.clear()
+
+    def _to_rgb(self, frame: av.VideoFrame) -> np.ndarray:
+        if self._converted is None or self._converted[0] is not frame:
+            try:
+                rgb = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            except av.FFmpegError as error:
+                raise self._source.broken(time_of(frame), f"no RGB form: {error.strerror}") from None
+            transpose, mirror, flip = self._orientation
+            rgb = cv2.transpose(rgb) if transpose else rgb
+            rgb = cv2.flip(rgb, 1) if mirror else rgb
+            rgb = cv2.flip(rgb, 0) if flip else rgb
+            rgb.flags.writeable = False  # It may serve again.
+            self._converted = frame, rgb
+        return self._converted[1]
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
+    """Whether to transpose, then to swap left and right, then top and bottom."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, False, False
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
+
+
+def _has_disposable_frames(source: Container) -> bool:
+    """Whether leaving out the frames that the codec calls non-reference changes no other frame."""
+    if source.first_frame.interlaced_frame:
+        return False  # The two fields of a frame may come as two packets.
+    if source.codec.name == "hevc":
+        # With several temporal layers, a higher one may refer to such a frame.
+        header = source.codec.extradata or b""
+        return len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1
+    return source.codec.name in ("h264", "mpeg2video")

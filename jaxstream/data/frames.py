@@ -1,0 +1,52 @@
+"""What is done to one RGB frame between the decoder and the tower."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+
+import cv2
+import numpy as np
+
+from jaxstream.data.conversation import Degradation, DegradationKind
+
+NOISE_BLOCK = 32
+
+
+def letterbox(rgb: np.ndarray, size: int) -> np.ndarray:
+    """Scales the long side to `size` and pads with black, the odd pixel going to the bottom or right."""
+    long_side = max(rgb.shape[:2])
+    height, width = (max(1, side * size // long_side) for side in rgb.shape[:2])
+    top, left = (size - height) // 2, (size - width) // 2
+    square = np.zeros((size, size, 3), np.uint8)
+    square[top : top + height, left : left + width] = cv2.resize(rgb, (width, height))
+    return square
+
+
+def degrade(rgb: np.ndarray, degradations: Iterable[Degradation], index: int, fps: Fraction) -> np.ndarray:
+    """Frame `index` after each degradation that covers its time. `rgb` is left as it is."""
+    # Rounded as the span's ends were, so that frame 3 at 10 fps lies in a span that ends at 0.3.
+    time = float(index / fps)
+    for degradation in degradations:
+        if degradation.start <= time <= degradation.end:
+            rgb = _spoil(rgb, degradation.kind, index)
+    return rgb
+
+
+def _spoil(rgb: np.ndarray, kind: DegradationKind, index: int) -> np.ndarray:
+    height, width = rgb.shape[:2]
+    match kind:
+        case "quality":
+            coarse = cv2.resize(cv2.resize(rgb, (64, 64)), (width, height), interpolation=cv2.INTER_NEAREST)
+            return cv2.GaussianBlur(coarse, (5, 5), 0)
+        case "block_noise":
+            # Seeded by the frame alone, so that its features can be cached.
+            random = np.random.default_rng(index)
+            noisy = rgb.copy()
+            chosen = random.random((-(-height // NOISE_BLOCK), -(-width // NOISE_BLOCK))) < 0.1
+            for top, left in np.argwhere(chosen) * NOISE_BLOCK:
+                block = noisy[top : top + NOISE_BLOCK, left : left + NOISE_BLOCK]
+                block[:] = random.integers(0, 50, block.shape, np.uint8)
+            return noisy
+        case "color_banding":
+            return rgb // 64 * 64
+        case "blackout":
+            return np.zeros_like(rgb)

@@ -1,0 +1,109 @@
+"""Reads and writes videos. A video is a local file, or a folder of images with a frame rate.
+
+Frame `i` is the first one shown at or after `i / fps`, counted from the video's first, or else the last.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+
+from jaxstream.data.container import VideoError
+from jaxstream.data.conversation import Clip
+from jaxstream.data.decoder import Decoder
+from jaxstream.data.frames import degrade, letterbox
+from jaxstream.data.images import ImageFolder
+from jaxstream.files import replacing
+
+__all__ = ["VideoError", "VideoInfo", "letterbox", "probe", "read_clip", "read_frames", "write_video"]
+
+
+@dataclass(frozen=True)
+class VideoInfo:
+    duration: Fraction
+    """Seconds from the first frame to the end of the last, whatever the header claims."""
+    width: int
+    height: int
+    """The size is that of the upright picture."""
+
+
+def probe(path: str | Path, source_fps: Fraction | None = None) -> VideoInfo:
+    """Decodes the first frame and reads the last packets. Damage in between shows only when it is read."""
+    with closing(_open(path, Fraction(1), source_fps)) as video:
+        return VideoInfo(video.duration(), *video.size())
+
+
+def read_clip(clip: Clip, size: int, indices: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+    """Degraded, letterboxed uint8 RGB frames [size, size, 3], for ascending `indices` on the clip's grid."""
+    indices = clip.indices if indices is None else indices
+    if any(later < earlier for earlier, later in itertools.pairwise(itertools.chain([0], indices))):
+        raise ValueError("frame indices must ascend from 0 or more")
+    with closing(_open(clip.path, clip.fps, clip.source_fps)) as video:
+        for index in map(int, indices):
+            rgb = video.frame(index)
+            if rgb is None:
+                raise VideoError(
+                    f"{clip.path}: ends at {float(video.duration()):.1f} s, "
+                    f"before frame {index} at {float(index / clip.fps):.1f} s"
+                )
+            yield letterbox(degrade(rgb, clip.degradations, index, clip.fps), size)
+
+
+def read_frames(
+    path: str | Path, fps: Fraction, first: int = 0, source_fps: Fraction | None = None
+) -> Iterator[np.ndarray]:
+    """Upright, read-only RGB frames at the source's size, from `first` to `ceil(duration × fps) - 1`."""
+    with closing(_open(path, fps, source_fps)) as video:
+        for index in itertools.count(first):
+            rgb = video.frame(index)
+            if rgb is None:
+                return
+            yield rgb
+
+
+def write_video(
+    path: str | Path,
+    frames: Iterable[np.ndarray],
+    fps: Fraction | int,
+    options: Mapping[str, str] | None = None,
+) -> None:
+    """Writes RGB frames as H.264 in MP4, whole or not at all. `options` go to x264, such as `crf`."""
+    remaining = iter(frames)
+    first = next(remaining, None)
+    if first is None:
+        raise ValueError(f"{path}: a video needs at least one frame")
+    height, width = first.shape[:2]
+    pixels = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # Halved colour needs even sides.
+    reformatter = VideoReformatter()
+    with replacing(Path(path)) as file, av.open(file, "w", format="mp4") as output:
+        stream = output.add_stream("libx264", rate=fps, options=dict(options or {}))
+        stream.width, stream.height, stream.pix_fmt = width, height, pixels
+        codec = stream.codec_context
+        codec.thread_count = 1  # The bytes would otherwise depend on the number of cores.
+        codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
+        for number, rgb in enumerate(itertools.chain([first], remaining)):
+            frame = reformatter.reformat(
+                av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24"),
+                format=pixels,
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                threads=1,
+            )
+            frame.pts = number
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
+
+
+def _open(path: str | Path, fps: Fraction, source_fps: Fraction | None) -> Decoder | ImageFolder:
+    path = Path(path)
+    try:
+        is_folder = path.is_dir()
+    except OSError as error:
+        raise VideoError(f"{path}: cannot be read: {error.strerror}") from None
+    return ImageFolder(path, source_fps, fps) if is_folder else Decoder(path, fps)
