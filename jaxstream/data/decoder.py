@@ -216,7 +216,10 @@ class Decoder:
     def _to_rgb(self, frame: av.VideoFrame) -> np.ndarray:
         if self._converted is None or self._converted[0] is not frame:
             try:
-                rgb = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                # Bicubic is how FFmpeg itself enlarges the colour planes.
+                rgb = self._reformatter.reformat(
+                    frame, format="rgb24", interpolation="BICUBIC", threads=1
+                ).to_ndarray()
             except av.FFmpegError as error:
                 raise self._source.broken(time_of(frame), f"no RGB form: {error.strerror}") from None
             transpose, mirror, flip = self._orientation
