@@ -1,0 +1,114 @@
+"""Which examples form each step, and the few shapes that they are padded to."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxstream.config import Config
+from jaxstream.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxstream.data.corpus import Corpus
+
+MAX_STEPS = 10_000_000
+MAX_SLOTS = 200_000_000
+"""Examples in a whole plan, or in one epoch, repeats included."""
+
+# A bucket costs a compilation, so one more must save this share of all tokens. The bar is lower
+# while padding is high, where several small savings add up.
+MIN_SAVING = 0.015
+HIGH_PADDING = 0.06
+MIN_SAVING_AT_HIGH_PADDING = 0.005
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A compiled shape. An example fits every bucket that has at least its tokens."""
+
+    tokens: int
+    frames: int
+    text: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    order: np.ndarray
+    """int32[steps, examples_per_step]: indices into the corpus's training examples."""
+    steps_per_epoch: int
+
+
+def fit_buckets(sizes: np.ndarray, most: int = 8) -> tuple[Bucket, ...]:
+    """The ascending buckets that pad `sizes`, rows of (tokens, frames, learned tokens), the least."""
+    if not len(sizes):
+        return ()
+    buckets = []
+    for length in _best_lengths(sizes[:, 0], most):
+        _, frames, text = sizes[sizes[:, 0] <= length].max(axis=0)
+        buckets.append(Bucket(length, int(frames), int(_round_up(text, 32))))
+    return tuple(buckets)
+
+
+def _round_up(values: np.ndarray, multiple: np.ndarray | int) -> np.ndarray:
+    return -(-values // multiple) * multiple
+
+
+def _allowed_length(tokens: np.ndarray) -> np.ndarray:
+    return _round_up(tokens.astype(np.int64), np.where(tokens > 1024, 128, 32))
+
+
+def _best_lengths(tokens: np.ndarray, most: int) -> list[int]:
+    lengths, counts = np.unique(_allowed_length(tokens), return_counts=True)
+    covered = np.cumsum(counts)
+    # cost[j]: the fewest tokens that hold all examples up to lengths[j]; ends[j]: the buckets that do it.
+    cost = lengths * covered
+    ends = [[j] for j in range(len(lengths))]
+    for _ in range(most - 1):
+        next_cost, next_ends = cost.copy(), list(ends)
+        for j in range(1, len(lengths)):
+            totals = cost[:j] + lengths[j] * (covered[j] - covered[:j])
+            before = int(totals.argmin())
+            next_cost[j], next_ends[j] = totals[before], [*ends[before], j]
+        high = 1 - tokens.sum() / cost[-1] > HIGH_PADDING
+        if 1 - next_cost[-1] / cost[-1] < (MIN_SAVING_AT_HIGH_PADDING if high else MIN_SAVING):
+            break
+        cost, ends = next_cost, next_ends
+    return lengths[ends[-1]].tolist()
+
+
+def make_plan(corpus: "Corpus", sizes: np.ndarray, config: Config) -> Plan:
+    """Plans the whole run from the seed and the data. `sizes` has a row for each training example."""
+    members: dict[str, list[int]] = {name: [] for name in corpus.weights}
+    for index, conversation in enumerate(corpus.train):
+        members[conversation.dataset].append(index)
+    quotas = [
+        (np.array(indices, np.int32), round(corpus.weights[name] * len(indices)))
+        for name, indices in members.items()
+        if indices
+    ]
+    examples, width = sum(quota for _, quota in quotas), config.examples_per_step
+    steps_per_epoch = examples // width
+    if not steps_per_epoch:
+        raise UserError(
+            f"an epoch has {examples} examples, too few for one step of examples_per_step={width}; "
+            "lower that, add data, or raise a data set's weight"
+        )
+    steps = config.steps or config.epochs * steps_per_epoch
+    if steps > MAX_STEPS or max(steps * width, examples) > MAX_SLOTS:
+        raise UserError(
+            f"{steps:,} steps of {width:,} examples, from epochs of {examples:,}, are past the limits of "
+            f"{MAX_STEPS:,} steps and {MAX_SLOTS:,} examples; lower steps, epochs or the weights"
+        )
+    # Lengths are grouped as coarsely as buckets can be, which leaves a step's company to the shuffle.
+    lengths = _allowed_length(sizes[:, 0])
+    order = np.empty((steps, width), np.int32)
+    for epoch, first in enumerate(range(0, steps, steps_per_epoch)):
+        rng = np.random.default_rng([config.seed, epoch])
+        pool = np.concatenate([np.resize(rng.permutation(indices), quota) for indices, quota in quotas])
+        chosen = rng.permutation(pool)[: steps_per_epoch * width]
+        if config.loader.group_by_length:
+            rows = rng.permutation(chosen[np.argsort(lengths[chosen], kind="stable")].reshape(-1, width))
+        else:
+            rows = chosen.reshape(-1, width)
+        order[first : first + steps_per_epoch] = rows[: steps - first]
+    return Plan(order, steps_per_epoch)

@@ -1,0 +1,139 @@
+"""The one place where times become frames, turns and labels, and where the frame limit falls."""
+
+import math
+import os
+from collections.abc import Sequence
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstream.data.conversation import Clip, Conversation, Degradation, Message, Stream
+from jaxstream.data.prompts import Wordings, draw
+
+INFORMATIVE = "informative"
+RELEVANCE = "relevance"
+
+
+class Unusable(Exception):
+    """Leaves an example out. The message is the cause, worded alike for all such examples."""
+
+
+class Cut(NamedTuple):
+    """What the frame limit took from an example."""
+
+    frames: int
+    labels: int
+    """Labels above 0."""
+    replies: int
+
+
+def exact(number: float) -> Fraction:
+    """The number as it was written: 0.1 is a tenth, not the float nearest to it."""
+    return Fraction(*Decimal(str(number)).as_integer_ratio())
+
+
+class Timeline:
+    """An example being laid out along its video. A position counts the frames that lie before it."""
+
+    def __init__(
+        self, dataset: str, id: str, duration: Fraction, fps: Fraction, seed: int, wordings: Wordings
+    ) -> None:
+        self.fps = fps
+        self.end = duration * fps
+        """The exact position of the video's end."""
+        self.frames = math.floor(self.end)
+        if not self.frames:
+            raise Unusable("the video is shorter than one frame at this frame_fps")
+        self.now = 0
+        self.degradations: tuple[Degradation, ...] = ()
+        self.skipped: list[str] = []
+        """A plural phrase for each annotation that a rule passed over."""
+        self._dataset, self._id, self._seed, self._wordings = dataset, id, seed, wordings
+        self._first = 0
+        self._turns: list[Message | Stream] = []
+        self._labels: dict[str, np.ndarray] = {}
+
+    def position(self, seconds: float) -> Fraction:
+        top, bottom = Decimal(str(seconds)).as_integer_ratio()
+        return Fraction(top * self.fps.numerator, bottom * self.fps.denominator)
+
+    def on_grid(self, position: Fraction | int) -> int:
+        """Rounds up to a whole frame that the video has."""
+        return min(math.ceil(position), self.frames)
+
+    def draw(self, purpose: str) -> int:
+        return draw(self._seed, self._dataset, self._id, purpose)
+
+    def start_at(self, position: int) -> None:
+        self._first = self.now = position
+
+    def label(self, head: str, start: int, stop: int, values: float | np.ndarray) -> None:
+        """Labels frames `start` to `stop - 1` of the video."""
+        if head not in self._labels:
+            self._labels[head] = np.full(self.frames, np.nan, np.float32)
+        self._labels[head][start:stop] = values
+
+    def watch(self, until: int, per_frame: bool = False) -> None:
+        if until > self.now:
+            self._turns.append(Stream(until - self.now, per_frame))
+            self.now = until
+
+    def watch_quietly(self, until: int) -> None:
+        """Frames that call for no reply."""
+        self.label(INFORMATIVE, self.now, until, 0)
+        self.watch(until)
+
+    def ask(self, text: str) -> None:
+        self._turns.append(Message("user", text))
+
+    def ask_for_narration(self) -> None:
+        self.ask(self._wordings.instruction(self.draw("instruction")))
+
+    def ask_for(self, query: str) -> None:
+        self.ask(self._wordings.query(query, self.draw("wording")))
+
+    def reply(self, text: str, learn: bool, due: Fraction | int, span: Sequence[float] | None) -> None:
+        """Frames up to position `due`, informative from the middle of `span` on, and then the reply."""
+        until = self.on_grid(due)
+        informative = 1
+        if span:
+            middle = self.on_grid((self.position(span[0]) + self.position(span[1])) / 2)
+            informative = min(max(math.trunc(due - middle) + 1, 0), until - self.now)
+        self.watch_quietly(until)
+        self.label(INFORMATIVE, until - informative, until, 1)
+        self._turns.append(Message("assistant", text, learn))
+
+    def cut(self, limit: int) -> Cut | None:
+        """Ends the example in the stream turn that reaches `limit` frames. None if that loses nothing."""
+        stop = self._first + limit
+        start = self._first
+        for index, turn in enumerate(self._turns):
+            if isinstance(turn, Stream):
+                if start + turn.frames >= stop:
+                    dropped = self._turns[index + 1 :]
+                    self._turns[index:] = [Stream(stop - start, turn.per_frame)]
+                    break
+                start += turn.frames
+        else:
+            return None
+        before = self._positives()
+        frames, self.now = self.now - stop, stop
+        if INFORMATIVE in self._labels:
+            # The reply that these frames led up to is gone.
+            self.label(INFORMATIVE, start, stop, 0)
+        replies = sum(isinstance(turn, Message) and turn.role == "assistant" for turn in dropped)
+        return Cut(frames, before - self._positives(), replies) if frames or dropped else None
+
+    def _positives(self) -> int:
+        return sum(int(np.count_nonzero(row[self._first : self.now] > 0)) for row in self._labels.values())
+
+    def conversation(self, root: Path, video: str) -> Conversation:
+        if self.now == self._first:
+            raise Unusable("no frame comes before the last message")
+        path = os.path.join(root, video)  # noqa: PTH118 - several times faster than Path
+        clip = Clip(path, video, self.fps, self._first, self.now - self._first, self.degradations)
+        labels = {head: row[self._first : self.now].copy() for head, row in self._labels.items()}
+        return Conversation(self._id, self._dataset, clip, tuple(self._turns), labels)
