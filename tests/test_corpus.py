@@ -1,0 +1,178 @@
+# ruff: noqa: F811
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from jaxstream.config import Config
+from jaxstream.data import catalog
+from jaxstream.data.corpus import load_corpus
+from jaxstream.data.video import VideoError
+from jaxstream.errors import UserError
+from tests.annotations import GROUNDING, folder, load, outline, query  # noqa: F401
+
+NAMES = [f"v{n}" for n in range(20)]
+
+
+@pytest.fixture
+def entry(folder):
+    folder.videos(**dict.fromkeys(NAMES, 4))
+    return folder.grounding(NAMES, each=2)
+
+
+def shown(examples):
+    return {example.clip.name for example in examples}
+
+
+def test_a_list_file_with_relative_paths(folder, entry, monkeypatch):
+    monkeypatch.chdir(folder.path)
+    stale = json.dumps({"v0.mp4": {"duration": 99, "valid": False}})
+    (folder.path / "meta.json").write_text(stale)
+    entry |= {"video_root": "videos", "anno_file": "anno.json", "metadata_path": "meta.json"}
+    (folder.path / "list.json").write_text(json.dumps([entry, entry | {"weight": 2}, entry | {"name": "c"}]))
+    corpus = load_corpus(Config(data="list.json"))
+    assert list(corpus.weights.items()) == [("anno", 1), ("anno-2", 2), ("c", 1)]
+    assert corpus.report()[:2] == [
+        "anno: 40 examples, 320 frames",
+        "anno-2 (weight 2): 40 examples, 320 frames",
+    ]
+    assert (folder.path / "meta.json").read_text() == stale
+    with pytest.raises(UserError, match="the name c is taken"):
+        load(entry | {"name": "c"}, entry | {"name": "c"})
+
+
+def test_holes_are_listed_up_to_a_share(folder, entry):
+    (folder.root / "v0.mp4").unlink()
+    folder.videos(v1="", v2="junk", v3="junk", v4="junk")
+    corpus = load(entry)
+    assert [item["cause"] for item in corpus.left_out] == ["absent", "empty"] + ["broken: not a video"] * 3
+    assert corpus.report()[1] == "  videos left out: 5 of 20 (1 absent, 1 empty, 3 broken)"
+    folder.videos(v5="")
+    with pytest.raises(UserError, match=r"6 of 20 videos .*loader.max_missing_share"):
+        load(entry)
+    assert len(load(entry, loader={"max_missing_share": 0.3}).train) == 28
+
+
+def test_a_probe_gets_a_second_chance(folder, entry, monkeypatch):
+    tried = set()
+
+    def flaky(path):
+        if path not in tried:
+            tried.add(path)
+            raise VideoError("busy")
+        return folder.probe(path)
+
+    monkeypatch.setattr(catalog, "probe", flaky)
+    assert not load(entry).left_out
+
+
+def test_the_probe_cache_follows_the_files(folder, entry, tmp_path, monkeypatch):
+    load(entry)
+    folder.probed.clear()
+    folder.videos(v0=10)
+    assert load(entry).train[0].clip.count == 20
+    assert folder.probed == ["v0.mp4"]
+    (cache,) = (tmp_path / "cache").rglob("*.json")
+    cache.write_text('{"v0.mp4": [1')
+    assert len(load(entry).train) == 40
+    monkeypatch.setenv("JAXSTREAM_CACHE", str(cache))  # A file, so nothing can be written below it.
+    assert len(load(entry).train) == 40
+
+
+def test_pinned_videos_keep_the_run_the_same(folder, entry):
+    folder.videos(v0="")
+    settings = {"validation": {"share": 0.2}}
+    first = load(entry, **settings)
+    pinned = json.loads(json.dumps(first.videos))
+    folder.videos(v0=4, v1="junk")
+    (folder.root / "v2.mp4").unlink()
+    moved = folder.root.rename(folder.path / "moved")
+    entry["video_root"] = str(moved)
+    again = load(entry, pinned=pinned, **settings)
+    assert (again.fingerprints, again.videos, again.left_out) == (first.fingerprints, pinned, first.left_out)
+    (moved / "v3.mp4").write_text("5")
+    with pytest.raises(UserError, match=r"v3.mp4: was 4 s.*is 5 s"):
+        load(entry, pinned=pinned, **settings)
+
+
+def test_fingerprints_name_the_set_that_changed(folder, entry):
+    other = folder.grounding(NAMES, file="other.json")
+    base = load(entry, other).fingerprints
+
+    def changed(*entries, **settings):
+        return {
+            name for name, value in load(*entries, **settings).fingerprints.items() if value != base[name]
+        }
+
+    for change in [{"weight": 2}, {"frame_fps": 1}, {"max_num_frames": 3}, {"max_examples": 3}]:
+        assert changed(entry, other | change) == {"other"}
+    assert changed(entry, other, seed=1) == changed(other, entry) == {"anno", "other"}
+    assert "validation" in changed(entry, other, validation={"share": 0.1})
+    rows = [query(f"{name}.mp4", [[0, 2]], "thing 0") for name in NAMES]
+    assert changed(entry, folder.entry(GROUNDING, rows, "other.json")) == {"other"}
+
+
+def test_draws_do_not_depend_on_other_examples(folder, entry):
+    whole = {example.id: outline(example) for example in load(entry).train}
+    for example in load(folder.grounding(NAMES[:5:-1], each=2)).train:
+        assert outline(example) == whole[example.id]
+
+
+def test_max_examples_probes_only_a_sample(folder):
+    names = [f"v{n}" for n in range(600)]
+    folder.videos(**{name: 1 for n, name in enumerate(names) if n % 10})
+    assert len(load(folder.grounding(names, max_examples=10)).train) == 10
+    assert len(folder.probed) <= 256
+    assert len(load(folder.grounding(names, max_examples=300)).train) == 300
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_video_lands_on_both_sides(folder, entry, seed):
+    nested = folder.grounding([f"videos/{name}" for name in NAMES[5:]], file="nested.json")
+    copies = shutil.copytree(folder.root, folder.path / "copies")
+    copied = folder.grounding(NAMES[:10], file="copied.json", video_root=str(copies))
+    corpus = load(
+        entry, nested | {"video_root": str(folder.path)}, copied, seed=seed, validation={"share": 0.2}
+    )
+    train, held = (
+        {n.removeprefix("videos/") for n in shown(side)} for side in (corpus.train, corpus.validation)
+    )
+    assert len(held) >= 4
+    assert not train & held
+    assert len(corpus.train) + len(corpus.validation) == 65
+    assert {example.dataset for example in corpus.validation} == set(corpus.weights)
+
+
+def test_the_validation_cap_spreads_and_wastes_no_video(folder, entry):
+    sets = [folder.grounding(NAMES[:16], file="a.json"), folder.grounding(NAMES[16:], file="b.json")]
+    corpus = load(*sets, validation={"share": 0.5, "max_examples": 4})
+    assert sorted(example.dataset for example in corpus.validation) == ["a", "a", "b", "b"]
+    assert len(corpus.train) == 16
+    with pytest.raises(UserError, match="at least two videos"):
+        load(folder.grounding(NAMES[:1], each=5), validation={"share": 0.5})
+
+
+def test_named_validation_data_that_overlaps_is_reported(folder, entry):
+    (folder.path / "list.json").write_text(json.dumps([folder.grounding(NAMES[:3], file="held.json")]))
+    corpus = load(entry, validation={"data": folder.path / "list.json", "max_examples": 2})
+    assert (len(corpus.train), len(corpus.validation)) == (40, 2)
+    assert "  videos that are also trained on: 2" in corpus.report()
+
+
+def test_real_videos(shared, tmp_path):
+    root = shared / "data/videos/natural"
+    names = ["cockatoo.mp4", "book.mkv", "bigbuckbunny.mp4", "LICENSE.intel-sample-videos"]
+    (tmp_path / "a.json").write_text(json.dumps([query(name, [[1, 2]]) for name in names]))
+    corpus = load({"dataset_cls": GROUNDING, "video_root": root, "anno_file": tmp_path / "a.json"})
+    assert corpus.train[0].clip.count == 28
+    assert [item["video"] for item in corpus.left_out] == names[3:]
+
+
+def test_data_code_imports_neither_jax_nor_transformers():
+    code = (
+        "import sys, jaxstream.data.corpus, jaxstream.data.encoding, jaxstream.data.plan;"
+        "assert not {'jax', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
