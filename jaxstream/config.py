@@ -80,6 +80,25 @@ class Prompts(Settings):
     query_wordings: tuple[str, ...] | None = None
 
 
+class Usage(Settings):
+    """How a model is meant to watch a stream. It is stored with the model, as the defaults of `watch`."""
+
+    fps: PositiveFloat = 2
+    layout: Literal["per-frame", "shared", "published"] = "shared"
+    system: str = SYSTEM_TEXT
+    heads: tuple[str, ...] = ()
+    """The heads that were trained. The others give no score."""
+    trigger: Literal["threshold", "total"] = "threshold"
+    trigger_heads: tuple[str, ...] = ("informative",)
+    threshold: float = 0.5
+    alpha: float = 0.7
+    beta: float = 1.0
+    epsilon: float = -2.9
+    tau: float = 0.3
+    """The highlight score is alpha·informative + beta·relevance − epsilon·max(0, uncertainty − tau)."""
+    smoothing: NonNegativeInt = 0
+
+
 class Validation(Settings):
     data: Path | None = None
     share: Annotated[float, Field(ge=0, lt=1)] = 0.0

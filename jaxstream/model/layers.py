@@ -1,0 +1,97 @@
+"""The small modules that the tower and the decoder share.
+
+A module is built with shapes alone, and `bind` gives it arrays, so nothing large is ever made
+unsharded. Weights keep PyTorch's [output, input] order, so files load and save without a transpose.
+Modules inside a layer stack carry a leading axis, given as `stack`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+Weights = Mapping[str, jax.Array]
+"""Arrays by dotted parameter name, such as `decoder.layers.q_proj.weight`."""
+
+Shape = tuple[int, ...]
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+def parameter(*shape: int) -> nnx.Param:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+def named_parameters(module: nnx.Module, prefix: str = "") -> dict[str, Any]:
+    nodes = nnx.iter_graph(module)
+    return {prefix + ".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Param)}
+
+
+def bind(module: Module, weights: Weights, prefix: str = "") -> Module:
+    """Gives a newly built module its arrays."""
+    for name, param in named_parameters(module, prefix).items():
+        param.set_raw_value(weights[name])
+    return module
+
+
+def product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
+
+
+@jax.custom_vjp
+def float32_product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """A product in the precision of `x` with a float32 result.
+
+    Plain autodiff would multiply by the float32 cotangent, and so leave the bf16 tensor cores.
+    """
+    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=jnp.float32)
+
+
+def _float32_product_backward(saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight = saved
+    g = g.astype(x.dtype)
+    weight_gradient = jnp.einsum("...o,...i->oi", g, x, preferred_element_type=weight.dtype)
+    return jnp.einsum("...o,oi->...i", g, weight.astype(x.dtype)), weight_gradient
+
+
+float32_product.defvjp(
+    lambda x, weight: (float32_product.fun(x, weight), (x, weight)), _float32_product_backward
+)
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, bias: bool, stack: Shape = ()) -> None:
+        self.weight = parameter(*stack, outputs, inputs)
+        self.bias = parameter(*stack, outputs) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = product(x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, rows: int, width: int) -> None:
+        self.weight = parameter(rows, width)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, stack: Shape = ()) -> None:
+        self.eps = eps
+        self.weight = parameter(*stack, width)
+        self.bias = parameter(*stack, width)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        normed = jax.nn.standardize(x.astype(jnp.float32), epsilon=self.eps, algorithm="stable")
+        return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, stack: Shape = ()) -> None:
+        self.eps = eps
+        self.weight = parameter(*stack, width)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return (normed * self.weight[...]).astype(x.dtype)

@@ -1,0 +1,68 @@
+"""The whole model. The tower is a module apart, because it runs as a stage of its own."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxstream.model import heads
+from jaxstream.model.attention import Kernel
+from jaxstream.model.decoder import Decoder
+from jaxstream.model.layers import Shape, Weights, bind, float32_product, named_parameters
+from jaxstream.model.projector import Projector
+from jaxstream.model.siglip import Tower
+from jaxstream.model.spec import ModelSpec
+
+TOWER = "tower."
+"""What the names of the tower's parameters start with."""
+
+
+class Model(nnx.Module):
+    """Everything after the tower. `bind(Model(spec), weights)` makes one that can be called."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        width = spec.decoder.width
+        self.projector = Projector(spec) if spec.tower else None
+        self.decoder = Decoder(spec.decoder, spec.lora)
+        self.lm_head = None if spec.decoder.tied else heads.Head(width, spec.decoder.vocabulary)
+        self.heads = nnx.Dict({name: heads.Head(width, heads.logit_count(kind)) for name, kind in spec.heads})
+
+    def embed(self, tokens: jax.Array, features: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+        """The decoder's inputs for [rows, length] tokens.
+
+        The negative tokens of a row take, in order, the projections of its [frames, positions, width] features.
+        """
+        text = self.decoder.embed_tokens.weight[...][jnp.maximum(tokens, 0)].astype(dtype)
+        if self.projector is None or features is None or not features.size:
+            return text
+        frames = self.projector(features).reshape(len(tokens), -1, text.shape[-1])
+        is_frame = tokens < 0
+        place = jnp.maximum(jnp.cumsum(is_frame, axis=1) - 1, 0)
+        return jnp.where(is_frame[..., None], select(frames, place), text)
+
+    def head_values(self, hidden: jax.Array) -> dict[str, jax.Array]:
+        return {name: heads.value(self.heads[name](hidden)) for name, _ in self.spec.heads}
+
+    def scores(self, values: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        return {name: heads.score(kind, values[name]) for name, kind in self.spec.heads}
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        return float32_product(hidden, (self.lm_head or self.decoder.embed_tokens).weight[...])
+
+
+def select(states: jax.Array, positions: jax.Array) -> jax.Array:
+    """From [rows, length, width], each row's states at its [rows, count] positions."""
+    return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(states, positions)
+
+
+def encode_frames(spec: ModelSpec, kernel: Kernel, weights: Weights, frames: jax.Array) -> jax.Array:
+    """The tower's features, [frames, *spec.feature_shape], in the precision of its weights."""
+    assert spec.tower is not None
+    return bind(Tower(spec.tower), weights, TOWER)(frames, spec.pooled_lines(), kernel)
+
+
+def parameter_shapes(spec: ModelSpec) -> dict[str, Shape]:
+    """Every parameter, the tower's included."""
+    tower = named_parameters(Tower(spec.tower), TOWER) if spec.tower else {}
+    return {name: param.shape for name, param in (tower | named_parameters(Model(spec))).items()}

@@ -1,0 +1,85 @@
+"""The device mesh, and the one table from parameter to partition."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+ROWS = ("data", "fsdp")
+"""The mesh axes that a batch's rows are spread over."""
+
+# By module, the mesh axes of a weight's [outputs, inputs]. Anything else is small, and is replicated.
+_SPLIT_OUTPUTS, _SPLIT_INPUTS = ("tensor", "fsdp"), ("fsdp", "tensor")
+_PARTITIONS = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), _SPLIT_OUTPUTS),
+    **dict.fromkeys(("embed_tokens", "lm_head", "linear_1"), _SPLIT_OUTPUTS),
+    **dict.fromkeys(("o_proj", "down_proj", "linear_2"), _SPLIT_INPUTS),
+}
+
+
+class MeshShape(NamedTuple):
+    data: int
+    fsdp: int
+    tensor: int
+
+    @property
+    def slots(self) -> int:
+        """How many rows the mesh takes side by side."""
+        return self.data * self.fsdp
+
+    def __str__(self) -> str:
+        return " ".join(f"mesh.{axis}={size}" for axis, size in self._asdict().items())
+
+
+def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
+    """The inner axes, which talk the most, fall within a host or on neighbouring TPU chips."""
+    if devices[0].platform == "tpu":
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    else:
+        grid = np.array(sorted(devices, key=lambda device: (device.process_index, device.id))).reshape(shape)
+    return Mesh(grid, MeshShape._fields, axis_types=(AxisType.Auto,) * 3)
+
+
+def partition(name: str, shape: Sequence[int], mesh: MeshShape) -> P:
+    """How a parameter, its gradient and its moments are split. An axis that does not divide stays whole."""
+    module, leaf = name.split(".")[-2:]
+    if name.startswith("tower.") or leaf != "weight" or module not in _PARTITIONS:
+        return P()
+    axes = (None,) * (len(shape) - 2) + _PARTITIONS[module]
+    return P(*(axis if axis and size % getattr(mesh, axis) == 0 else None for axis, size in zip(axes, shape, strict=True)))
+
+
+def shard_size(name: str, shape: Sequence[int], mesh: MeshShape) -> int:
+    """How many of a parameter's values each device holds."""
+    return math.prod(shape) // math.prod(getattr(mesh, axis) for axis in partition(name, shape, mesh) if axis)
+
+
+def parameter_sharding(name: str, shape: Sequence[int], mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, partition(name, shape, MeshShape(**mesh.shape)))
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P(ROWS))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P())
+
+
+def local_rows(mesh: Mesh, rows: int) -> dict[range, list[Any]]:
+    """The runs of a batch's rows that this host holds, each with the devices that hold it."""
+    held: dict[range, list[Any]] = {}
+    for device, index in by_rows(mesh).addressable_devices_indices_map((rows,)).items():
+        held.setdefault(range(rows)[index[0] if index else slice(None)], []).append(device)
+    return dict(sorted(held.items(), key=lambda item: item[0].start))
+
+
+def on_each_device(attention: Callable, mesh: Mesh) -> Callable:
+    """Runs attention on each device's own rows and heads, since the compiler cannot split a fused kernel."""
+    heads = P(ROWS, None, "tensor")
+    return jax.shard_map(attention, mesh=mesh, in_specs=heads, out_specs=heads, check_vma=False)

@@ -1,0 +1,88 @@
+"""The pass over whole rows of tokens, which every objective shares."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxstream import sharding
+from jaxstream.model.attention import SAVED, Kernel, attention, keep_products
+from jaxstream.model.decoder import rotate, rotation
+from jaxstream.model.network import Model, select
+
+Recompute = Literal["named", "full"]
+
+TEXT_CHUNK = 512
+"""The most positions of a row whose logits exist at once under full recomputation."""
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a step is computed. Apart from rounding, none of this changes its result."""
+
+    mesh: Mesh
+    dtype: DTypeLike
+    kernel: Kernel
+    recompute: Recompute = "named"
+
+    def checkpointed(self, body: Callable) -> Callable:
+        """Wraps the body of a scan, so that its backward pass keeps only what `recompute` says."""
+        policy = keep_products() if self.recompute == "named" else None
+        return jax.checkpoint(body, policy=policy, prevent_cse=False)
+
+    def by_rows(self, x: jax.Array) -> jax.Array:
+        """Pins activations to their rows' devices. The compiler might otherwise move them to the weights."""
+        return jax.lax.with_sharding_constraint(x, sharding.by_rows(self.mesh))
+
+
+def hidden_states(
+    model: Model,
+    execution: Execution,
+    tokens: jax.Array,
+    features: jax.Array | None,
+    dropout_keys: jax.Array | None = None,
+) -> jax.Array:
+    """The final normed states, [rows, length, width]."""
+    angles = rotation(model.spec.decoder, jnp.arange(tokens.shape[1]))
+    causal = functools.partial(attention, causal=True, kernel=execution.kernel)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, *_: Any) -> tuple[jax.Array, None]:
+        q, k, v = checkpoint_name((rotate(q, *angles), rotate(k, *angles), v), SAVED)
+        return sharding.on_each_device(causal, execution.mesh)(q, k, v), None
+
+    def wrap_layer(layer: Callable) -> Callable:
+        return execution.checkpointed(lambda carry, inputs: layer((execution.by_rows(carry[0]), None), inputs))
+
+    x = execution.by_rows(model.embed(tokens, features, execution.dtype))
+    return execution.by_rows(model.decoder(x, attend, dropout_keys=dropout_keys, wrap_layer=wrap_layer)[0])
+
+
+def next_token_log_probabilities(
+    model: Model, execution: Execution, hidden: jax.Array, tokens: jax.Array, positions: jax.Array
+) -> jax.Array:
+    """At [rows, count] positions, the log-probability of the token after. Logits are made only there."""
+    rows, count = positions.shape
+    if not count:
+        return jnp.zeros(positions.shape)
+    chunks = math.ceil(count / TEXT_CHUNK)
+    positions = jnp.pad(positions, ((0, 0), (0, -count % chunks)))
+    targets = jnp.maximum(jnp.take_along_axis(tokens, positions + 1, axis=1, mode="clip"), 0)
+
+    def score(_: None, chunk: tuple[jax.Array, jax.Array]) -> tuple[None, jax.Array]:
+        states, wanted = chunk
+        logits = checkpoint_name(model.logits(execution.by_rows(states)), SAVED)
+        return None, -optax.softmax_cross_entropy_with_integer_labels(logits, wanted)
+
+    def split(x: jax.Array) -> jax.Array:
+        return x.reshape(rows, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    _, scores = jax.lax.scan(execution.checkpointed(score), None, (split(select(hidden, positions)), split(targets)))
+    return scores.swapaxes(0, 1).reshape(rows, -1)[:, :count]

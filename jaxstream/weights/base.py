@@ -1,0 +1,87 @@
+"""Opens a base model in any of its layouts: lmms-lab, transformers, or separate parts."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jaxstream.data.tokenizer import Tokenizer
+from jaxstream.errors import UserError
+from jaxstream.files import read_json
+from jaxstream.model.network import TOWER, parameter_shapes
+from jaxstream.model.spec import SHAPES, ModelSpec, TowerSpec
+from jaxstream.weights import hf_config
+from jaxstream.weights.hub import local_folder
+from jaxstream.weights.names import LMMS, TRANSFORMERS, detect_layout, from_files
+from jaxstream.weights.source import Source
+from jaxstream.weights.tensors import open_folder
+
+_UNUSED = re.compile(
+    r"(^|\.)(image_newline|position_ids|rotary_emb\.inv_freq|post_layernorm\.\w+)$"
+    r"|(^|vision_model\.|vision_tower\.)head\."
+)
+_SIGLIP_TEXT = re.compile(r"text_model\.|logit_(scale|bias)$")
+
+
+def open_base(base: str | Path, tower: str | Path | None = None) -> Source:
+    """`base` is a LLaVA-OneVision model, or a Qwen2 or Llama model to which `tower` adds a SigLIP."""
+    folder = local_folder(base)
+    origin = folder / "config.json"
+    config = read_json(origin)
+    files = open_folder(folder)
+    text_config, tower_spec, layout = config, None, LMMS
+    if config.get("model_type") == "llava_onevision":
+        hf_config.require(
+            config,
+            origin,
+            vision_feature_layer=(-1,),
+            vision_feature_select_strategy=("full",),
+            projector_hidden_act=("gelu",),
+            quantization_config=(None,),
+        )
+        text_config, layout = config.get("text_config", {}), TRANSFORMERS
+        tower_spec = hf_config.tower_spec(config.get("vision_config", {}), origin)
+    elif config.get("model_type") in ("llava", "llava_qwen") and "mm_vision_tower" in config:
+        hf_config.require(config, origin, mm_projector_type=("mlp2x_gelu",))
+        text_config = config | {"model_type": "qwen2"}
+        tower_spec = _named_tower(config["mm_vision_tower"], folder)
+        # LLaVA removed the tower's last layer before it trained and saved the rest.
+        held = sum(name.startswith(LMMS.tower) and name.endswith("layer_norm1.weight") for name in files)
+        tower_spec = tower_spec.model_copy(update={"layers": min(held or 1, tower_spec.layers)})
+    if tower and tower_spec:
+        raise UserError(f"{base} has its own vision tower, so {tower} cannot be added; unset model.tower")
+
+    layout = detect_layout(files, layout)
+    may_tie = config.get("tie_word_embeddings") or text_config.get("tie_word_embeddings")
+    tied = bool(may_tie) and layout.file_name("lm_head.weight") not in files
+    spec = ModelSpec(decoder=hf_config.decoder_spec(text_config, origin, tied=tied), tower=tower_spec)
+    unused = {name: tensor for name, tensor in files.items() if _UNUSED.search(name)}
+    tensors = from_files(files, parameter_shapes(spec), layout, folder, unused)
+    source = Source(spec, tensors, Tokenizer.load(folder), unused=unused)
+    return _with_tower(source, local_folder(tower)) if tower else source
+
+
+def _siglip_config(folder: Path) -> TowerSpec:
+    origin = folder / "config.json"
+    config: dict[str, Any] = read_json(origin)
+    hf_config.require(config, origin, model_type=("siglip", "siglip_vision_model"))
+    return hf_config.tower_spec(config.get("vision_config", config), origin)
+
+
+def _named_tower(name: str, base_folder: Path) -> TowerSpec:
+    """The tower that an lmms-lab config names and does not describe."""
+    if name.rstrip("/").endswith("siglip-so400m-patch14-384") and (known := SHAPES["7b"].tower):
+        return known
+    return _siglip_config(local_folder(base_folder / name if (base_folder / name).is_dir() else name, weights=False))
+
+
+def _with_tower(source: Source, folder: Path) -> Source:
+    """Adds a SigLIP model's tower, less its last layer and pooling head, as LLaVA does."""
+    whole = _siglip_config(folder)
+    spec = source.spec.model_copy(update={"tower": whole.model_copy(update={"layers": whole.layers - 1})})
+    files = {name: tensor for name, tensor in open_folder(folder).items() if not _SIGLIP_TEXT.match(name)}
+    layout = detect_layout(files, LMMS)
+    last_layer = f"{layout.tower}encoder.layers.{whole.layers - 1}."
+    dropped = {name for name in files if _UNUSED.search(name) or name.startswith(last_layer)}
+    shapes = {name: shape for name, shape in parameter_shapes(spec).items() if name.startswith(TOWER)}
+    return replace(source, spec=spec, tensors={**source.tensors, **from_files(files, shapes, layout, folder, dropped)})

@@ -1,0 +1,110 @@
+"""From Hugging Face's config.json to our specs, refusing each setting that we would not compute."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+from jaxstream.errors import UserError
+from jaxstream.model.spec import DecoderSpec, TowerSpec
+
+# Our field: (its key in config.json, transformers' default). Nested configs omit the defaults.
+_DECODER_KEYS = {
+    "vocabulary": ("vocab_size", 151_936),
+    "width": ("hidden_size", 4096),
+    "mlp_width": ("intermediate_size", 22_016),
+    "heads": ("num_attention_heads", 32),
+    "key_heads": ("num_key_value_heads", 32),
+    "layers": ("num_hidden_layers", 32),
+    "rope_base": ("rope_theta", 10_000.0),
+    "eps": ("rms_norm_eps", 1e-6),
+}
+_TOWER_KEYS = {
+    "image_size": ("image_size", 224),
+    "patch_size": ("patch_size", 16),
+    "width": ("hidden_size", 768),
+    "mlp_width": ("intermediate_size", 3072),
+    "heads": ("num_attention_heads", 12),
+    "layers": ("num_hidden_layers", 12),
+    "eps": ("layer_norm_eps", 1e-6),
+}
+
+
+def require(config: Mapping[str, Any], origin: object, **allowed: tuple) -> None:
+    """Refuses a key that is present with a value other than those allowed."""
+    for key, values in allowed.items():
+        if config.get(key) is not None and config[key] not in values:
+            raise UserError(f"{origin}: {key} = {config[key]!r} is not implemented; only {values[0]!r} is")
+
+
+def _fields(config: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+    return {field: config.get(key, default) for field, (key, default) in keys.items()}
+
+
+def decoder_spec(config: Mapping[str, Any], origin: object, *, tied: bool) -> DecoderSpec:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise UserError(f"{origin}: RoPE scaling ({rope}) is not implemented")
+    require(
+        {**config, **rope},
+        origin,
+        model_type=("qwen2", "llama"),
+        hidden_act=("silu",),
+        use_sliding_window=(False,),
+        attention_bias=(False,),
+        mlp_bias=(False,),
+        attention_dropout=(0,),
+        rope_interleaved=(False,),
+        partial_rotary_factor=(1,),
+        quantization_config=(None,),
+    )
+    is_llama = config.get("model_type") == "llama"
+    llama_defaults = {"vocab_size": 32_000, "intermediate_size": 11_008, "num_key_value_heads": None}
+    fields = _fields({**(llama_defaults if is_llama else {}), **config, **rope}, _DECODER_KEYS)
+    fields["key_heads"] = fields["key_heads"] or fields["heads"]
+    try:
+        head_size = config.get("head_dim") or fields["width"] // fields["heads"]
+        return DecoderSpec(**fields, head_size=head_size, qkv_bias=not is_llama, tied=tied)
+    except (pydantic.ValidationError, TypeError, ZeroDivisionError) as error:
+        raise UserError(f"{origin}: the decoder's sizes are not valid: {error}") from None
+
+
+def tower_spec(config: Mapping[str, Any], origin: object) -> TowerSpec:
+    require(
+        config,
+        origin,
+        model_type=("siglip_vision_model",),
+        hidden_act=("gelu_pytorch_tanh",),
+        num_channels=(3,),
+    )
+    try:
+        return TowerSpec(**_fields(config, _TOWER_KEYS))
+    except pydantic.ValidationError as error:
+        raise UserError(f"{origin}: the tower's sizes are not valid: {error}") from None
+
+
+def decoder_config(spec: DecoderSpec) -> dict[str, Any]:
+    return {
+        "model_type": "qwen2" if spec.qkv_bias else "llama",
+        "head_dim": spec.head_size,
+        "tie_word_embeddings": spec.tied,
+        **{key: getattr(spec, field) for field, (key, _) in _DECODER_KEYS.items()},
+    }
+
+
+def tower_config(spec: TowerSpec) -> dict[str, Any]:
+    sizes = {key: getattr(spec, field) for field, (key, _) in _TOWER_KEYS.items()}
+    return {"model_type": "siglip_vision_model", "vision_use_head": False, **sizes}
+
+
+def onevision_config(decoder: DecoderSpec, tower: TowerSpec) -> dict[str, Any]:
+    """The config.json of the transformers layout."""
+    return {
+        "model_type": "llava_onevision",
+        "architectures": ["LlavaOnevisionForConditionalGeneration"],
+        "text_config": decoder_config(decoder),
+        "vision_config": tower_config(tower),
+        "vision_feature_layer": -1,
+        "vision_feature_select_strategy": "full",
+        "tie_word_embeddings": decoder.tied,
+    }

@@ -1,0 +1,127 @@
+"""The one table between our parameter names and Hugging Face's, for both directions."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from jaxstream.config import Part
+from jaxstream.errors import UserError, listing
+from jaxstream.model.layers import Shape
+from jaxstream.weights.tensors import Stored
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a family of files keeps each part."""
+
+    decoder: str
+    lm_head: str
+    tower: str
+    projector: tuple[str, str]
+
+    def file_name(self, name: str, layer: int | None = None) -> str:
+        """What these files call parameter `name`, or its slice for one layer."""
+        module, _, leaf = name.rpartition(".")
+        leaf += ".weight" if leaf.startswith("lora_") else ""
+        match module.split("."):
+            case ["lm_head"]:
+                path = self.lm_head
+            case ["heads", head]:
+                path = f"{head}_head"
+            case ["projector", linear]:
+                path = self.projector[linear == "linear_2"]
+            case ["decoder", "layers", inner]:
+                path = f"{self.decoder}layers.{layer}.{_BLOCKS.get(inner, '')}{inner}"
+            case ["decoder", outer]:
+                path = self.decoder + outer
+            case ["tower", "layers", inner]:
+                path = f"{self.tower}encoder.layers.{layer}.{_BLOCKS.get(inner, '')}{inner}"
+            case ["tower", embedding]:
+                path = f"{self.tower}embeddings.{embedding}"
+        return f"{path}.{leaf}"
+
+    def file_names(self, name: str, shape: Shape) -> list[str]:
+        layers = range(shape[0]) if is_stacked(name) else [None]
+        return [self.file_name(name, layer) for layer in layers]
+
+
+_BLOCKS = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj", "out_proj"), "self_attn."),
+    **dict.fromkeys(("gate_proj", "up_proj", "down_proj", "fc1", "fc2"), "mlp."),
+}
+
+LMMS = Layout(
+    decoder="model.",
+    lm_head="lm_head",
+    tower="model.vision_tower.vision_tower.vision_model.",
+    projector=("model.mm_projector.0", "model.mm_projector.2"),
+)
+TRANSFORMERS = Layout(
+    decoder="language_model.model.",
+    lm_head="language_model.lm_head",
+    tower="vision_tower.vision_model.",
+    projector=("multi_modal_projector.linear_1", "multi_modal_projector.linear_2"),
+)
+
+
+def detect_layout(names: Collection[str], default: Layout) -> Layout:
+    """The layout that these names follow. Each release of transformers nests the parts a little differently."""
+
+    def before(landmark: str, default_path: str) -> str:
+        found = next((name for name in names if name.endswith(landmark)), None)
+        return default_path if found is None else found.removesuffix(landmark)
+
+    outer = before("multi_modal_projector.linear_1.weight", "")
+    return Layout(
+        decoder=before("embed_tokens.weight", default.decoder),
+        lm_head=before("lm_head.weight", default.lm_head.removesuffix("lm_head")) + "lm_head",
+        tower=before("embeddings.patch_embedding.weight", default.tower),
+        projector=(outer + default.projector[0], outer + default.projector[1]),
+    )
+
+
+def is_stacked(name: str) -> bool:
+    return ".layers." in name
+
+
+def part_of(name: str) -> Part | None:
+    """The entry of `model.train` that makes this parameter train. The tower has none."""
+    if ".lora_" in name:
+        return "lora"
+    if name.startswith("decoder.embed_tokens."):
+        return "embeddings"
+    parts: dict[str, Part] = {"decoder": "decoder", "projector": "projector", "heads": "heads", "lm_head": "lm_head"}
+    return parts.get(name.partition(".")[0])
+
+
+def to_files(tensors: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
+    return {
+        file_name: tensor.layer(layer) if is_stacked(name) else tensor
+        for name, tensor in tensors.items()
+        for layer, file_name in enumerate(layout.file_names(name, tensor.shape))
+    }
+
+
+def from_files(
+    files: Mapping[str, Stored],
+    shapes: Mapping[str, Shape],
+    layout: Layout,
+    origin: object,
+    unused: Collection[str] = (),
+) -> dict[str, Stored]:
+    """The parameters in `shapes`. Every tensor in `files` must be one of them, or be named in `unused`."""
+    wanted = {
+        file_name: shape[is_stacked(name) :]
+        for name, shape in shapes.items()
+        for file_name in layout.file_names(name, shape)
+    }
+    problems = [f"{name} is unexpected" for name in files if name not in wanted and name not in unused]
+    for name, shape in wanted.items():
+        if name not in files:
+            problems.append(f"{name} is missing")
+        elif files[name].shape != shape:
+            problems.append(f"{name} has shape {list(files[name].shape)}, and should have {list(shape)}")
+    if problems:
+        shown = problems[:20] + [f"and {len(problems) - 20} more"] * (len(problems) > 20)
+        raise UserError(listing(f"{origin}: the tensors do not fit the model:", shown))
+    layers = {name: [files[key] for key in layout.file_names(name, shape)] for name, shape in shapes.items()}
+    return {name: Stored.stack(found) if is_stacked(name) else found[0] for name, found in layers.items()}

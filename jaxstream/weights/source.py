@@ -1,0 +1,46 @@
+"""A model's files, opened but not yet read, and the way from them to devices."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from jaxstream.config import Usage
+from jaxstream.data.tokenizer import Tokenizer
+from jaxstream.model.spec import ModelSpec
+from jaxstream.weights.tensors import Stored
+
+
+@dataclass(frozen=True)
+class Source:
+    spec: ModelSpec
+    tensors: Mapping[str, Stored]
+    """By our parameter names. A base made of separate parts has no projector yet."""
+    tokenizer: Tokenizer
+    usage: Usage = field(default_factory=Usage)
+    unused: Mapping[str, Stored] = field(default_factory=dict)
+    """What the files hold and video does not need, such as `image_newline`, by its name in the files."""
+
+    def fingerprint(self) -> str:
+        """Tells one set of weights from another by the first values of each tensor's first layer."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            corner = tensor.read((0,) * (len(tensor.shape) - 1) + (slice(256),))
+            digest.update(f"{name}{tensor.shape}".encode() + corner.astype(np.float32).tobytes())
+        return digest.hexdigest()[:16]
+
+    def load(
+        self, wanted: Mapping[str, jax.ShapeDtypeStruct], progress: Callable[[list], Iterable] = iter
+    ) -> dict[str, jax.Array]:
+        """Puts each wanted tensor on its devices. A host reads only its own shards, one tensor at a time."""
+
+        def place(tensor: Stored, like: jax.ShapeDtypeStruct) -> jax.Array:
+            def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+                # A copy, since a CPU device would otherwise keep pointing into the mapped file.
+                return np.require(tensor.read(index or ()), like.dtype, "CO")
+
+            return jax.make_array_from_callback(like.shape, like.sharding, shard, like.dtype).block_until_ready()
+
+        return {name: place(self.tensors[name], wanted[name]) for name in progress(list(wanted))}
