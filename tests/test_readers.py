@@ -218,7 +218,7 @@ def test_all_problems_come_in_one_error(folder):
             folder.entry("HIDH", [], "t.json", video_root="nowhere"),
             folder.hihd([["a", "A", 1, "[2]", '[[0, 1, "fog"]]', "train"], ["a", "A", 1, "[1", "", "train"]]),
             folder.entry("HIHD", TABLE + 'a,"open,[1],[],train\n', "u.csv"),
-            folder.entry("HIHD", TABLE + "a,x,[0, 1],[],train\n", "v.csv"),
+            folder.entry("HIHD", TABLE + "a,x,[0, 1],[],train\na,x,[1],[],trian", "v.csv"),
         )
     for part in [
         "g.json: entry 1: timestamps[0] is [3, 1]: ends before it starts",
@@ -241,6 +241,7 @@ def test_all_problems_come_in_one_error(folder):
         "hihd.csv: line 3: scores",
         "u.csv: a quote is out of place in the row after line 2",
         "v.csv: line 3: more cells than the header",
+        "v.csv: line 4: training_split is 'trian': should be train, val or test",
     ]:
         assert part in str(caught.value)
 

@@ -1,7 +1,9 @@
 """All the examples of a run, from its list of data sets."""
 
+import gc
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,19 @@ class Corpus:
         return list(self.summary)
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Loading makes millions of objects and no cycles. Searching them for some is a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None) -> Corpus:
     """Reads and checks all annotations, probes their videos, and sets validation examples aside.
 

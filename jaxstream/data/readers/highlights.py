@@ -16,7 +16,17 @@ from jaxstream.data.readers.tables import MissingColumns, csv_records, json_obje
 from jaxstream.data.readers.timeline import RELEVANCE, Timeline, Unusable
 from jaxstream.errors import UserError
 
-SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+def _split(name: str) -> str:
+    if name.lower() not in SPLITS:
+        raise ValueError("should be train, val or test")
+    return SPLITS[name.lower()]
 
 
 def _score_array(values: Any) -> np.ndarray:
@@ -43,13 +53,13 @@ class HihdRow(Record):
         Json[list[Annotated[tuple[Seconds, Seconds, DegradationKind], AfterValidator(ordered)]]],
         BeforeValidator(lambda cell: cell or "[]"),
     ]
-    training_split: Text
+    training_split: Annotated[str, AfterValidator(_split)]
 
 
 def read_hihd(source: Source) -> Iterator[Draft]:
     records = csv_records(source.entry.anno_file, list(HihdRow.model_fields), source.problems)
     for row in source.valid(HihdRow, records):
-        if row.training_split.lower() in SPLIT_NAMES[source.split]:
+        if row.training_split == source.split:
             yield Draft(f"{row.youtube_id}.mp4", partial(_write_hihd, row))
         else:
             source.skipped[f"rows of the split {row.training_split}"] += 1
