@@ -96,11 +96,13 @@ class Container:
         try:
             # The prefix keeps a name from being read as a URL; the list keeps a playlist off the network.
             self._file = av.open(
-                f"file:{self.path.absolute()}", container_options={"protocol_whitelist": "file"}
+                f"file:{self.path.absolute()}",
+                container_options={"protocol_whitelist": "file"},
+                metadata_errors="replace",  # Old files have titles that are not UTF-8.
             )
-        except (av.FFmpegError, UnicodeError) as error:
+        except av.FFmpegError as error:
             cause = "cannot be read" if isinstance(error, OSError) else "not a video, or cut off"
-            raise VideoError(f"{self.path}: {cause}: {getattr(error, 'strerror', error)}") from None
+            raise VideoError(f"{self.path}: {cause}: {error.strerror}") from None
         try:
             self._choose_stream()
         except BaseException:
@@ -162,7 +164,8 @@ class Container:
                 if not packet.size:
                     continue
                 if packet.pts is None or not self.timed:
-                    packet.pts = clock if packet.dts is None else packet.dts
+                    stalled = packet.dts is None or (latest is not None and packet.dts <= latest)
+                    packet.pts = clock if stalled else packet.dts or 0
                 clock = packet.pts + (packet.duration or self._nominal_duration)
                 if not packet.is_discard and (latest is None or packet.pts > latest):
                     latest, self.end = packet.pts, clock
