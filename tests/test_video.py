@@ -54,8 +54,9 @@ def number_of(rgb):
 def encode(path, ticks, encoder="libx264", options=None, rate=25, muxer=None):
     with av.open(str(path), "w", options=muxer or {}) as output:
         stream = output.add_stream(encoder, rate=rate, options=dict(options or {"g": "25"}))
-        stream.width, stream.height, stream.pix_fmt = SIDE, SIDE, "yuv420p"
-        stream.codec_context.thread_count = 1
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = SIDE, SIDE, "yuv420p"
+        codec.thread_count = 1
         for number, tick in enumerate(ticks):
             frame = av.VideoFrame.from_ndarray(picture(number), format="rgb24")
             frame = frame.reformat(format="yuv420p", threads=1)

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 from av.stream import Discard, Disposition
@@ -15,8 +16,12 @@ from jaxstream.errors import UserError
 NOT_VIDEOS = {"concat", "dash", "hls", "imf", "image2", "tty", "bin", "xbin", "adf", "idf"}
 # These store no presentation times, or only some, so FFmpeg's are guesses where frames are reordered.
 DECODE_ORDER_FORMATS = {"avi", "asf", "mpeg"}
+# Old files have titles that are not UTF-8. PyAV 19 accepts them unasked, and has dropped the option.
+LENIENT_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 MAX_LEADING_PACKETS = 2000
-FAR_FUTURE_SECONDS = 10**7
+FAR_FUTURE = Fraction(10**7)
 
 
 class VideoError(UserError):
@@ -28,6 +33,7 @@ class Container:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.packets: Iterator[av.Packet]
         self._open()
         try:
             self._read_first_frame()
@@ -76,7 +82,7 @@ class Container:
 
     def find_end(self) -> int:
         """When the last frame ends, from the last packets themselves. Uses up `packets`."""
-        self.seek(self.origin + int(min(self._claimed_seconds(), FAR_FUTURE_SECONDS) / self.tick))
+        self.seek(self.origin + int(min(self._claimed_seconds(), FAR_FUTURE) / self.tick))
         for _ in self.packets:
             pass
         return self.end
@@ -98,7 +104,7 @@ class Container:
             self._file = av.open(
                 f"file:{self.path.absolute()}",
                 container_options={"protocol_whitelist": "file"},
-                metadata_errors="replace",  # Old files have titles that are not UTF-8.
+                **LENIENT_TAGS,
             )
         except av.FFmpegError as error:
             cause = "cannot be read" if isinstance(error, OSError) else "not a video, or cut off"
@@ -131,7 +137,7 @@ class Container:
         rate = self.stream.guessed_rate or self.stream.average_rate or Fraction(25)
         self._nominal_duration = max(1, round(rate.denominator / (rate.numerator * self.tick)))
         guessed = form.name in DECODE_ORDER_FORMATS and self.codec.has_b_frames
-        self.timed = not guessed and not form.flags & av.format.Flags.no_timestamps.value
+        self.timed = not guessed and av.format.Flags.no_timestamps not in av.format.Flags(form.flags)
         """Whether packets say when they are shown. If not, the nth frame takes the nth packet's time."""
 
     def _read_first_frame(self) -> None:
@@ -179,7 +185,7 @@ class Container:
     def _claimed_seconds(self) -> Fraction:
         if self.stream.duration:
             return self.stream.duration * self.tick
-        return Fraction(self._file.duration or FAR_FUTURE_SECONDS * av.time_base, av.time_base)
+        return Fraction(self._file.duration, av.time_base) if self._file.duration else FAR_FUTURE
 
     def _is_cut_off(self, last: av.Packet) -> bool:
         """Goes by missing bytes, because a sound file may well overstate its duration."""

@@ -217,7 +217,7 @@ class Decoder:
         if self._converted is None or self._converted[0] is not frame:
             try:
                 # Bicubic is how FFmpeg itself enlarges the colour planes.
-                rgb = self._reformatter.reformat(
+                rgb: np.ndarray = self._reformatter.reformat(
                     frame, format="rgb24", interpolation="BICUBIC", threads=1
                 ).to_ndarray()
             except av.FFmpegError as error:

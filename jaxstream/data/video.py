@@ -83,8 +83,8 @@ def write_video(
     reformatter = VideoReformatter()
     with replacing(Path(path)) as file, av.open(file, "w", format="mp4") as output:
         stream = output.add_stream("libx264", rate=fps, options=dict(options or {}))
-        stream.width, stream.height, stream.pix_fmt = width, height, pixels
         codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, pixels
         codec.thread_count = 1  # The bytes would otherwise depend on the number of cores.
         codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
         for number, rgb in enumerate(itertools.chain([first], remaining)):

@@ -66,8 +66,9 @@ def encode_stretch(path: Path, case: Case) -> None:
     with av.open(str(path), "w") as output:
         stream = output.add_stream(case.encoder, rate=SOURCE_FPS, options=case.options)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height, stream.pix_fmt = case.height * 16 // 9, case.height, "yuv420p"
-        stream.codec_context.thread_type = "FRAME"  # As FFmpeg's command line does; PyAV would cut slices.
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = case.height * 16 // 9, case.height, "yuv420p"
+        codec.thread_type = "FRAME"  # As FFmpeg's command line does; PyAV would cut slices.
         for rgb in scene(case.height, case.frames):
             output.mux(stream.encode(av.VideoFrame.from_ndarray(rgb, format="rgb24")))
         output.mux(stream.encode(None))
