@@ -4,7 +4,15 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic import model_validator as validator
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -105,6 +113,7 @@ class Validation(Settings):
     max_examples: PositiveInt = 256
     every_steps: PositiveInt = 500
     at_start: bool = False
+    shuffled_queries: bool = False
     pictures: NonNegativeInt = 4
 
 

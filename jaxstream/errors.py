@@ -7,6 +7,9 @@ from collections.abc import Iterable
 class UserError(Exception):
     """Bad input or a bad setting. The message names the file, the place and the cause."""
 
+    status = 1
+    """The exit status of a command that ends with this error."""
+
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else all of them."""

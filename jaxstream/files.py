@@ -62,4 +62,6 @@ def read_json(path: Path) -> Any:
 def check_format(path: Path, found: Any, supported: int) -> None:
     """Refuses stored data whose format version this release does not read."""
     if found != supported:
-        raise UserError(f"{path} has format version {found}, and this jaxstream reads {supported}; upgrade it")
+        raise UserError(
+            f"{path} has format version {found}, and this jaxstream reads {supported}; upgrade it"
+        )

@@ -51,7 +51,12 @@ def partition(name: str, shape: Sequence[int], mesh: MeshShape) -> P:
     if name.startswith("tower.") or leaf != "weight" or module not in _PARTITIONS:
         return P()
     axes = (None,) * (len(shape) - 2) + _PARTITIONS[module]
-    return P(*(axis if axis and size % getattr(mesh, axis) == 0 else None for axis, size in zip(axes, shape, strict=True)))
+    return P(
+        *(
+            axis if axis and size % getattr(mesh, axis) == 0 else None
+            for axis, size in zip(axes, shape, strict=True)
+        )
+    )
 
 
 def shard_size(name: str, shape: Sequence[int], mesh: MeshShape) -> int:

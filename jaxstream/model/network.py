@@ -62,6 +62,12 @@ def encode_frames(spec: ModelSpec, kernel: Kernel, weights: Weights, frames: jax
     return bind(Tower(spec.tower), weights, TOWER)(frames, spec.pooled_lines(), kernel)
 
 
+def frames_per_block(spec: ModelSpec, platform: str) -> int:
+    """How many frames the tower takes at once: enough to fill an accelerator, or few enough for a CPU's cache."""
+    assert spec.tower is not None
+    return min(32, max(1, (768 if platform == "cpu" else 6144) // spec.tower.grid**2))
+
+
 def parameter_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """Every parameter, the tower's included."""
     tower = named_parameters(Tower(spec.tower), TOWER) if spec.tower else {}

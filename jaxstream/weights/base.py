@@ -5,16 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
 from jaxstream.files import read_json
+from jaxstream.model.layers import Shape
 from jaxstream.model.network import TOWER, parameter_shapes
 from jaxstream.model.spec import SHAPES, ModelSpec, TowerSpec
 from jaxstream.weights import hf_config
 from jaxstream.weights.hub import local_folder
 from jaxstream.weights.names import LMMS, TRANSFORMERS, detect_layout, from_files
 from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import open_folder
+from jaxstream.weights.tensors import Stored, open_folder
 
 _UNUSED = re.compile(
     r"(^|\.)(image_newline|position_ids|rotary_emb\.inv_freq|post_layernorm\.\w+)$"
@@ -23,12 +26,15 @@ _UNUSED = re.compile(
 _SIGLIP_TEXT = re.compile(r"text_model\.|logit_(scale|bias)$")
 
 
-def open_base(base: str | Path, tower: str | Path | None = None) -> Source:
-    """`base` is a LLaVA-OneVision model, or a Qwen2 or Llama model to which `tower` adds a SigLIP."""
-    folder = local_folder(base)
+def open_base(base: str | Path, tower: str | Path | None = None, *, weights: bool = True) -> Source:
+    """`base` is a LLaVA-OneVision model, or a Qwen2 or Llama model to which `tower` adds a SigLIP.
+
+    Without `weights` only configs and the tokenizer are fetched and read, which is enough to plan a run.
+    """
+    folder = local_folder(base, weights=weights)
     origin = folder / "config.json"
     config = read_json(origin)
-    files = open_folder(folder)
+    files = open_folder(folder) if weights else {}
     text_config, tower_spec, layout = config, None, LMMS
     if config.get("model_type") == "llava_onevision":
         hf_config.require(
@@ -47,7 +53,7 @@ def open_base(base: str | Path, tower: str | Path | None = None) -> Source:
         tower_spec = _named_tower(config["mm_vision_tower"], folder)
         # LLaVA removed the tower's last layer before it trained and saved the rest.
         held = sum(name.startswith(LMMS.tower) and name.endswith("layer_norm1.weight") for name in files)
-        tower_spec = tower_spec.model_copy(update={"layers": min(held or 1, tower_spec.layers)})
+        tower_spec = tower_spec.model_copy(update={"layers": held or tower_spec.layers})
     if tower and tower_spec:
         raise UserError(f"{base} has its own vision tower, so {tower} cannot be added; unset model.tower")
 
@@ -56,9 +62,14 @@ def open_base(base: str | Path, tower: str | Path | None = None) -> Source:
     tied = bool(may_tie) and layout.file_name("lm_head.weight") not in files
     spec = ModelSpec(decoder=hf_config.decoder_spec(text_config, origin, tied=tied), tower=tower_spec)
     unused = {name: tensor for name, tensor in files.items() if _UNUSED.search(name)}
-    tensors = from_files(files, parameter_shapes(spec), layout, folder, unused)
+    shapes = parameter_shapes(spec)
+    tensors = from_files(files, shapes, layout, folder, unused) if weights else _zeros(shapes)
     source = Source(spec, tensors, Tokenizer.load(folder), unused=unused)
-    return _with_tower(source, local_folder(tower)) if tower else source
+    return _with_tower(source, local_folder(tower, weights=weights), weights) if tower else source
+
+
+def _zeros(shapes: dict[str, Shape]) -> dict[str, Stored]:
+    return {name: Stored.of(np.broadcast_to(np.float32(0), shape)) for name, shape in shapes.items()}
 
 
 def _siglip_config(folder: Path) -> TowerSpec:
@@ -72,16 +83,21 @@ def _named_tower(name: str, base_folder: Path) -> TowerSpec:
     """The tower that an lmms-lab config names and does not describe."""
     if name.rstrip("/").endswith("siglip-so400m-patch14-384") and (known := SHAPES["7b"].tower):
         return known
-    return _siglip_config(local_folder(base_folder / name if (base_folder / name).is_dir() else name, weights=False))
+    return _siglip_config(
+        local_folder(base_folder / name if (base_folder / name).is_dir() else name, weights=False)
+    )
 
 
-def _with_tower(source: Source, folder: Path) -> Source:
+def _with_tower(source: Source, folder: Path, weights: bool) -> Source:
     """Adds a SigLIP model's tower, less its last layer and pooling head, as LLaVA does."""
     whole = _siglip_config(folder)
     spec = source.spec.model_copy(update={"tower": whole.model_copy(update={"layers": whole.layers - 1})})
-    files = {name: tensor for name, tensor in open_folder(folder).items() if not _SIGLIP_TEXT.match(name)}
-    layout = detect_layout(files, LMMS)
-    last_layer = f"{layout.tower}encoder.layers.{whole.layers - 1}."
-    dropped = {name for name in files if _UNUSED.search(name) or name.startswith(last_layer)}
     shapes = {name: shape for name, shape in parameter_shapes(spec).items() if name.startswith(TOWER)}
-    return replace(source, spec=spec, tensors={**source.tensors, **from_files(files, shapes, layout, folder, dropped)})
+    tower = _zeros(shapes)
+    if weights:
+        files = {name: tensor for name, tensor in open_folder(folder).items() if not _SIGLIP_TEXT.match(name)}
+        layout = detect_layout(files, LMMS)
+        last_layer = f"{layout.tower}encoder.layers.{whole.layers - 1}."
+        dropped = {name for name in files if _UNUSED.search(name) or name.startswith(last_layer)}
+        tower = from_files(files, shapes, layout, folder, dropped)
+    return replace(source, spec=spec, tensors={**source.tensors, **tower})

@@ -63,7 +63,9 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
         shape, dtype = tuple(entry["shape"]), np.dtype(_DTYPES[entry["dtype"]])
         offset = 8 + header_size + entry["data_offsets"][0]
         # A mapping for each read, so that its pages leave the process with the array.
-        return Stored(shape, dtype, lambda index: np.asarray(np.memmap(path, dtype, "r", offset, shape)[index]))
+        return Stored(
+            shape, dtype, lambda index: np.asarray(np.memmap(path, dtype, "r", offset, shape)[index])
+        )
 
     return {name: mapped(name, entry) for name, entry in header.items() if name != "__metadata__"}
 
@@ -101,7 +103,9 @@ def write_safetensors(path: Path, tensors: dict[str, Stored]) -> None:
     safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
 
 
-def write_folder(folder: Path, tensors: dict[str, Stored], progress: Callable[[list], Iterable] = iter) -> None:
+def write_folder(
+    folder: Path, tensors: dict[str, Stored], progress: Callable[[list], Iterable] = iter
+) -> None:
     """Writes shards and their index, with one shard in memory at a time."""
     shards = groups(tensors)
     weight_map: dict[str, str] = {}

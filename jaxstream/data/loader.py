@@ -1,0 +1,135 @@
+"""Rows in a fixed order from Grain's worker processes, which are started again if they die or hang."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.resource_tracker
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+import cv2
+import grain
+import numpy as np
+from absl import flags
+
+from jaxstream import cli
+from jaxstream.data.rows import Row
+from jaxstream.errors import UserError
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_TRIES = 3
+
+
+def _prepare_worker(*_: int) -> None:
+    """A worker leaves stopping to its parent, which has a checkpoint to save first, and never outlives it."""
+
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    cv2.setNumThreads(1)
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+class _Feed:
+    """One set of workers, drained by a thread so that the reader can give up on them."""
+
+    def __init__(self, read: Callable[[int], Row], numbers: np.ndarray, workers: int) -> None:
+        self.rows: queue.Queue[Row | Exception] = queue.Queue(maxsize=2)
+        self._closing = threading.Event()
+        self._others = set(multiprocessing.active_children())
+        dataset = grain.MapDataset.source(numbers).map(read).to_iter_dataset(grain.ReadOptions(0, 0))
+        options = grain.MultiprocessingOptions(
+            num_workers=min(workers, len(numbers)), per_worker_buffer_size=2
+        )
+        self._dataset = dataset.mp_prefetch(options, worker_init_fn=_prepare_worker) if workers else dataset
+        self._thread = threading.Thread(target=self._drain, daemon=True)
+        self._thread.start()
+
+    def _drain(self) -> None:
+        # Workers inherit this mask, so a signal to the whole process group misses them even as they start.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            with contextlib.closing(iter(self._dataset)) as rows:
+                for row in rows:
+                    if not self._offer(row):
+                        break
+        except Exception as error:
+            self._offer(error)
+
+    def _offer(self, item: Row | Exception) -> bool:
+        while not self._closing.is_set():
+            with contextlib.suppress(queue.Full):
+                self.rows.put(item, timeout=0.05)
+                return True
+        return False
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(timeout=3)
+        for worker in set(multiprocessing.active_children()) - self._others:
+            if worker.name.startswith("grain"):
+                worker.kill()
+        self._thread.join(timeout=2)
+
+
+class Loader:
+    """Gives `read(number)` for each of `numbers` in turn."""
+
+    def __init__(self, read: Callable[[int], Row], numbers: np.ndarray, workers: int, timeout: float) -> None:
+        if not flags.FLAGS.is_parsed():
+            flags.FLAGS.mark_as_parsed()  # Grain keeps its settings in absl's flags
+        # Started now, because starting it unblocks the signals that `_drain` blocks.
+        multiprocessing.resource_tracker.ensure_running()
+        self._start = lambda position: _Feed(read, numbers[position:], workers)
+        self._timeout, self._count = timeout, len(numbers)
+        self._position = 0
+        self._lost_last = False
+        self._feed = self._start(0) if self._count else None
+        self.waited = 0.0
+        """Seconds spent waiting for rows."""
+
+    def next(self, while_waiting: Callable[[], None] = lambda: None) -> Row:
+        """The next row. One that keeps killing or stalling its worker comes back as failed."""
+        began = time.monotonic()
+        for _ in range(_TRIES):
+            self._feed = self._feed or self._start(self._position)
+            outcome = self._wait(self._feed, while_waiting)
+            if isinstance(outcome, Row):
+                self._lost_last = False
+                break
+            self.close()
+            cli.say(f"Starting the data workers again: {outcome}")
+        else:
+            if self._lost_last:
+                raise UserError(
+                    f"the data workers keep failing ({outcome}). Check the disk and the free space in /dev/shm, "
+                    'call train() under `if __name__ == "__main__":`, or set loader.workers=0'
+                )
+            self._lost_last, outcome = (
+                True,
+                Row(error=f"reading it stopped a data worker {_TRIES} times: {outcome}"),
+            )
+        self._position += 1
+        self.waited += time.monotonic() - began
+        return outcome
+
+    def _wait(self, feed: _Feed, while_waiting: Callable[[], None]) -> Row | str:
+        deadline = time.monotonic() + self._timeout
+        while time.monotonic() < deadline:
+            try:
+                item = feed.rows.get(timeout=0.2)
+            except queue.Empty:
+                while_waiting()
+            else:
+                return item if isinstance(item, Row) else f"{type(item).__name__}: {item}".split(". ")[0]
+        return f"no row came in {self._timeout:g} s (loader.timeout_seconds)"
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.close()
+        self._feed = None

@@ -1,0 +1,32 @@
+"""Published figures for the accelerators that a run can be planned for."""
+
+from typing import NamedTuple
+
+GIB = 2**30
+
+
+class Card(NamedTuple):
+    platform: str
+    memory: int
+    peak: float
+    """Dense bf16 operations a second."""
+    kinds: tuple[str, ...]
+    """Parts of the names that JAX gives this device."""
+
+
+CARDS = {
+    "h100": Card("gpu", int(79.6 * GIB), 989e12, ("H100 80GB HBM3",)),
+    "h200": Card("gpu", 140 * GIB, 989e12, ("H200",)),
+    "a100": Card("gpu", 80 * GIB, 312e12, ("A100",)),
+    "a6000": Card("gpu", 48 * GIB, 155e12, ("RTX A6000",)),
+    "rtx4090": Card("gpu", 24 * GIB, 165e12, ("RTX 4090",)),
+    "v5e": Card("tpu", 16 * GIB, 197e12, ("v5 lite", "v5e")),
+    "v6e": Card("tpu", 32 * GIB, 918e12, ("v6 lite", "v6e")),
+}
+
+MEMORY_SHARE = 0.92
+"""How much of a card JAX takes. The rest is for the driver, cuDNN and NCCL."""
+
+
+def card_of(device_kind: str) -> Card | None:
+    return next((card for card in CARDS.values() if any(kind in device_kind for kind in card.kinds)), None)

@@ -1,0 +1,59 @@
+"""Score curves over a strip of frames, for TensorBoard and for `watch`."""
+
+import io
+import textwrap
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+THUMBNAILS = 12
+"""How many frames a strip shows."""
+
+COLOURS = {"relevance": "#0072B2", "informative": "#E69F00", "uncertainty": "#999999", "score": "#009E73"}
+
+
+def thumbnail_places(frames: int) -> np.ndarray:
+    """The frames that stand for equal stretches of a video."""
+    count = min(frames, THUMBNAILS)
+    return (2 * np.arange(count) + 1) * frames // (2 * count)
+
+
+def score_picture(
+    title: str,
+    times: np.ndarray,
+    scores: Mapping[str, np.ndarray],
+    thumbnails: Sequence[np.ndarray],
+    labels: Mapping[str, np.ndarray] | None = None,
+    replies: Sequence[tuple[float, str]] = (),
+) -> bytes:
+    """A PNG. Thumbnails are equal in size and evenly spaced in time; labels are NaN where there is none."""
+    strip = np.concatenate(thumbnails, axis=1)
+    strip_height = min(1.6, 9.2 * strip.shape[0] / strip.shape[1])
+    figure = Figure(figsize=(10, 2.9 + strip_height), dpi=90, layout="constrained")
+    curves, pictures = figure.subplots(2, sharex=True, height_ratios=(2, strip_height))
+    half_step = (times[1] - times[0]) / 2 if len(times) > 1 else 0.5
+    span = (times[0] - half_step, times[-1] + half_step)
+    for number, (name, values) in enumerate(scores.items()):
+        colour = COLOURS.get(name, f"C{3 + number}")
+        curves.plot(times, values, color=colour, label=name, marker="." if len(times) <= 60 else "")
+        if labels and name in labels:
+            shade = {"step": "mid", "color": colour, "alpha": 0.18, "linewidth": 0}
+            curves.fill_between(times, labels[name], label=f"{name} label", **shade)
+    for time, text in replies:
+        curves.axvline(time, color="black", linewidth=0.6, linestyle=":")
+        if len(replies) <= THUMBNAILS:
+            place = {"xycoords": ("data", "axes fraction"), "ha": "right", "va": "top", "rotation": 90}
+            curves.annotate(
+                textwrap.shorten(text, 34, placeholder="…"), (time, 0.98), size=8, parse_math=False, **place
+            )
+    low, high = curves.get_ylim()
+    curves.set(ylim=(min(low, -0.03), max(high, 1.03)), ylabel="score")
+    curves.set_title(textwrap.shorten(title, 110, placeholder="…"), loc="left", size=11, parse_math=False)
+    curves.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False)
+    pictures.imshow(strip, extent=(*span, 0, 1), aspect="auto")
+    pictures.set(xlim=span, yticks=[], xlabel="seconds")
+    png = io.BytesIO()
+    figure.savefig(png, format="png")
+    return png.getvalue()

@@ -1,0 +1,89 @@
+"""Sets JAX up before its first use: flags, memory, the compile cache, precision and the other hosts."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxstream import cli
+from jaxstream.config import Cluster, Precision
+from jaxstream.errors import UserError
+from jaxstream.files import cache_home
+from jaxstream.hardware import MEMORY_SHARE
+
+_FLAGS = {
+    "XLA_FLAGS": {
+        # Overlap the exchange of weights and gradients with compute.
+        "xla_gpu_enable_latency_hiding_scheduler": "true",
+        # cuBLAS for products, which also spares each shape minutes of autotuning.
+        "xla_gpu_enable_triton_gemm": "false",
+    },
+}
+_HEARTBEAT_SECONDS = 60
+
+
+def default_flags(variable: str, present: str) -> str:
+    """The variable's value with our flags added, except those that it already sets."""
+    ours = [f"--{flag}={value}" for flag, value in _FLAGS[variable].items() if flag not in present]
+    return " ".join([*ours, present]).strip()
+
+
+def start(cluster: Cluster | None = None) -> None:
+    """Call before anything touches a device. Whatever the user's environment sets stays as it is."""
+    for variable in _FLAGS:
+        if os.environ.get(variable, "--").lstrip().startswith("--"):  # otherwise it names a file of flags
+            os.environ[variable] = default_flags(variable, os.environ.get(variable, ""))
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if cluster and cluster != Cluster() and not jax.distributed.is_initialized():
+        _join(cluster)
+        if not is_first_host():
+            cli.silence()
+
+
+def _join(cluster: Cluster) -> None:
+    if not cluster.launcher and None in (cluster.coordinator, cluster.processes, cluster.process_id):
+        raise UserError("set cluster.launcher, or all of cluster.coordinator, .processes and .process_id")
+    if cluster.launcher == "slurm" and "SLURM_PROCID" not in os.environ:
+        raise UserError("cluster.launcher=slurm, but this process was not started by srun")
+    if cluster.processes and (cluster.process_id or 0) >= cluster.processes:
+        raise UserError(f"cluster.process_id counts from 0, so it must be below {cluster.processes}")
+    # JAX's own SIGTERM handler would keep the signal from the training loop.
+    jax.config.update("jax_enable_preemption_service", False)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    alone_on_node = os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ.get("SLURM_STEP_NUM_NODES")
+    takes_all_gpus = cluster.launcher == "slurm" and visible and alone_on_node
+    is_loopback = (cluster.coordinator or "").startswith(("127.", "localhost:", "[::1]"))
+    jax.distributed.initialize(
+        cluster.coordinator,
+        cluster.processes,
+        cluster.process_id,
+        # Under Slurm JAX would take one GPU for each task.
+        local_device_ids=list(range(len(visible.split(",")))) if takes_all_gpus and visible else None,
+        cluster_detection_method={None: "deactivate", "slurm": "slurm", "tpu": None}[cluster.launcher],
+        coordinator_bind_address=cluster.coordinator if is_loopback else None,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+
+
+def is_first_host() -> bool:
+    return jax.process_index() == 0
+
+
+def first_hosts(value: int) -> int:
+    """The first host's `value`. Every host waits here for all the others."""
+    return value if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(value)))
+
+
+def compute_dtype(precision: Precision, platform: str | None = None) -> np.dtype:
+    """bf16 on accelerators unless told otherwise. Asking for float32 gets it in products too."""
+    accelerated = (platform or jax.default_backend()) != "cpu"
+    if precision == "float32" and accelerated:
+        jax.config.update("jax_default_matmul_precision", "highest")
+    return jnp.dtype(("bfloat16" if accelerated else "float32") if precision == "auto" else precision)

@@ -1,0 +1,125 @@
+"""The compiled step: gradients are summed over batches, and then AdamW updates the trained weights once."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxstream import sharding
+from jaxstream.config import Optimizer
+from jaxstream.model.layers import Shape, Weights
+from jaxstream.training.forward import Execution
+
+Arrays = dict[str, Any]
+"""A batch on its devices. Every array has a row for each slot, and `weight` is 1 or, for an empty slot, 0."""
+
+Loss = Callable[[Weights, Arrays, Execution], tuple[jax.Array, Arrays]]
+"""Gives each row's loss, and whatever else is to be reported about each row."""
+
+
+class State(NamedTuple):
+    """What a checkpoint holds."""
+
+    trained: Weights
+    first_moments: Weights
+    second_moments: Weights
+    updates: jax.Array
+
+
+class Sums(NamedTuple):
+    """Over the examples of a step so far."""
+
+    gradients: Weights
+    loss: jax.Array
+    weight: jax.Array
+
+
+def learning_rate(settings: Optimizer, done: int, steps: int) -> float:
+    """The rate of the update that follows `done` others."""
+    warmup = math.ceil(round(settings.warmup_share * steps, 9))
+    if done < warmup:
+        return settings.learning_rate * done / warmup
+    elapsed = (done - warmup) / max(1, steps - warmup)
+    remaining = (1 + math.cos(math.pi * elapsed)) / 2 if settings.schedule == "cosine" else 1 - elapsed
+    return settings.learning_rate * remaining
+
+
+class Stepper:
+    """Holds the step's functions and the shapes and shardings of their arguments, but no arrays."""
+
+    def __init__(
+        self,
+        loss: Loss,
+        shapes: Mapping[str, Shape],
+        trained: Collection[str],
+        settings: Optimizer,
+        execution: Execution,
+    ) -> None:
+        self._loss, self._settings, self.execution = loss, settings, execution
+        mesh = execution.mesh
+
+        def described(name: str, dtype: Any) -> jax.ShapeDtypeStruct:
+            placement = sharding.parameter_sharding(name, shapes[name], mesh)
+            return jax.ShapeDtypeStruct(shapes[name], dtype, sharding=placement)
+
+        def scalar(dtype: Any) -> Any:
+            return jax.ShapeDtypeStruct((), dtype, sharding=sharding.replicated(mesh))
+
+        weights: Any = {name: described(name, jnp.float32) for name in trained}
+        self.frozen = {name: described(name, execution.dtype) for name in shapes if name not in trained}
+        self.state = State(weights, weights, weights, scalar(jnp.int32))
+        self.sums = Sums(weights, scalar(jnp.float32), scalar(jnp.float32))
+        state_at, sums_at = jax.tree.map(lambda leaf: leaf.sharding, (self.state, self.sums))
+        everywhere = sharding.replicated(mesh)
+        self.zero_sums = jax.jit(lambda: _zeros(self.sums), out_shardings=sums_at)
+        self.fresh_state = jax.jit(
+            lambda trained: _zeros(self.state)._replace(trained=trained),
+            donate_argnums=0,
+            out_shardings=state_at,
+        )
+        self.accumulate = jax.jit(self._accumulate, donate_argnums=0, out_shardings=(sums_at, everywhere))
+        self.update = jax.jit(
+            self._update, donate_argnums=(0, 1), out_shardings=(state_at, sums_at, everywhere)
+        )
+
+    def lower(self, batch: Arrays) -> jax.stages.Lowered:
+        return self.accumulate.lower(self.sums, self.state.trained, self.frozen, batch)
+
+    def _accumulate(
+        self, sums: Sums, trained: Weights, frozen: Weights, batch: Arrays
+    ) -> tuple[Sums, Arrays]:
+        def total(trained: Weights) -> tuple[jax.Array, Arrays]:
+            losses, report = self._loss({**frozen, **trained}, batch, self.execution)
+            return jnp.sum(jnp.where(batch["weight"] > 0, losses, 0)), report | {"loss": losses}
+
+        (loss, report), gradients = jax.value_and_grad(total, has_aux=True)(trained)
+        added = Sums(gradients, loss, batch["weight"].sum())
+        return jax.tree.map(jnp.add, sums, added), report | {"weight": batch["weight"]}
+
+    def _update(self, state: State, sums: Sums, rate: jax.Array) -> tuple[State, Sums, Arrays]:
+        """Also returns emptied sums. A step that is not finite, or has no example, changes nothing."""
+        count = jnp.maximum(sums.weight, 1)
+        loss, norm = sums.loss / count, optax.tree.norm(sums.gradients) / count
+        scale = jnp.minimum(1, self._settings.clip_norm / (norm + 1e-6)) / count
+        moments = optax.ScaleByAdamState(state.updates, state.first_moments, state.second_moments)
+        steps, moments = optax.scale_by_adam().update(optax.tree.scale(scale, sums.gradients), moments)
+        trained = {
+            name: weight - rate * (steps[name] + self._settings.weight_decay * _decays(name) * weight)
+            for name, weight in state.trained.items()
+        }
+        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        updated = State(trained, moments.mu, moments.nu, moments.count)
+        state = optax.tree.where(finite & (sums.weight > 0), updated, state)
+        return state, _zeros(sums), {"loss": loss, "grad_norm": norm, "finite": finite}
+
+
+def _decays(name: str) -> bool:
+    """As in transformers, biases and norms do not."""
+    return "norm" not in name and not name.endswith(".bias")
+
+
+def _zeros(like: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)

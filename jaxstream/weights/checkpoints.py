@@ -1,0 +1,112 @@
+"""A run's checkpoints. A folder counts once its `checkpoint.json` exists, which is written last."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from jaxstream import runtime
+from jaxstream.config import Checkpoint, Settings
+from jaxstream.errors import UserError
+from jaxstream.files import check_format, read_json, write_json
+from jaxstream.weights import orbax_io
+
+FORMAT = 1
+FOLDER = "checkpoints"
+MARKER = "checkpoint.json"
+ARRAYS = "arrays"
+
+
+class Progress(Settings):
+    """All that a run needs, beside its arrays, to go on as if it had never stopped."""
+
+    format: int = FORMAT
+    step: int = 0
+    """Steps done. The plan fixes each step's examples, so this is also the position in the data."""
+    validation: dict[str, float] | None = None
+    """The metrics of these weights, if they were validated."""
+    bad_steps: int = 0
+    bad_steps_in_a_row: int = 0
+    failed_examples: int = 0
+    history_entries: int = 0
+    event_bytes: int = 0
+    """How long `trainer_state.json`'s history and the TensorBoard file were."""
+
+
+def folder_of(run_dir: Path, step: int) -> Path:
+    return run_dir / FOLDER / f"step-{step:06d}"
+
+
+def read_progress(folder: Path) -> Progress:
+    stored = read_json(folder / MARKER)
+    check_format(folder / MARKER, stored.get("format"), FORMAT)
+    try:
+        return Progress.model_validate(stored)
+    except pydantic.ValidationError as error:
+        raise UserError(f"{folder / MARKER} is damaged: {error}") from None
+
+
+def saved(run_dir: Path) -> list[Progress]:
+    """The whole checkpoints, oldest first."""
+    found = [read_progress(marker.parent) for marker in (run_dir / FOLDER).glob(f"step-*/{MARKER}")]
+    return sorted(found, key=lambda progress: progress.step)
+
+
+def best(candidates: list[Progress], metric: str | None) -> Progress | None:
+    """Losses are best when low, and every other metric when high."""
+    sign = 1 if metric and metric.split("/")[-1].startswith("loss") else -1
+    scored = [
+        (sign * c.validation[metric], -c.step, c)
+        for c in candidates
+        if c.validation and metric in c.validation
+    ]
+    return min(scored, key=lambda entry: entry[:2])[2] if scored else None
+
+
+def restore(run_dir: Path, step: int, like: Any) -> Any:
+    return orbax_io.restore(folder_of(run_dir, step) / ARRAYS, like)
+
+
+class Saver:
+    """Saves in the background, and deletes an old checkpoint only when a newer one is whole."""
+
+    def __init__(self, run_dir: Path, settings: Checkpoint, resumed_step: int | None) -> None:
+        self._run_dir, self._settings, self._last_step = run_dir, settings, resumed_step
+        self._writer = orbax_io.Writer()
+        self._best = best(saved(run_dir), settings.best)
+        self.check, self.wait = self._writer.check, self._writer.wait
+
+    def beats_best(self, progress: Progress) -> bool:
+        return best([*filter(None, [self._best]), progress], self._settings.best) is progress
+
+    def save(self, arrays: Any, progress: Progress) -> None:
+        folder = folder_of(self._run_dir, progress.step)
+        if self.beats_best(progress):
+            self._best = progress
+
+        def finish() -> None:
+            write_json(folder / MARKER, progress.model_dump())
+            self._prune()
+
+        if progress.step != self._last_step:
+            self._writer.save(folder / ARRAYS, arrays, finish)
+        else:  # the arrays are there, and only their validation is new
+            self.wait()
+            if runtime.is_first_host():
+                finish()
+        self._last_step = progress.step
+
+    def _prune(self) -> None:
+        whole = saved(self._run_dir)
+        kept = [*whole[-self._settings.keep :], best(whole, self._settings.best)]
+        for progress in whole:
+            if progress not in kept:
+                (folder_of(self._run_dir, progress.step) / MARKER).unlink()
+        remove_unfinished(self._run_dir)
+
+
+def remove_unfinished(run_dir: Path) -> None:
+    for folder in (run_dir / FOLDER).glob("step-*"):
+        if not (folder / MARKER).exists():
+            shutil.rmtree(folder)

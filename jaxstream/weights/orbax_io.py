@@ -1,0 +1,92 @@
+"""The only calls into Orbax: trees of arrays written to a folder, and read back whole or leaf by leaf."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from jaxstream.errors import UserError
+from jaxstream.weights.tensors import Stored
+
+# Orbax logs each failure with a traceback before it raises it, and we report what it raises.
+logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+
+def _handler() -> ocp.PyTreeCheckpointHandler:
+    # Weights hardly compress, and trying takes longer than writing them.
+    return ocp.PyTreeCheckpointHandler(use_compression=False)
+
+
+@contextmanager
+def _reported(action: str, path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError) as error:  # TensorStore reports disk faults as ValueError
+        cause = str(error).split(" [")[0].strip()
+        raise UserError(f"{path} could not be {action}: {cause}") from None
+
+
+class Writer:
+    """Writes in the background. `save` returns once the arrays are copied to the host."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._on_done: Callable[[], None] = lambda: None
+        self._checkpointer = ocp.AsyncCheckpointer(
+            _handler(),
+            async_options=ocp.options.AsyncOptions(post_finalization_callback=lambda: self._on_done()),
+            # A mounted bucket cannot rename a folder in one step, so a file marks the end instead.
+            atomicity_options=ocp.options.AtomicityOptions(mode=ocp.options.AtomicityMode.COMMIT_FILE),
+        )
+
+    def save(self, path: Path, tree: Any, on_done: Callable[[], None] = lambda: None) -> None:
+        """`on_done` runs on the first host when every host's share is on disk."""
+        self.wait()
+        self._path, self._on_done = path, on_done
+        with _reported("written", path):
+            self._checkpointer.save(path.absolute(), args=ocp.args.PyTreeSave(tree))
+
+    def check(self) -> None:
+        """Raises if a write has failed."""
+        with _reported("written", self._path):
+            self._checkpointer.check_for_errors()
+
+    def wait(self) -> None:
+        with _reported("written", self._path):
+            self._checkpointer.wait_until_finished()
+
+
+def restore(path: Path, like: Any) -> Any:
+    """The leaves that `like` describes, straight into its shardings."""
+    placement = ocp.checkpoint_utils.construct_restore_args(like)
+    with _reported("read", path):
+        args = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
+        return _handler().restore(epath.Path(path.absolute()), args=args)
+
+
+def open_tensors(path: Path, branch: str) -> dict[str, Stored]:
+    """The arrays under one key of a saved tree, each read from disk when it is first needed."""
+    with _reported("read", path):
+        found = _handler().metadata(epath.Path(path.absolute()))[branch]
+
+    def stored(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Stored:
+        return Stored(shape, dtype, lambda index: _read(path, branch, name, shape, dtype, stamp)[index])
+
+    stamp = object()  # the same path may hold other arrays when it is opened again
+    return {
+        name: stored(name, tuple(leaf.shape), jax.numpy.dtype(leaf.dtype)) for name, leaf in found.items()
+    }
+
+
+@functools.lru_cache(maxsize=1)
+def _read(
+    path: Path, branch: str, name: str, shape: tuple[int, ...], dtype: np.dtype, _: object
+) -> np.ndarray:
+    return restore(path, {branch: {name: np.broadcast_to(np.zeros((), dtype), shape)}})[branch][name]
