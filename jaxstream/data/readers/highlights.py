@@ -115,7 +115,7 @@ def _write_hisum(title: str, scores: np.ndarray, timeline: Timeline) -> None:
 
 
 def _write_hihd(row: HihdRow, timeline: Timeline) -> None:
-    timeline.ask(row.query)
+    timeline.ask_for(row.query, worded=False)
     timeline.degradations = tuple(Degradation(*spoiled) for spoiled in row.quality_dropout)
     score_frames(np.asarray(row.scores), timeline)
 

@@ -53,6 +53,7 @@ class Timeline:
         """A plural phrase for each annotation that a rule passed over."""
         self._dataset, self._id, self._seed, self._wordings = dataset, id, seed, wordings
         self._first = 0
+        self._query: str | None = None
         self._turns: list[Message | Stream] = []
         self._labels: dict[str, np.ndarray] = {}
 
@@ -92,8 +93,9 @@ class Timeline:
     def ask_for_narration(self) -> None:
         self.ask(self._wordings.instruction(self.draw("instruction")))
 
-    def ask_for(self, query: str) -> None:
-        self.ask(self._wordings.query(query, self.draw("wording")))
+    def ask_for(self, query: str, worded: bool = True) -> None:
+        self._query = query
+        self.ask(self._wordings.query(query, self.draw("wording")) if worded else query)
 
     def reply(self, text: str, learn: bool, due: Fraction | int, span: Sequence[float] | None) -> None:
         """Frames up to position `due`, informative from the middle of `span` on, and then the reply."""
@@ -136,4 +138,4 @@ class Timeline:
         path = os.path.join(root, video)  # noqa: PTH118 - several times faster than Path
         clip = Clip(path, video, self.fps, self._first, self.now - self._first, self.degradations)
         labels = {head: row[self._first : self.now].copy() for head, row in self._labels.items()}
-        return Conversation(self._id, self._dataset, clip, tuple(self._turns), labels)
+        return Conversation(self._id, self._dataset, clip, tuple(self._turns), labels, self._query)

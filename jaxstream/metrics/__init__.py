@@ -1,0 +1,1 @@
+"""Figures from scores and labels, in NumPy. Nothing here imports JAX."""

@@ -1,0 +1,53 @@
+"""Figures of a ranking. Frames lie on the last axis, so one call scores many settings or raters at once.
+
+scikit-learn's average precision takes about a millisecond a call, too slow for calibration. Tests hold
+these to its results.
+"""
+
+import math
+
+import numpy as np
+
+
+def top_count(frames: int, share: float) -> int:
+    return max(1, math.floor(round(share * frames, 9)))
+
+
+def top_share(values: np.ndarray, share: float) -> np.ndarray:
+    """Marks the highest `share` of the values, with all that tie with the last of them."""
+    return values >= np.sort(values)[-top_count(len(values), share)]
+
+
+def best_first(scores: np.ndarray) -> np.ndarray:
+    """Frame numbers by falling score. The later frame wins a tie."""
+    return np.argsort(scores, axis=-1, kind="stable")[..., ::-1]
+
+
+def precision_at_hits(positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """By falling score: whether a frame is positive, whether it ends a run of ties, and the precision there."""
+    positive, scores = np.broadcast_arrays(positive, scores)
+    order = np.argsort(-scores, axis=-1)
+    hits, ranked = np.take_along_axis(positive, order, -1), np.take_along_axis(scores, order, -1)
+    ends = np.ones(hits.shape, bool)
+    ends[..., :-1] = ranked[..., :-1] != ranked[..., 1:]
+    return hits, ends, hits.cumsum(-1) / np.arange(1, hits.shape[-1] + 1)
+
+
+def average_precision(positive: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """As scikit-learn defines it: tied frames enter together. 0 with no positive."""
+    hits, ends, precision = precision_at_hits(positive, scores)
+    if not ends.all():
+        frames = hits.shape[-1]
+        run_end = np.minimum.accumulate(np.where(ends, np.arange(frames), frames)[..., ::-1], -1)[..., ::-1]
+        precision = np.take_along_axis(precision, run_end, -1)
+    result = (precision * hits).sum(-1) / np.maximum(hits.sum(-1), 1)
+    return np.where(np.isfinite(scores).all(-1), result, np.nan)
+
+
+def spearman(truth: np.ndarray, scores: np.ndarray) -> float:
+    """0 where either side is constant, as such scores rank nothing."""
+    from scipy.stats import rankdata  # Takes most of a second to import.
+
+    first, second = (ranks - ranks.mean() for ranks in (rankdata(truth), rankdata(scores)))
+    scale = math.sqrt((first @ first) * (second @ second))
+    return float(first @ second / scale) if scale else 0.0
