@@ -1,0 +1,1 @@
+"""The method in PyTorch, on transformers and PEFT: the baseline of parity tests and benchmarks."""
