@@ -21,6 +21,7 @@ Part = Literal["lora", "projector", "heads", "lm_head", "embeddings", "decoder"]
 Pooling = Literal["bilinear", "average", "max"]
 HeadKind = Literal["softmax", "sigmoid", "log_variance", "linear"]
 Precision = Literal["auto", "bfloat16", "float32"]
+Data = Path | tuple[dict[str, Any], ...] | None
 
 DEMO = "demo"
 """As `data` or `model.base`: the set of moving shapes, or the tiny model, that a run makes for itself."""
@@ -44,7 +45,7 @@ class Lora(Settings):
 
 
 class ModelSettings(Settings):
-    base: str = "lmms-lab/llava-onevision-qwen2-7b-ov"
+    base: str | None = "lmms-lab/llava-onevision-qwen2-7b-ov"
     tower: str | None = None
     adapter: str | None = None
     dtype: Precision = "auto"
@@ -62,6 +63,7 @@ class Loss(Settings):
     weights: dict[str, NonNegativeFloat] = Field(
         default={"text": 0.2, "informative": 0.5, "relevance": 6.0, "smoothness": 0.05, "uncertainty": 0.3}
     )
+    auto: bool = False
     functions: dict[str, str] = Field(default={})
     log_variance_range: tuple[float, float] = (-math.log(2 * math.pi), 2.0)
     spread_bonus: NonNegativeFloat = 0.0
@@ -108,7 +110,7 @@ class Usage(Settings):
 
 
 class Validation(Settings):
-    data: Path | None = None
+    data: Data = None
     share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     max_examples: PositiveInt = 256
     every_steps: PositiveInt = 500
@@ -151,8 +153,9 @@ class Cluster(Settings):
 
 
 class Config(Settings):
+    recipe: str = "default"
     run_dir: Path = Path("runs/default")
-    data: Path | tuple[dict[str, Any], ...] | None = None
+    data: Data = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     epochs: PositiveInt = 1
     steps: PositiveInt | None = None

@@ -15,7 +15,7 @@ class Card(NamedTuple):
 
 
 CARDS = {
-    "h100": Card("gpu", int(79.6 * GIB), 989e12, ("H100 80GB HBM3",)),
+    "h100": Card("gpu", 84_942_979_072, 989e12, ("H100 80GB HBM3",)),
     "h200": Card("gpu", 140 * GIB, 989e12, ("H200",)),
     "a100": Card("gpu", 80 * GIB, 312e12, ("A100",)),
     "a6000": Card("gpu", 48 * GIB, 155e12, ("RTX A6000",)),

@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).parent
 FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _FREE = re.compile(
-    r"(run_dir|examples_per_device|recompute|profile_steps|optimizer\.max_bad_steps"
+    r"(recipe|run_dir|examples_per_device|recompute|profile_steps|optimizer\.max_bad_steps"
     r"|(cache|checkpoint|mesh|cluster)\..*|loader\.(?!group_by_length).*"
     r"|validation\.(every_steps|at_start|pictures|shuffled_queries))"
 )
@@ -38,6 +38,7 @@ def load_config(*arguments: str) -> Config:
     recipe = arguments[0] if named else "default"
     overrides = dict(_parse_override(argument) for argument in arguments[named:])
     values = _merge(_read(recipe, Path(), ()), overrides)
+    values.setdefault("recipe", Path(recipe).stem)
     values.setdefault("run_dir", _default_run_dir(Path(recipe).stem, overrides))
     defaults = Config().model_dump()
     try:

@@ -56,7 +56,8 @@ class _Feed:
         try:
             with contextlib.closing(iter(self._dataset)) as rows:
                 for row in rows:
-                    if not self._offer(row):
+                    # Copied out of shared memory, which is scarce, and which nothing frees once we exit.
+                    if not self._offer(Row(*(np.array(x) if isinstance(x, np.ndarray) else x for x in row))):
                         break
         except Exception as error:
             self._offer(error)

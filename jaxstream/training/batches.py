@@ -1,0 +1,157 @@
+"""The source of batches: rows from the loader, through the tower's stage, onto the devices."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstream import cli, sharding
+from jaxstream.data import schedule
+from jaxstream.data.feature_cache import FeatureCache
+from jaxstream.data.loader import Loader
+from jaxstream.data.plan import Bucket
+from jaxstream.data.rows import SPARE, Row, RowReader
+from jaxstream.training.features import FeatureStage, feature_bits
+from jaxstream.training.forward import Execution
+from jaxstream.training.job import Job
+from jaxstream.training.step import Arrays
+from jaxstream.training.work import tower_operations
+
+_MOST_WORKERS = 48
+
+
+class Batch(NamedTuple):
+    arrays: Arrays
+    examples: np.ndarray
+    """Each row's number in the job's examples, or SPARE."""
+    bucket: Bucket
+
+
+def row_count(job: Job, execution: Execution) -> int:
+    return sharding.MeshShape(**execution.mesh.shape).slots * job.config.examples_per_device
+
+
+def _empty_rows(job: Job, bucket: Bucket, rows: int) -> dict[str, Any]:
+    """Everything in a batch but its features."""
+    return {
+        "tokens": np.zeros((rows, bucket.tokens), np.int32),
+        "frame_ends": np.zeros((rows, bucket.frames), np.int32),
+        "text_positions": np.zeros((rows, bucket.text), np.int32),
+        "learned": np.zeros((rows, bucket.text), bool),
+        "labels": {
+            name: np.full((rows, bucket.frames), np.nan, np.float32) for name, _ in job.source.spec.heads
+        },
+        "weight": np.zeros(rows, np.float32),
+        "identity": np.zeros((rows, 2), np.uint32),  # the step and the example, which seed dropout
+    }
+
+
+def describe_batch(job: Job, bucket: Bucket, execution: Execution) -> Arrays:
+    rows, placement = row_count(job, execution), sharding.by_rows(execution.mesh)
+    arrays = _empty_rows(job, bucket, rows)
+    if bucket.frames:
+        arrays["features"] = jax.ShapeDtypeStruct(
+            (rows, bucket.frames, *job.source.spec.feature_shape), execution.dtype
+        )
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), arrays)
+
+
+def _default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(_MOST_WORKERS, cores // 4 if jax.default_backend() == "cpu" else cores - 2))
+
+
+class BatchSource:
+    """Loads ahead through the rest of the run, validations included, so batches must be taken in that order."""
+
+    def __init__(
+        self, job: Job, execution: Execution, cache: FeatureCache | None, done: int, validate_first: bool
+    ) -> None:
+        self._job, self._execution, self._done = job, execution, done
+        rows, lengths, tower = row_count(job, execution), job.sizes[:, 0], job.source.spec.tower
+        self._rows, self._encoded = rows, 0
+        self._local = [row for run in sharding.local_rows(execution.mesh, rows) for row in run]
+        self.steps = schedule.cut(job.plan.order[done:], lengths, job.buckets, rows)
+        self.validations = schedule.cut(job.held_out[None], lengths, job.validation_buckets, rows)
+        self.while_waiting: Callable[[], None] = lambda: None
+
+        held_out = self.validations.examples[0]
+        order = [held_out[: len(held_out) * validate_first]]
+        for step, batches in enumerate(self.steps.examples, done + 1):
+            order += [batches, held_out] if job.validates_after(step) else [batches]
+        reader = RowReader(
+            job.examples,
+            job.encoder,
+            tower.image_size if tower else 0,
+            job.source.spec.feature_shape,
+            feature_bits(execution.dtype),
+            cache,
+        )
+        settings = job.config.loader
+        workers = _default_workers() if settings.workers is None else settings.workers
+        self._stage = FeatureStage(job.source, execution, rows, cache) if tower else None
+        self.loader = Loader(
+            reader, np.concatenate(order)[:, self._local].ravel(), workers, settings.timeout_seconds
+        )
+
+    def training(self, step: int) -> Iterator[Batch]:
+        return (self._load(*batch, step) for batch in self.steps.of(step - self._done - 1))
+
+    def validation(self, step: int) -> Iterator[Batch]:
+        return (self._load(*batch, step) for batch in self.validations.of(0))
+
+    def take_tower_operations(self) -> float:
+        """The tower's work since the last call, taking the other hosts to have done as much as this one."""
+        frames, self._encoded = self._encoded, 0
+        return frames * self._rows / len(self._local) * tower_operations(self._job.source.spec)
+
+    def _load(self, examples: np.ndarray, bucket: Bucket, step: int) -> Batch:
+        numbers = examples[self._local].tolist()
+        rows = [self.loader.next(self.while_waiting) for _ in numbers]
+        placement = sharding.by_rows(self._execution.mesh)
+        arrays = jax.tree.map(
+            lambda x: jax.make_array_from_process_local_data(placement, x, (self._rows, *x.shape[1:])),
+            self._fill(numbers, rows, bucket, step),
+        )
+        if self._stage and bucket.frames:
+            self._encoded += sum(len(row.missing) for row in rows if row.missing is not None)
+            clips = (None if number == SPARE else self._job.examples[number].clip for number in numbers)
+            arrays["features"] = self._stage.features(
+                rows, [clip.first if clip else 0 for clip in clips], bucket.frames
+            )
+        return Batch(arrays, examples, bucket)
+
+    def _fill(self, numbers: Sequence[int], rows: Sequence[Row], bucket: Bucket, step: int) -> dict[str, Any]:
+        arrays = _empty_rows(self._job, bucket, len(rows))
+        for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
+            if row.error and number != SPARE:
+                self._list_failure(number, step, row.error)
+            if row.tokens is None or row.text_positions is None:
+                continue
+            for name in ("tokens", "frame_ends", "text_positions"):
+                arrays[name][place, : len(getattr(row, name))] = getattr(row, name)
+            for name, labels in self._job.examples[number].labels.items():
+                if name in arrays["labels"]:
+                    arrays["labels"][name][place, : len(labels)] = labels
+            arrays["learned"][place, : len(row.text_positions)] = True
+            arrays["weight"][place], arrays["identity"][place] = 1, (step, number)
+        return arrays
+
+    def _list_failure(self, number: int, step: int, cause: str) -> None:
+        example = self._job.examples[number]
+        cli.say(f"Step {step}: {example.dataset} example {example.id} gets weight 0: {cause}")
+        # A file for each host, since appending to one is not safe on a shared disk.
+        path = self._job.config.run_dir / f"failed-examples-{jax.process_index()}.jsonl"
+        with path.open("a", encoding="utf-8") as file:
+            print(
+                json.dumps({"step": step, "dataset": example.dataset, "example": example.id, "cause": cause}),
+                file=file,
+            )
+
+    def close(self) -> None:
+        self.loader.close()
+        if self._stage:
+            self._stage.close()

@@ -1,0 +1,59 @@
+"""Checks a config and its data, and says what the run would be, without reading weights or writing a run."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import jax
+
+from jaxstream import runtime
+from jaxstream.config import Config
+from jaxstream.data.encoding import PLACEHOLDER
+from jaxstream.hardware import CARDS, MEMORY_SHARE
+from jaxstream.training import absent_devices, memory, report
+from jaxstream.training.job import Job, make_demo, prepare
+from jaxstream.training.placement import demand_of, place
+from jaxstream.training.run import choose_objective
+
+
+def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
+    """The report, for this machine's devices or else for `count` of a card in `hardware.CARDS`."""
+    runtime.start(None if card else config.cluster)
+    with tempfile.TemporaryDirectory() as folder:
+        make_demo(config, Path(folder))
+        job = prepare(config, Path(folder), weights=False)
+    objective = choose_objective(job)
+    if card is None:
+        capacity, devices = memory.present_devices(), jax.devices()
+    else:
+        capacity = memory.Devices(count, int(CARDS[card].memory * MEMORY_SHARE), CARDS[card].platform)
+        devices = absent_devices.h100s(count) if card == "h100" and absent_devices.has_cuda_plugin() else []
+    dtype = runtime.compute_dtype(config.model.dtype, capacity.platform)
+    if devices:
+        layout, method = (
+            place(job, objective, dtype, devices, capacity).layout,
+            "the compiler's, for the longest batch",
+        )
+    else:
+        layout = memory.fitting_layouts(job.config, demand_of(job, objective, dtype), capacity)[0]
+        method = "an estimate by arithmetic"
+    left_out = [f"Left out: {', '.join(item.values())}" for item in job.corpus.left_out]
+    lines = [*left_out, *report.plan_lines(job), *report.layout_lines(job, layout, capacity, dtype)]
+    return "\n".join([*lines, f"The figure for activations is {method}.", "", *_first_example(job)])
+
+
+def _first_example(job: Job) -> list[str]:
+    example = job.examples[job.plan.order[0, 0]]
+    frame = PLACEHOLDER * job.encoder.tokens_per_frame
+    text = re.sub(
+        f"({frame})+", lambda run: f"[{len(run[0]) // len(frame)} frames]", job.encoder.render(example)
+    )
+    text = re.sub(
+        r"(\n[^\n]+\n\[1 frames\][^\n]+)\1+", lambda run: f"{run[1]} × {len(run[0]) // len(run[1])}", text
+    )
+    labels = [f"{name}: {' '.join(f'{x:.2g}' for x in values)}" for name, values in example.labels.items()]
+    return [
+        f"The first example, {example.dataset} {example.id}:",
+        text.replace("[1 frames]", "[1 frame]"),
+        *labels,
+    ]

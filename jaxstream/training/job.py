@@ -1,0 +1,170 @@
+"""All that is known of a run before it touches a device: the model's files, the examples and the plan."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxstream.config import DEMO, Config, Usage
+from jaxstream.data import demo, prompts
+from jaxstream.data.controls import with_shuffled_queries
+from jaxstream.data.conversation import Conversation, Stream
+from jaxstream.data.corpus import Corpus, load_corpus
+from jaxstream.data.encoding import Encoder
+from jaxstream.data.plan import Bucket, Plan, fit_buckets, make_plan
+from jaxstream.errors import UserError
+from jaxstream.model.layers import Shape
+from jaxstream.model.network import TOWER, parameter_shapes
+from jaxstream.model.spec import SHAPES
+from jaxstream.weights import opening
+from jaxstream.weights.initial import with_new_parts, write_random_base
+from jaxstream.weights.names import part_of
+from jaxstream.weights.source import Source
+
+MAX_TOKENS = 131_072
+"""In one example. Qwen2's positions end here."""
+
+_VALIDATION_BUCKETS = 2
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    source: Source
+    """The model at step 0."""
+    start_fingerprint: str
+    corpus: Corpus
+    examples: list[Conversation]
+    """Training examples, then validation examples, then their controls. Batches number them so."""
+    sizes: np.ndarray
+    """For each example: its tokens, frames and learned tokens."""
+    encoder: Encoder
+    plan: Plan
+    buckets: tuple[Bucket, ...]
+    validation_buckets: tuple[Bucket, ...]
+    shapes: dict[str, Shape]
+
+    @property
+    def steps(self) -> int:
+        return len(self.plan.order)
+
+    @property
+    def trained(self) -> list[str]:
+        return [name for name in self.shapes if part_of(name) in self.config.model.train]
+
+    @property
+    def step_shapes(self) -> dict[str, Shape]:
+        return {name: shape for name, shape in self.shapes.items() if not name.startswith(TOWER)}
+
+    @property
+    def held_out(self) -> np.ndarray:
+        return np.arange(len(self.corpus.train), len(self.examples))
+
+    def is_control(self, number: int) -> bool:
+        return number >= len(self.corpus.train) + len(self.corpus.validation)
+
+    def validates_after(self, step: int) -> bool:
+        settings = self.config.validation
+        due = settings.at_start if step == 0 else step % settings.every_steps == 0 or step == self.steps
+        return due and bool(self.corpus.validation)
+
+    def usage(self, trained_heads: set[str]) -> Usage:
+        """The model watches as most of its training frames were laid out."""
+        start, rates, layouts = self.source.usage, Counter[float](), Counter[Any]()
+        for example in self.corpus.train:
+            for turn in example.turns:
+                if isinstance(turn, Stream) and example.clip:
+                    rates[float(example.clip.fps)] += turn.frames
+                    layouts["per-frame" if turn.per_frame else "shared"] += turn.frames
+        heads = tuple(name for name, _ in self.source.spec.heads if name in {*trained_heads, *start.heads})
+        update = {"system": self.encoder.system, "heads": heads}
+        update["trigger_heads"] = tuple(name for name in start.trigger_heads if name in heads)
+        if rates:
+            return start.model_copy(
+                update=update | {"fps": rates.most_common(1)[0][0], "layout": layouts.most_common(1)[0][0]}
+            )
+        return start.model_copy(update=update)
+
+
+def make_demo(config: Config, folder: Path) -> None:
+    """Writes the videos and the tiny base that `demo` stands for, unless they are there."""
+    if config.data == Path(DEMO):
+        demo.render(folder.absolute())
+    if config.model.base == DEMO and not (folder / "base" / "config.json").exists():
+        texts = [config.prompts.system, *demo.texts(), *prompts.INSTRUCTIONS, *prompts.QUERY_WORDINGS]
+        write_random_base(folder / "base", SHAPES["tiny"], texts * 2 + demo.texts() * 20)
+
+
+def _with_demo(config: Config, folder: Path) -> Config:
+    if config.data == Path(DEMO):
+        held_out = {"data": config.validation.data or demo.datasets(folder, "validation")}
+        validation = config.validation.model_copy(update=held_out)
+        config = config.model_copy(update={"data": demo.datasets(folder, "train"), "validation": validation})
+    if config.model.base == DEMO:
+        model = config.model.model_copy(update={"base": str(folder / "base")})
+        config = config.model_copy(update={"model": model})
+    return config
+
+
+def prepare(
+    config: Config, demo_folder: Path, pinned: Mapping[str, Any] | None = None, *, weights: bool = True
+) -> Job:
+    """Checks the data before the model, whose files may take long to download."""
+    config = _with_demo(config, demo_folder)
+    corpus = load_corpus(config, pinned)
+    settings = config.model  # RESOLVE
+    config = config.model_copy(update={"model": settings})
+    start = opening.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights)
+    source = with_new_parts(start, settings, config.seed)
+
+    controls = (
+        with_shuffled_queries(corpus.validation, config.seed) if config.validation.shuffled_queries else []
+    )
+    examples, system = [*corpus.train, *corpus.validation, *controls], config.prompts.system
+    if settings.adapter:  # it goes on seeing conversations as it learned them
+        examples = [_laid_out(example, start.usage.layout == "per-frame") for example in examples]
+        corpus = replace(corpus, train=examples[: len(corpus.train)])
+        system = start.usage.system if system == Usage().system else system
+    encoder = Encoder(source.tokenizer, system, source.spec.tokens_per_frame or 1)
+    sizes = encoder.sizes(examples)
+    training_sizes, validation_sizes = np.split(sizes, [len(corpus.train)])
+    job = Job(
+        config=config,
+        source=source,
+        start_fingerprint=start.fingerprint(),
+        corpus=corpus,
+        examples=examples,
+        sizes=sizes,
+        encoder=encoder,
+        plan=make_plan(corpus, training_sizes, config),
+        buckets=fit_buckets(training_sizes),
+        validation_buckets=fit_buckets(validation_sizes, _VALIDATION_BUCKETS),
+        shapes=parameter_shapes(source.spec),
+    )
+    _check(job)
+    return job
+
+
+def _laid_out(example: Conversation, per_frame: bool) -> Conversation:
+    turns = (Stream(turn.frames, per_frame) if isinstance(turn, Stream) else turn for turn in example.turns)
+    return replace(example, turns=tuple(turns))
+
+
+def _check(job: Job) -> None:
+    spec, base = job.source.spec, job.config.model.base
+    if spec.tower is None and job.sizes[:, 1].any():
+        raise UserError(f"{base} cannot see the data's videos; set model.tower to a SigLIP model")
+    if job.source.tokenizer.size > spec.decoder.vocabulary:
+        raise UserError(f"{base}: the tokenizer has more tokens than the model's {spec.decoder.vocabulary:,}")
+    if not job.trained:
+        raise UserError("model.train names no part that this model has, so there is nothing to train")
+    longest = int(job.sizes[:, 0].argmax())
+    if job.sizes[longest, 0] > MAX_TOKENS:
+        example = job.examples[longest]
+        raise UserError(
+            f"{example.dataset}: example {example.id} has {job.sizes[longest, 0]:,} tokens, "
+            f"past the limit of {MAX_TOKENS:,}; lower max_num_frames"
+        )

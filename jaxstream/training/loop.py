@@ -1,0 +1,178 @@
+"""The training loop. It takes batches and a loss from an objective, and knows nothing else about it."""
+
+import functools
+import math
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstream import cli
+from jaxstream.data.plan import Bucket
+from jaxstream.errors import UserError
+from jaxstream.model.layers import Weights
+from jaxstream.training.batches import BatchSource
+from jaxstream.training.flight import Flight, Stopped
+from jaxstream.training.job import Job
+from jaxstream.training.monitor import TENSORBOARD, Monitor
+from jaxstream.training.objective import Objective, Outcome, outcomes_of
+from jaxstream.training.step import State, Stepper, learning_rate
+from jaxstream.weights.checkpoints import Progress, Saver
+
+
+class Interrupted(UserError):
+    """A signal stopped the run, after it saved."""
+
+    def __init__(self, number: int, step: int) -> None:
+        name = signal.Signals(number).name
+        super().__init__(f"stopped by {name} and saved at step {step}; run the same command to go on")
+        self.status = 128 + number
+
+
+@dataclass
+class Loop:
+    job: Job
+    objective: Objective
+    stepper: Stepper
+    accumulate: Mapping[Bucket, jax.stages.Compiled]
+    source: BatchSource
+    monitor: Monitor
+    saver: Saver
+    check_owner: Callable[[], None]
+    peak_rate: float
+    frozen: Weights
+    state: State
+    progress: Progress
+    """Of the last step whose results have come back, which may be one behind `state`."""
+    _outcomes: list[Outcome] = field(default_factory=list)
+
+    def run(self, validate_first: bool) -> None:
+        config, stepper = self.job.config, self.stepper
+        self._sums = stepper.zero_sums()
+        self._update = stepper.update.lower(stepper.state, stepper.sums, np.float32(0)).compile()
+        self._flight = flight = Flight(stepper.execution.mesh, 60 * config.checkpoint.every_minutes)
+        self.source.while_waiting = flight.stop_if_alone
+        self._restart_clock()
+        with flight.catching_signals():
+            try:
+                if validate_first:
+                    self._validate_and_save(validate=True, save=True)
+                for step in range(self.progress.step + 1, self.job.steps + 1):
+                    self._step(step)
+                    every = config.checkpoint.every_steps
+                    save = (
+                        flight.save_due or step == self.job.steps or (every is not None and step % every == 0)
+                    )
+                    if save or self.job.validates_after(step):
+                        self._validate_and_save(self.job.validates_after(step), save)
+            except Stopped:
+                # A step that was under way has touched only the summed gradients, so it is simply dropped.
+                flight.drain()
+                self._save()
+                raise Interrupted(flight.signal, self.progress.step) from None
+            finally:
+                self.saver.wait()
+
+    def _step(self, step: int) -> None:
+        config = self.job.config
+        first_profiled, last_profiled = config.profile_steps or (0, 0)
+        if step == first_profiled:
+            self._flight.drain()
+            jax.profiler.start_trace(config.run_dir / TENSORBOARD)
+            self._profiling = True
+        for batch in self.objective.batches(step, {**self.frozen, **self.state.trained}):
+            self._sums, report = self.accumulate[batch.bucket](
+                self._sums, self.state.trained, self.frozen, batch.arrays
+            )
+            self._flight.add(report, functools.partial(self._collect, batch.examples))
+        rate = np.float32(learning_rate(config.optimizer, step - 1, self.job.steps))
+        self.state, self._sums, result = self._update(self.state, self._sums, rate)
+        self._flight.add(result, functools.partial(self._finish, step))
+        if self._profiling and step in (last_profiled, self.job.steps):
+            self._flight.drain()
+            jax.profiler.stop_trace()
+            self._profiling = False
+
+    _profiling = False
+
+    def _collect(self, examples: Sequence[int], report: dict[str, Any]) -> None:
+        self._outcomes += outcomes_of(examples, report)
+
+    def _finish(self, step: int, result: dict[str, Any]) -> None:
+        """Logs a step once its results have reached the host."""
+        outcomes, self._outcomes = self._outcomes, []
+        used = [outcome for outcome in outcomes if outcome.report["weight"]]
+        before, bad = self.progress, not result["finite"]
+        self.progress = Progress(
+            step=step,
+            bad_steps=before.bad_steps + bad,
+            bad_steps_in_a_row=before.bad_steps_in_a_row + 1 if bad else 0,
+            failed_examples=before.failed_examples
+            + len({o.number for o in outcomes} - {o.number for o in used}),
+        )
+        seconds, waited = time.perf_counter() - self._clock, self.source.loader.waited - self._waited
+        self._restart_clock()
+        summary = self.objective.summarize(used)
+        work = summary.scalars
+        operations = work.pop("operations") + self.source.take_tower_operations()
+        scalars = {
+            "loss": float(result["loss"]),
+            "grad_norm": float(result["grad_norm"]),
+            "learning_rate": learning_rate(self.job.config.optimizer, step, self.job.steps),
+            "bad_steps": self.progress.bad_steps,
+            "failed_examples": self.progress.failed_examples,
+            "seconds": seconds,
+            "data_wait_seconds": waited,
+            "frames_per_second": work["frames"] / seconds,
+            "tokens_per_second": work["tokens"] / seconds,
+            "utilisation": operations / seconds / self.peak_rate,
+        }
+        self.monitor.step(step, summary._replace(scalars=scalars | work))
+        self.saver.check()
+        self._check_health(used if bad else [])
+
+    def _check_health(self, spoiled: Sequence[Outcome]) -> None:
+        """Stopping here saves nothing, so that a restart tries these steps again from the last checkpoint."""
+        config, progress = self.job.config, self.progress
+        if spoiled:
+            suspects = [outcome for outcome in spoiled if not np.isfinite(outcome.report["loss"])] or spoiled
+            examples = (self.job.examples[outcome.number] for outcome in suspects)
+            names = ", ".join(f"{example.dataset} {example.id}" for example in examples)
+            cli.say(f"Step {progress.step} is not finite, and changes no weight. Its examples: {names}")
+        if progress.bad_steps_in_a_row >= config.optimizer.max_bad_steps:
+            raise UserError(
+                f"{progress.bad_steps_in_a_row} steps in a row were not finite; look at their examples, "
+                "lower optimizer.learning_rate, or raise optimizer.max_bad_steps"
+            )
+        if progress.failed_examples > math.ceil(config.loader.max_failed_share * self.job.plan.order.size):
+            raise UserError(
+                f"{progress.failed_examples} examples have failed, past loader.max_failed_share="
+                f"{config.loader.max_failed_share:g} of the run; see {config.run_dir}/failed-examples-*.jsonl. "
+                "Mend the videos or raise the share, and run the same command"
+            )
+
+    def _validate_and_save(self, validate: bool, save: bool) -> None:
+        self._flight.drain()
+        if validate:
+            summary = self.objective.validate(
+                self.progress.step, {**self.frozen, **self.state.trained}, self._flight
+            )
+            self.monitor.validation(self.progress.step, summary)
+            finite = {name: value for name, value in summary.scalars.items() if math.isfinite(value)}
+            self.progress = self.progress.model_copy(update={"validation": finite})
+            self.source.take_tower_operations()
+        if save or self.saver.beats_best(self.progress):
+            self._save()
+        self._restart_clock()
+
+    def _save(self) -> None:
+        self.check_owner()
+        self.saver.save(self.state._asdict(), self.progress.model_copy(update=self.monitor.positions()))
+        self._flight.note_save()
+
+    def _restart_clock(self) -> None:
+        self._clock, self._waited = time.perf_counter(), self.source.loader.waited

@@ -1,0 +1,111 @@
+"""Sets a run up, from its config to its loop."""
+
+import functools
+from contextlib import ExitStack, closing
+
+import jax
+
+from jaxstream import cli, runtime
+from jaxstream.config import DEMO, Config
+from jaxstream.errors import UserError, suggestion
+from jaxstream.training import memory, report, run_folder
+from jaxstream.training.batches import BatchSource
+from jaxstream.training.features import open_cache
+from jaxstream.training.job import Job, make_demo, prepare
+from jaxstream.training.loop import Loop
+from jaxstream.training.monitor import Monitor
+from jaxstream.training.objective import Objective
+from jaxstream.training.owner import Owner
+from jaxstream.training.placement import compile_steps, place
+from jaxstream.training.step import State
+from jaxstream.training.supervised import Supervised
+from jaxstream.training.work import peak_rate
+from jaxstream.weights import checkpoints
+from jaxstream.weights.checkpoints import Progress
+
+
+def choose_objective(job: Job) -> Objective:
+    objective = Supervised(job)
+    metric = job.config.checkpoint.best
+    if metric and metric.split("/")[-1] not in objective.metric_names:
+        raise UserError(
+            f"checkpoint.best: validation gives no {metric}; {suggestion(metric, objective.metric_names)}"
+        )
+    return objective
+
+
+def run(config: Config) -> None:
+    runtime.start(config.cluster)
+    run_dir, first_host = config.run_dir, runtime.is_first_host()
+    dtype = runtime.compute_dtype(config.model.dtype)
+    with ExitStack() as stack:
+        owner, saved = Owner(run_dir), []
+        if first_host:
+            stack.enter_context(owner)
+            run_folder.claim(run_dir)
+            checkpoints.remove_unfinished(run_dir)
+            make_demo(config, run_dir / DEMO)
+            saved = checkpoints.saved(run_dir)
+        last_saved = runtime.first_hosts(saved[-1].step if saved else -1)
+        resuming = last_saved >= 0
+
+        job = prepare(config, run_dir / DEMO, run_folder.pinned_videos(run_dir) if resuming else None)
+        progress = Progress()
+        if resuming:
+            job = run_folder.resumed(job, dtype)
+            progress = checkpoints.read_progress(checkpoints.folder_of(run_dir, last_saved))
+        objective = choose_objective(job)
+        cli.say(*report.plan_lines(job))
+        runtime.first_hosts(0)  # every host has read the folder before the first writes to it
+        if first_host:
+            run_folder.describe(job, config, dtype, job.usage(objective.trained_heads))
+        if job.corpus.left_out:
+            cli.say(f"What was left out is listed in {run_dir / run_folder.LEFT_OUT}")
+        validate_first = job.validates_after(progress.step) and progress.validation is None
+        if progress.step == job.steps and not validate_first:
+            cli.say(*report.next_commands(job))
+            return
+
+        cli.say(
+            f"Resuming {run_dir} from step {progress.step}" if resuming else f"Starting a run in {run_dir}"
+        )
+        devices = memory.present_devices()
+        placement = place(job, objective, dtype, jax.devices(), devices)
+        stepper, execution = placement.stepper, placement.stepper.execution
+        cache = open_cache(config.cache, job.source, execution)
+        cli.say(
+            *report.layout_lines(job, placement.layout, devices, dtype), report.cache_line(job, cache, dtype)
+        )
+        rate = peak_rate(dtype)
+        source = stack.enter_context(
+            closing(BatchSource(job, execution, cache, progress.step, validate_first))
+        )
+        steps = compile_steps(job, objective, placement, source.steps.used_buckets())
+
+        loading = functools.partial(cli.progress, desc="Loading weights", leave=False, delay=2)
+        frozen = job.source.load(stepper.frozen, loading)
+        if resuming:
+            state = State(**checkpoints.restore(run_dir, progress.step, stepper.state._asdict()))
+        else:
+            state = stepper.fresh_state(job.source.load(stepper.state.trained, loading))
+        objective.start(source, execution, {**frozen, **state.trained})
+
+        with closing(Monitor(job, progress)) as monitor:
+            saver = checkpoints.Saver(run_dir, config.checkpoint, last_saved)
+            check_owner = owner.check if first_host else lambda: None
+            loop = Loop(
+                job,
+                objective,
+                stepper,
+                steps,
+                source,
+                monitor,
+                saver,
+                check_owner,
+                rate,
+                frozen,
+                state,
+                progress,
+            )
+            loop.run(validate_first)
+    cli.say(*report.next_commands(job))

@@ -1,0 +1,109 @@
+"""The files that describe a run, and the check that a resumed run is still the same run."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxstream import recipes
+from jaxstream.config import Config, Usage
+from jaxstream.errors import UserError, listing
+from jaxstream.files import check_format, read_json, replacing, write_json, write_text
+from jaxstream.training.job import Job
+from jaxstream.training.monitor import STATE
+from jaxstream.weights import checkpoints, runs
+
+FORMAT = 1
+RECORD = "run.json"
+CONFIG = "config.yaml"
+PLAN = "plan.npy"
+VIDEOS = "videos.json"
+LEFT_OUT = "left-out.jsonl"
+
+# These may move. What they hold is compared by fingerprint.
+_PATHS = ("data", "validation.data", "model.base", "model.tower", "model.adapter", "loss.functions.")
+
+
+def claim(run_dir: Path) -> None:
+    """Marks the folder as a run's, unless that would overwrite something else."""
+    if (run_dir / RECORD).exists():
+        check_format(run_dir / RECORD, read_json(run_dir / RECORD).get("format"), FORMAT)
+        return
+    for name in (CONFIG, PLAN, VIDEOS, STATE, runs.RECORD, checkpoints.FOLDER):
+        if (run_dir / name).exists():
+            raise UserError(
+                f"{run_dir} is not a jaxstream run, and its {name} would be overwritten; set another run_dir"
+            )
+    write_json(run_dir / RECORD, {"format": FORMAT})
+
+
+def pinned_videos(run_dir: Path) -> Any:
+    return read_json(run_dir / VIDEOS)
+
+
+def _identity(job: Job, dtype: object) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "settings": _fixed_settings(job.config) | {"model.dtype": str(dtype)},
+        "model": job.start_fingerprint,
+        "data": job.corpus.fingerprints,
+    }
+
+
+def _fixed_settings(config: Config) -> dict[str, Any]:
+    settings = recipes.flatten(config.model_dump(mode="json"))
+    return {key: value for key, value in settings if not recipes.is_free(key) and not key.startswith(_PATHS)}
+
+
+def resumed(job: Job, dtype: object) -> Job:
+    """The job with the plan that the run began with. Anything that would change the run is named."""
+    run_dir = job.config.run_dir
+    before, now = read_json(run_dir / RECORD), _identity(job, dtype)
+    old = _fixed_settings(Config()) | before["settings"]  # a later release may have more settings
+    changes = [
+        f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(now['settings'].get(key))}"
+        for key in old | now["settings"]
+        if old.get(key) != now["settings"].get(key)
+    ]
+    if before["model"] != now["model"]:
+        changes.append("the weights of model.base, model.tower or model.adapter are not the same")
+    if not changes:
+        differing = [
+            name for name in before["data"] | now["data"] if before["data"].get(name) != now["data"].get(name)
+        ]
+        changes = [f"the examples of {name} are not the same" for name in differing]
+    if changes:
+        raise UserError(
+            listing(f"{run_dir} holds another run. Set a new run_dir, or undo these changes:", changes)
+        )
+    try:
+        order = np.load(run_dir / PLAN, allow_pickle=False)
+    except (ValueError, EOFError):
+        raise UserError(f"{run_dir / PLAN} is damaged") from None
+    return replace(job, plan=replace(job.plan, order=order))
+
+
+def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
+    """Writes what the run is. `given` is its config with `demo` still unexpanded, which can be run again."""
+    run_dir, model = job.config.run_dir, job.config.model
+    base, tower, adapter = (
+        place and runs.recorded_place(place, run_dir) for place in (model.base, model.tower, model.adapter)
+    )
+    record = runs.ModelRecord(
+        base=str(base),
+        tower=tower,
+        adapter=adapter,
+        fingerprint=job.start_fingerprint,
+        spec=job.source.spec,
+        usage=usage,
+        best_metric=job.config.checkpoint.best,
+    )
+    write_json(run_dir / runs.RECORD, record.model_dump(mode="json"))
+    write_text(run_dir / CONFIG, recipes.to_yaml(given))
+    write_text(run_dir / VIDEOS, json.dumps(job.corpus.videos))
+    write_text(run_dir / LEFT_OUT, "".join(json.dumps(item) + "\n" for item in job.corpus.left_out))
+    with replacing(run_dir / PLAN) as file:
+        np.save(file, job.plan.order, allow_pickle=False)
+    write_json(run_dir / RECORD, _identity(job, dtype))

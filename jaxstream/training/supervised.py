@@ -1,0 +1,203 @@
+"""The supervised objective: its loss over a batch, what it logs, and its validation."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstream import cli, runtime, sharding
+from jaxstream.config import HeadKind, Loss, ModelSettings
+from jaxstream.data.plan import Bucket
+from jaxstream.errors import UserError
+from jaxstream.metrics.frames import frame_metric_names, frame_metrics
+from jaxstream.model.layers import Weights, bind
+from jaxstream.model.network import Model, select
+from jaxstream.training.batches import Batch, BatchSource, describe_batch
+from jaxstream.training.flight import Flight
+from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
+from jaxstream.training.job import Job
+from jaxstream.training.loss import TERMS, Example, weighted_terms
+from jaxstream.training.objective import Outcome, Summary, outcomes_of
+from jaxstream.training.pictures import validation_pictures
+from jaxstream.training.step import Arrays
+from jaxstream.training.work import step_operations
+
+_CONTROL = "_shuffled_queries"
+
+
+class Supervised:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        heads = dict(job.source.spec.heads)
+        self._terms = weighted_terms(_suited(job.config.loss, heads), heads)
+        self._operations = step_operations(job.source.spec, job.config.model.train, job.sizes)
+        self.largest = job.buckets[-1]
+        self.metric_names = [
+            "loss",
+            *(f"loss_{name}" for name in self._terms),
+            *frame_metric_names(list(heads)),
+        ]
+
+        examples = range(len(job.corpus.train))
+        labelled = {name for name in (*heads, "text") if any(self._has(number, name) for number in examples)}
+        taught = [term for term, _ in self._terms.values() if not term.labels or labelled & set(term.labels)]
+        if not taught:
+            raise UserError("the data has no labels for any of the loss terms that have a weight")
+        self.trained_heads = {
+            head
+            for term in taught
+            for head in term.heads or ([] if term.labels else heads.keys() - ModelSettings().heads.keys())
+            if head in labelled or head not in term.labels
+        }
+
+    def _has(self, number: int, label: str) -> bool:
+        if label == "text":
+            return bool(self._job.sizes[number, 2])
+        labels = self._job.examples[number].labels
+        return label in labels and not np.isnan(labels[label]).all()
+
+    def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
+        return describe_batch(self._job, bucket, execution)
+
+    def loss(
+        self, weights: Weights, batch: Arrays, execution: Execution, *, training: bool = True
+    ) -> tuple[jax.Array, Arrays]:
+        config = self._job.config
+        model = bind(Model(self._job.source.spec), weights)
+        keys = jax.vmap(functools.partial(_dropout_key, config.seed))(batch["identity"]) if training else None
+        hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"), keys)
+        at_frames = select(hidden, batch["frame_ends"])
+        values = model.head_values(
+            jax.lax.stop_gradient(at_frames) if config.model.detach_heads else at_frames
+        )
+        examples = Example(
+            values=values,
+            scores=model.scores(values),
+            labels={name: jnp.nan_to_num(labels) for name, labels in batch["labels"].items()},
+            labelled={name: ~jnp.isnan(labels) for name, labels in batch["labels"].items()},
+            token_losses=-next_token_log_probabilities(
+                model, execution, hidden, batch["tokens"], batch["text_positions"]
+            ),
+            learned=batch["learned"],
+        )
+        terms = {name: jax.vmap(functools.partial(self._term, name))(examples) for name in self._terms}
+        total = jnp.stack([weight * terms[name] for name, (_, weight) in self._terms.items()]).sum(axis=0)
+        return total, {"terms": terms} if training else {"terms": terms, "scores": examples.scores}
+
+    def _term(self, name: str, example: Example) -> jax.Array:
+        settings = self._job.config.loss
+        try:
+            return jnp.asarray(self._terms[name][0].function(example, settings), jnp.float32).reshape(())
+        except Exception as error:
+            if name not in settings.functions:
+                raise
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise UserError(
+                f"loss term {settings.functions[name]} did not give one number: {cause}"
+            ) from None
+
+    def start(self, source: BatchSource, execution: Execution, weights: Weights) -> None:
+        def evaluate(weights: Weights, batch: Arrays) -> Arrays:
+            losses, report = self.loss(weights, batch, execution, training=False)
+            return report | {"loss": losses, "weight": batch["weight"]}
+
+        jitted = jax.jit(evaluate, out_shardings=sharding.replicated(execution.mesh))
+        self._source = source
+        self._evaluate = {
+            bucket: jitted.lower(weights, self.describe_batch(bucket, execution)).compile()
+            for bucket in source.validations.used_buckets()
+        }
+
+    def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
+        return self._source.training(step)
+
+    def summarize(self, outcomes: Sequence[Outcome]) -> Summary:
+        numbers = np.array([outcome.number for outcome in outcomes], int)
+        tokens, frames, _ = self._job.sizes[numbers].sum(axis=0).tolist()
+        weighted = _means(
+            (f"loss_{name}", weight * report["terms"][name])
+            for _, report in outcomes
+            for name, (_, weight) in self._terms.items()
+        )
+        by_dataset = _means(
+            (f"{self._job.examples[outcome.number].dataset}/{name}", value)
+            for outcome in outcomes
+            for name, value in self._own_terms(outcome).items()
+        )
+        work = {"frames": frames, "tokens": tokens, "operations": float(self._operations[numbers].sum())}
+        return Summary(weighted | by_dataset | work)
+
+    def _own_terms(self, outcome: Outcome) -> dict[str, float]:
+        """The unweighted terms that an example has labels for."""
+        return {
+            f"loss_{name}": outcome.report["terms"][name]
+            for name, (term, _) in self._terms.items()
+            if not term.labels or any(self._has(outcome.number, label) for label in term.labels)
+        }
+
+    def validate(self, step: int, weights: Weights, flight: Flight) -> Summary:
+        outcomes: list[Outcome] = []
+
+        def collect(examples: Sequence[int], report: Arrays) -> None:
+            outcomes.extend(outcome for outcome in outcomes_of(examples, report) if outcome.report["weight"])
+
+        batches = self._source.validation(step)
+        for batch in cli.progress(
+            batches, total=len(self._source.validations.of(0)), desc="Validating", leave=False, delay=2
+        ):
+            flight.add(
+                self._evaluate[batch.bucket](weights, batch.arrays),
+                functools.partial(collect, batch.examples),
+            )
+        flight.drain()
+
+        values: list[tuple[str, Any]] = []
+        scores = {}
+        for outcome in sorted(outcomes, key=lambda outcome: outcome.number):
+            example, frames = self._job.examples[outcome.number], self._job.sizes[outcome.number, 1]
+            curves = {
+                name: x[:frames] for name, x in outcome.report["scores"].items() if name in self.trained_heads
+            }
+            metrics = frame_metrics(curves, example.labels)
+            if self._job.is_control(outcome.number):
+                values += [
+                    (name + _CONTROL, value)
+                    for name, value in metrics.items()
+                    if name.startswith("relevance")
+                ]
+                continue
+            scores[outcome.number] = curves
+            metrics |= {"loss": outcome.report["loss"]} | self._own_terms(outcome)
+            values += [
+                *metrics.items(),
+                *((f"{example.dataset}/{name}", value) for name, value in metrics.items()),
+            ]
+        return Summary(
+            _means(values), validation_pictures(self._job, scores) if runtime.is_first_host() else {}
+        )
+
+
+def _suited(settings: Loss, heads: Mapping[str, HeadKind]) -> Loss:
+    """With `loss.auto`, MMDuet's heads get MMDuet's loss, and a term whose head is absent is left out."""
+    if not settings.auto:
+        return settings
+    if heads.get("relevance") == "softmax" and settings.weights == Loss().weights:
+        return settings.model_copy(update={"weights": {"text": 1.0, "joint": 1.0}})
+    lacking = {name for name, term in TERMS.items() if not set(term.heads) <= set(heads)}
+    return settings.model_copy(update={"weights": settings.weights | dict.fromkeys(lacking, 0.0)})
+
+
+def _dropout_key(seed: int, identity: jax.Array) -> jax.Array:
+    key = jax.random.key(seed, impl="threefry2x32")
+    return jax.random.fold_in(jax.random.fold_in(key, identity[0]), identity[1])
+
+
+def _means(pairs: Iterable[tuple[str, Any]]) -> dict[str, float]:
+    groups = defaultdict(list)
+    for name, value in pairs:
+        groups[name].append(float(value))
+    return {name: sum(values) / len(values) for name, values in groups.items()}

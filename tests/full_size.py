@@ -1,0 +1,38 @@
+"""The 7B `aha` run, described but never loaded, on examples of the reference's greatest length."""
+
+import json
+
+import numpy as np
+
+from jaxstream import recipes
+from jaxstream.data.video import write_video
+from jaxstream.files import write_json
+from jaxstream.model.spec import SHAPES
+from jaxstream.training.job import prepare
+from jaxstream.weights import hf_config
+from jaxstream.weights.initial import learn_tokenizer
+
+TOKENS = 7168
+
+
+def arguments(folder):
+    """Settings for a base with a config but no weights, and for 32 examples of 128 frames with captions."""
+    base, spec = folder / "base", SHAPES["7b"]
+    write_json(base / "config.json", hf_config.onevision_config(spec.decoder, spec.tower))
+    learn_tokenizer(["a person cuts an onion"] * 2, 300).save(base)
+    write_video(folder / "long.mp4", np.zeros((70, 16, 16, 3), np.uint8), 1)
+    captions = [
+        {"text": "a person cuts an onion", "time": t, "timespan": [t - 2, t]} for t in range(2, 65, 2)
+    ]
+    write_json(folder / "captions.json", {"long.mp4": {str(number): captions for number in range(32)}})
+    entry = {
+        "dataset_cls": "DenseVideoCaptioningStreamDataset",
+        "video_root": str(folder),
+        "anno_file": str(folder / "captions.json"),
+    }
+    system = "x" * 280  # brings the longest example to the last bucket
+    return [f"model.base={base}", f"data={json.dumps([entry])}", f"prompts.system={system}"]
+
+
+def job(folder, *settings, recipe="aha"):
+    return prepare(recipes.load_config(recipe, *arguments(folder), *settings), folder, weights=False)
