@@ -1,23 +1,27 @@
 """Opens a base model in any of its layouts: lmms-lab, transformers, or separate parts."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
+from jaxstream.config import Pooling
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
-from jaxstream.files import read_json
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import TOWER, parameter_shapes
 from jaxstream.model.spec import SHAPES, ModelSpec, TowerSpec
 from jaxstream.weights import hf_config
-from jaxstream.weights.hub import local_folder
-from jaxstream.weights.names import LMMS, TRANSFORMERS, detect_layout, from_files
+from jaxstream.weights.description import Description, Origin, read_description, read_object
+from jaxstream.weights.hub import lasting_name, local_folder
+from jaxstream.weights.names import LMMS, TRANSFORMERS, Layout, detect_layout, from_files, part_of
 from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Stored, open_folder
+from jaxstream.weights.tensors import Stored, open_folder, open_safetensors
+
+HEADS_FILE = "heads.safetensors"
 
 _UNUSED = re.compile(
     r"(^|\.)(image_newline|position_ids|rotary_emb\.inv_freq|post_layernorm\.\w+)$"
@@ -33,7 +37,7 @@ def open_base(base: str | Path, tower: str | Path | None = None, *, weights: boo
     """
     folder = local_folder(base, weights=weights)
     origin = folder / "config.json"
-    config = read_json(origin)
+    config = read_object(origin)
     files = open_folder(folder) if weights else {}
     text_config, tower_spec, layout = config, None, LMMS
     if config.get("model_type") == "llava_onevision":
@@ -43,12 +47,15 @@ def open_base(base: str | Path, tower: str | Path | None = None, *, weights: boo
             vision_feature_layer=(-1,),
             vision_feature_select_strategy=("full",),
             projector_hidden_act=("gelu",),
+            multimodal_projector_bias=(True,),
             quantization_config=(None,),
         )
-        text_config, layout = config.get("text_config", {}), TRANSFORMERS
-        tower_spec = hf_config.tower_spec(config.get("vision_config", {}), origin)
+        text_config, layout = config.get("text_config") or {}, TRANSFORMERS
+        tower_spec = hf_config.tower_spec(config.get("vision_config") or {}, origin)
     elif config.get("model_type") in ("llava", "llava_qwen") and "mm_vision_tower" in config:
-        hf_config.require(config, origin, mm_projector_type=("mlp2x_gelu",))
+        hf_config.require(
+            config, origin, mm_projector_type=("mlp2x_gelu",), mm_spatial_pool_mode=get_args(Pooling)
+        )
         text_config = config | {"model_type": "qwen2"}
         tower_spec = _named_tower(config["mm_vision_tower"], folder)
         # LLaVA removed the tower's last layer before it trained and saved the rest.
@@ -57,15 +64,57 @@ def open_base(base: str | Path, tower: str | Path | None = None, *, weights: boo
     if tower and tower_spec:
         raise UserError(f"{base} has its own vision tower, so {tower} cannot be added; unset model.tower")
 
+    is_lmms = layout == LMMS
     layout = detect_layout(files, layout)
     may_tie = config.get("tie_word_embeddings") or text_config.get("tie_word_embeddings")
     tied = bool(may_tie) and layout.file_name("lm_head.weight") not in files
-    spec = ModelSpec(decoder=hf_config.decoder_spec(text_config, origin, tied=tied), tower=tower_spec)
+    spec = ModelSpec(
+        decoder=hf_config.decoder_spec(text_config, origin, tied=tied),
+        tower=tower_spec,
+        pooling=config.get("mm_spatial_pool_mode") or "bilinear",
+    )
     unused = {name: tensor for name, tensor in files.items() if _UNUSED.search(name)}
     shapes = parameter_shapes(spec)
     tensors = from_files(files, shapes, layout, folder, unused) if weights else _zeros(shapes)
-    source = Source(spec, tensors, Tokenizer.load(folder), unused=unused)
+    came_from = Origin(
+        base=lasting_name(base),
+        tower=lasting_name(tower) if tower else None,
+        names="lmms" if is_lmms else "transformers",
+        sample=sample_of(tensors) if weights else (),
+    )
+    unused = _renamed(unused, layout)
+    source = Source(spec, tensors, Tokenizer.load(folder), unused=unused, origin=came_from, companions=folder)
+    if (described := read_description(folder)) and described.kind == "hf":
+        source = _with_heads(source, folder, described, weights)
     return _with_tower(source, local_folder(tower, weights=weights), weights) if tower else source
+
+
+def sample_of(tensors: Mapping[str, Stored]) -> tuple[float, ...]:
+    return tuple(tensors["decoder.layers.down_proj.weight"].read((0, 0, slice(32))).astype(float).tolist())
+
+
+def _renamed(unused: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
+    """Under their names in the transformers layout."""
+
+    def rename(name: str) -> str:
+        if name.endswith("image_newline"):
+            return "image_newline"
+        if name.startswith(layout.tower):
+            return TRANSFORMERS.tower + name.removeprefix(layout.tower)
+        return TRANSFORMERS.decoder + name.removeprefix(layout.decoder)
+
+    return {rename(name): tensor for name, tensor in unused.items()}
+
+
+def _with_heads(source: Source, folder: Path, described: Description, weights: bool) -> Source:
+    """Adds what one of our own exports keeps beside the files that transformers reads."""
+    kept = {key: getattr(described.spec, key) for key in ("heads", "pooling", "pool_stride")}
+    spec, path = source.spec.model_copy(update=kept), folder / HEADS_FILE
+    shapes = {name: shape for name, shape in parameter_shapes(spec).items() if part_of(name) == "heads"}
+    heads = from_files(open_safetensors(path), shapes, LMMS, path) if weights and shapes else _zeros(shapes)
+    origin = source.origin.with_changed(*heads, training=described.origin.training)
+    tensors = {**source.tensors, **heads}
+    return replace(source, spec=spec, tensors=tensors, usage=described.usage, origin=origin, history=folder)
 
 
 def _zeros(shapes: dict[str, Shape]) -> dict[str, Stored]:
@@ -74,7 +123,7 @@ def _zeros(shapes: dict[str, Shape]) -> dict[str, Stored]:
 
 def _siglip_config(folder: Path) -> TowerSpec:
     origin = folder / "config.json"
-    config: dict[str, Any] = read_json(origin)
+    config: dict[str, Any] = read_object(origin)
     hf_config.require(config, origin, model_type=("siglip", "siglip_vision_model"))
     return hf_config.tower_spec(config.get("vision_config", config), origin)
 
@@ -93,11 +142,12 @@ def _with_tower(source: Source, folder: Path, weights: bool) -> Source:
     whole = _siglip_config(folder)
     spec = source.spec.model_copy(update={"tower": whole.model_copy(update={"layers": whole.layers - 1})})
     shapes = {name: shape for name, shape in parameter_shapes(spec).items() if name.startswith(TOWER)}
-    tower = _zeros(shapes)
+    tower, unused = _zeros(shapes), dict(source.unused)
     if weights:
         files = {name: tensor for name, tensor in open_folder(folder).items() if not _SIGLIP_TEXT.match(name)}
         layout = detect_layout(files, LMMS)
         last_layer = f"{layout.tower}encoder.layers.{whole.layers - 1}."
         dropped = {name for name in files if _UNUSED.search(name) or name.startswith(last_layer)}
         tower = from_files(files, shapes, layout, folder, dropped)
-    return replace(source, spec=spec, tensors={**source.tensors, **tower})
+        unused |= _renamed({name: files[name] for name in files if "post_layernorm." in name}, layout)
+    return replace(source, spec=spec, tensors={**source.tensors, **tower}, unused=unused)

@@ -34,7 +34,8 @@ def require(config: Mapping[str, Any], origin: object, **allowed: tuple) -> None
     """Refuses a key that is present with a value other than those allowed."""
     for key, values in allowed.items():
         if config.get(key) is not None and config[key] not in values:
-            raise UserError(f"{origin}: {key} = {config[key]!r} is not implemented; only {values[0]!r} is")
+            allowed_text = " or ".join(map(repr, values))
+            raise UserError(f"{origin}: {key} = {config[key]!r} is not implemented; use {allowed_text}")
 
 
 def _fields(config: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
@@ -43,8 +44,10 @@ def _fields(config: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> d
 
 def decoder_spec(config: Mapping[str, Any], origin: object, *, tied: bool) -> DecoderSpec:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise UserError(f"{origin}: RoPE scaling ({rope}) is not implemented")
+    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise UserError(
+            f"{origin}: RoPE scaling (rope_scaling or rope_parameters = {rope}) is not implemented"
+        )
     require(
         {**config, **rope},
         origin,

@@ -1,25 +1,83 @@
-"""From a folder or a hub id to a local folder."""
+"""The Hugging Face hub: from an id to a local folder, and back."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from jaxstream.errors import UserError
 
 # Data alone: no pickles and no code. The second pattern keeps out subfolders, such as ONNX copies.
-_DESCRIPTION = ["*.json", "merges.txt"]
+_DESCRIPTION = ["*.json", "*.jinja", "merges.txt"]
 _SUBFOLDERS = ["*/*"]
+_STALE = [
+    "*.safetensors",
+    "*.safetensors.index.json",
+    "config.json",
+    "adapter_config.json",
+    "calibration.json",
+]
+
+
+def is_hub_id(source: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) is not None and not Path(source).exists()
+
+
+def lasting_name(source: str | Path) -> str:
+    """A hub id as it is, and a folder as it is found from any working directory."""
+    path = Path(source).expanduser()
+    return str(path.resolve() if path.is_dir() else source)
+
+
+@contextmanager
+def _reported(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client lets its transport library's own errors through
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UserError(f"{failure}: {cause}") from None
 
 
 def local_folder(source: str | Path, *, weights: bool = True) -> Path:
     """The folder itself, or the hub's files in its client's cache."""
-    if Path(source).expanduser().is_dir():
-        return Path(source).expanduser()
-    from huggingface_hub import errors, snapshot_download
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{source} is a file; name the folder that holds the model")
+    if not is_hub_id(str(source)):
+        raise UserError(f"{source} is neither a folder nor a hub id")
+    from huggingface_hub import snapshot_download
 
-    try:
+    with _reported(f"{source} is not a folder, and the hub did not serve it"):
         wanted = _DESCRIPTION + ["*.safetensors"] * weights
         return Path(snapshot_download(str(source), allow_patterns=wanted, ignore_patterns=_SUBFOLDERS))
-    except errors.HFValidationError:
-        raise UserError(f"{source} is neither a folder nor a hub id") from None
-    except Exception as error:  # the client lets its transport library's own errors through
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(f"{source} is not a folder, and the hub did not serve it: {cause}") from None
+
+
+def check_upload(repository: str, *, public: bool, overwrite: bool) -> None:
+    """Refuses, before any work is done, an upload that would publish or replace something unasked."""
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
+        raise UserError(f"--upload {repository}: name a hub repository as OWNER/NAME")
+    from huggingface_hub import HfApi
+
+    with _reported(f"the hub could not be asked about {repository}"):
+        api = HfApi()
+        api.whoami()
+        found = api.repo_info(repository) if api.repo_exists(repository) else None
+    # The hub ignores `private` for a repository that exists.
+    if found and not found.private and not public:
+        raise UserError(f"{repository} exists and is public; add --public to upload to it")
+    if found and not overwrite and any(file.rfilename != ".gitattributes" for file in found.siblings or ()):
+        raise UserError(f"{repository} already holds files; add --overwrite to replace them")
+
+
+def upload(folder: Path, repository: str, *, public: bool) -> str:
+    """Returns the repository's address."""
+    from huggingface_hub import HfApi
+
+    with _reported(f"{folder} is whole, but could not be uploaded to {repository}"):
+        api = HfApi()
+        address = api.create_repo(repository, private=not public, exist_ok=True)
+        # Weights and configs of an earlier upload would be read together with the new ones.
+        api.upload_folder(repo_id=repository, folder_path=folder, delete_patterns=_STALE)
+    return str(address)

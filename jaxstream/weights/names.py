@@ -8,6 +8,9 @@ from jaxstream.errors import UserError, listing
 from jaxstream.model.layers import Shape
 from jaxstream.weights.tensors import Stored
 
+EMBEDDINGS = "decoder.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -61,10 +64,18 @@ TRANSFORMERS = Layout(
     tower="vision_tower.vision_model.",
     projector=("multi_modal_projector.linear_1", "multi_modal_projector.linear_2"),
 )
+TRANSFORMERS_MODULES = Layout(
+    decoder="model.language_model.",
+    lm_head="lm_head",
+    tower="model.vision_tower.",
+    projector=("model.multi_modal_projector.linear_1", "model.multi_modal_projector.linear_2"),
+)
+MODULES = (LMMS, TRANSFORMERS_MODULES, TRANSFORMERS)
+"""How loaded models name their modules, and so how adapters do. The last is transformers before 4.52."""
 
 
 def detect_layout(names: Collection[str], default: Layout) -> Layout:
-    """The layout that these names follow. Each release of transformers nests the parts a little differently."""
+    """The layout that these names follow. Releases of transformers nest the parts differently."""
 
     def before(landmark: str, default_path: str) -> str:
         found = next((name for name in names if name.endswith(landmark)), None)
@@ -125,6 +136,11 @@ def from_files(
             problems.append(f"{name} is missing")
         elif files[name].shape != shape:
             problems.append(f"{name} has shape {list(files[name].shape)}, and should have {list(shape)}")
+        elif files[name].dtype.kind == "i":
+            problems.append(f"{name} holds integers")
+    for name, shape in shapes.items():
+        if len({files[key].dtype for key in layout.file_names(name, shape) if key in files}) > 1:
+            problems.append(f"{layout.file_name(name, 0)} has another dtype in other layers")
     if problems:
         shown = problems[:20] + [f"and {len(problems) - 20} more"] * (len(problems) > 20)
         raise UserError(listing(f"{origin}: the tensors do not fit the model:", shown))

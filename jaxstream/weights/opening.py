@@ -1,24 +1,103 @@
 """Opens whatever a user names as a model."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from jaxstream.weights import runs
+from jaxstream.config import ModelSettings
+from jaxstream.errors import UserError
+from jaxstream.weights import adapter_config, runs
+from jaxstream.weights.adapter import is_adapter, named_base, with_adapter
 from jaxstream.weights.base import open_base
+from jaxstream.weights.converted import open_converted
+from jaxstream.weights.description import calibrated, read_description
+from jaxstream.weights.hub import local_folder
 from jaxstream.weights.source import Source
+
+Place = str | Path
+
+
+def resolve(settings: ModelSettings) -> ModelSettings:
+    """`settings` with a base: if they name none, the base and tower that their adapter was trained on."""
+    if settings.base:
+        return settings
+    if not settings.adapter:
+        raise UserError(
+            "there is no model to start from; set model.adapter=ID_OR_DIR to continue an adapter or a run, "
+            "or model.base=ID_OR_DIR"
+        )
+    base, tower = _base_of(_adapter_folder(settings.adapter, weights=False))
+    return settings.model_copy(update={"base": base, "tower": settings.tower or tower})
 
 
 def open_start(
-    base: str, tower: str | None = None, adapter: str | None = None, *, weights: bool = True
+    base: Place,
+    tower: Place | None = None,
+    adapter: Place | None = None,
+    *,
+    weights: bool = True,
+    checkpoint: str = "last",
 ) -> Source:
-    """What a run starts from."""
-    return open_base(base, tower, weights=weights)
+    """What a run starts from. `adapter` is a PEFT adapter, a run folder or one of its checkpoints.
 
-
-def open_model(model: str | Path, checkpoint: str = "last") -> Source:
-    """A run folder or one of its checkpoints, a converted folder, or Hugging Face files by folder or hub id."""
-    folder = Path(model).expanduser()
+    Without `weights` the base's are neither fetched nor read. An adapter's are, as they name its heads.
+    """
+    if not adapter:
+        return _open_whole(base, tower, weights)
+    folder = _adapter_folder(adapter, weights=True)
     if not runs.is_run(folder):
-        return open_start(str(model))
+        adapter_config.read(folder)  # refuses what it can before a large base is fetched
+        return with_adapter(_open_whole(base, tower, weights), folder)
     run_dir, progress = runs.choose_checkpoint(folder, checkpoint)
-    base, tower, adapter = runs.read_record(run_dir).places(run_dir)
-    return runs.with_checkpoint(open_start(str(base), tower, adapter), run_dir, progress.step)
+    _, _, earlier = runs.read_record(run_dir).places(run_dir)
+    return runs.with_checkpoint(open_start(base, tower, earlier, weights=weights), run_dir, progress.step)
+
+
+def open_model(
+    model: Place, checkpoint: str = "last", *, tower: Place | None = None, adapter: Place | None = None
+) -> Source:
+    """A run, one of its checkpoints, a converted folder, or a base, export or adapter by folder or id."""
+    folder = _adapter_folder(adapter, weights=False) if adapter else local_folder(model, weights=False)
+    if checkpoint != "last" and not (folder / runs.RECORD).exists():
+        raise UserError(f"{adapter or model} is not a run folder, so it has no checkpoint {checkpoint}")
+    if not adapter and _needs_base(folder):
+        base, own_tower = _base_of(folder)
+        model, tower, adapter = base, tower or own_tower, model
+    source = open_start(model, tower, adapter, checkpoint=checkpoint)
+    # A checkpoint takes its run's calibration, unless it has its own.
+    usage = calibrated(calibrated(source.usage, source.history or folder), folder)
+    return replace(source, usage=usage)
+
+
+def _needs_base(folder: Path) -> bool:
+    return runs.is_run(folder) or is_adapter(folder)
+
+
+def _adapter_folder(adapter: Place, *, weights: bool) -> Path:
+    if not _needs_base(local_folder(adapter, weights=False)):
+        raise UserError(
+            f"{adapter} is neither a PEFT adapter (it has no {adapter_config.FILE}) nor a run (it has no "
+            f"{runs.RECORD}); a whole model goes in as the base"
+        )
+    return local_folder(adapter, weights=weights)
+
+
+def _base_of(folder: Path) -> tuple[str, str | None]:
+    if not runs.is_run(folder):
+        return named_base(folder)
+    run_dir, _ = runs.choose_checkpoint(folder)
+    base, tower, _ = runs.read_record(run_dir).places(run_dir)
+    return str(base), tower
+
+
+def _open_whole(base: Place, tower: Place | None, weights: bool) -> Source:
+    folder = local_folder(base, weights=False)
+    described = read_description(folder)
+    if described and described.kind == "jaxstream":
+        if tower:
+            raise UserError(f"{base} is converted, so {tower} cannot be added; convert its base with --tower")
+        return open_converted(folder, described)
+    if (folder / "config.json").exists():
+        return open_base(base, tower, weights=weights)
+    if _needs_base(folder):
+        raise UserError(f"{base} is an adapter or a run, not a base; give it as model.adapter or --adapter")
+    raise UserError(f"{base} holds no model: it has no config.json, {adapter_config.FILE} or {runs.RECORD}")

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from etils import epath
 
 from jaxstream.errors import UserError
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import Index, Stored
 
 # Orbax logs each failure with a traceback before it raises it, and we report what it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+_CHUNK_BYTES = 2**24
 
 
 def _handler() -> ocp.PyTreeCheckpointHandler:
@@ -71,18 +74,48 @@ def restore(path: Path, like: Any) -> Any:
         return _handler().restore(epath.Path(path.absolute()), args=args)
 
 
-def open_tensors(path: Path, branch: str) -> dict[str, Stored]:
-    """The arrays under one key of a saved tree, each read from disk when it is first needed."""
+def _leaves(path: Path, branch: str) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
     with _reported("read", path):
         found = _handler().metadata(epath.Path(path.absolute()))[branch]
+        return {name: (tuple(leaf.shape), jax.numpy.dtype(leaf.dtype)) for name, leaf in found.items()}
+
+
+def write_sliceable(path: Path, branch: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """Saves `arrays` under one key, in chunks small enough that reading a shard reads little else."""
+    chunks = {branch: {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES) for name in arrays}}
+    with _reported("written", path):
+        ocp.Checkpointer(_handler()).save(path.absolute(), args=ocp.args.PyTreeSave({branch: arrays}, chunks))
+
+
+def open_sliceable(path: Path, branch: str) -> dict[str, Stored]:
+    """What `write_sliceable` saved. Orbax restores only whole arrays, so this asks its storage library."""
+
+    def read(name: str, dtype: np.dtype, index: Index) -> np.ndarray:
+        files = {"driver": "file", "path": f"{path.absolute()}/"}
+        spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": files, "path": f"{branch}.{name}"}}
+        with _reported("read", path):
+            array = tensorstore.open(spec | {"fill_missing_data_reads": False}, read=True).result()
+            # TensorStore refuses the slices past the end that NumPy shortens.
+            inside = [
+                slice(*i.indices(n)) if isinstance(i, slice) else i
+                for i, n in zip(index, array.shape, strict=False)
+            ]
+            return array[tuple(inside)].read().result().view(dtype)
+
+    leaves = _leaves(path, branch).items()
+    return {
+        name: Stored(shape, dtype, functools.partial(read, name, dtype)) for name, (shape, dtype) in leaves
+    }
+
+
+def open_tensors(path: Path, branch: str) -> dict[str, Stored]:
+    """The arrays under one key of a saved tree, each read from disk when it is first needed."""
 
     def stored(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Stored:
         return Stored(shape, dtype, lambda index: _read(path, branch, name, shape, dtype, stamp)[index])
 
     stamp = object()  # the same path may hold other arrays when it is opened again
-    return {
-        name: stored(name, tuple(leaf.shape), jax.numpy.dtype(leaf.dtype)) for name, leaf in found.items()
-    }
+    return {name: stored(name, *leaf) for name, leaf in _leaves(path, branch).items()}
 
 
 @functools.lru_cache(maxsize=1)

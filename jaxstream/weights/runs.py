@@ -1,20 +1,24 @@
 """The model that a run folder holds: its base, and a checkpoint's trained weights on top."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
-import pydantic
+import yaml
 
-from jaxstream import cli
+from jaxstream import cli, recipes
 from jaxstream.config import Settings, Usage
 from jaxstream.errors import UserError
-from jaxstream.files import check_format, read_json
+from jaxstream.files import read_text
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights import checkpoints, orbax_io
+from jaxstream.weights.description import Training, read_versioned, validated
 from jaxstream.weights.source import Source
 
 FORMAT = 1
 RECORD = "model.json"
+
+_CARD_SETTINGS = ("seed", "examples_per_step", "model.train", "loss.", "optimizer.")
 
 
 class ModelRecord(Settings):
@@ -50,16 +54,11 @@ def is_run(folder: Path) -> bool:
 
 
 def read_record(run_dir: Path) -> ModelRecord:
-    stored = read_json(run_dir / RECORD)
-    check_format(run_dir / RECORD, stored.get("format"), FORMAT)
-    try:
-        return ModelRecord.model_validate(stored)
-    except pydantic.ValidationError as error:
-        raise UserError(f"{run_dir / RECORD} is damaged: {error}") from None
+    return validated(ModelRecord, read_versioned(run_dir / RECORD, FORMAT), run_dir / RECORD)
 
 
 def choose_checkpoint(folder: Path, which: str = "last") -> tuple[Path, checkpoints.Progress]:
-    """The run folder, and its `last` or `best` checkpoint or that of a step. A checkpoint's folder names itself."""
+    """The run folder, and its `last`, `best` or numbered checkpoint. A checkpoint's folder names itself."""
     if (folder / checkpoints.MARKER).exists():
         return folder.resolve().parents[1], checkpoints.read_progress(folder)
     saved = checkpoints.saved(folder)
@@ -76,11 +75,37 @@ def choose_checkpoint(folder: Path, which: str = "last") -> tuple[Path, checkpoi
 def with_checkpoint(start: Source, run_dir: Path, step: int) -> Source:
     """`start` is what the run started from, as its record names it."""
     record, folder = read_record(run_dir), checkpoints.folder_of(run_dir, step)
-    if start.fingerprint() != record.fingerprint:
+    # A base opened without its weights has no sample, and nothing to compare.
+    if start.origin.sample and start.fingerprint() != record.fingerprint:
         places = " + ".join(filter(None, record.places(run_dir)))
         raise UserError(
-            f"{places} is no longer the model that {run_dir} was trained from; see {run_dir / RECORD}"
+            f"{run_dir} was trained from other weights than those now in {start.origin.base}"
+            f"{' and its adapter' * bool(record.adapter)}; {run_dir / RECORD} names {places}"
         )
     cli.say(f"Using the checkpoint of step {step}: {folder}")
     trained = orbax_io.open_tensors(folder / checkpoints.ARRAYS, "trained")
-    return replace(start, spec=record.spec, usage=record.usage, tensors={**start.tensors, **trained})
+    origin = start.origin.with_changed(
+        *trained, training=_training(run_dir, checkpoints.read_progress(folder))
+    )
+    tensors = {**start.tensors, **trained}
+    return replace(
+        start, spec=record.spec, usage=record.usage, tensors=tensors, origin=origin, history=run_dir
+    )
+
+
+def _training(run_dir: Path, progress: checkpoints.Progress) -> Training:
+    """Names files without their folders, since a model card is made to be shared."""
+    path = run_dir / "config.yaml"
+    try:
+        config = dict(yaml.safe_load(read_text(path)))
+    except (UserError, yaml.YAMLError, TypeError, ValueError):  # the weights are of use without it
+        config = {}
+    data = config.get("data") or []
+    files = [data] if isinstance(data, str) else [e.get("anno_file") or e.get("dataset_cls") for e in data]
+    return Training(
+        recipe=Path(config.get("recipe") or "unknown").name,
+        step=progress.step,
+        data=tuple(Path(str(file)).name for file in files),
+        settings={key: value for key, value in recipes.flatten(config) if key.startswith(_CARD_SETTINGS)},
+        metrics={name: value for name, value in (progress.validation or {}).items() if math.isfinite(value)},
+    )

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from jaxstream.config import Usage
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.model.spec import ModelSpec
+from jaxstream.weights.description import Description, Origin, Target
 from jaxstream.weights.tensors import Stored
 
 
@@ -21,7 +23,22 @@ class Source:
     tokenizer: Tokenizer
     usage: Usage = field(default_factory=Usage)
     unused: Mapping[str, Stored] = field(default_factory=dict)
-    """What the files hold and video does not need, such as `image_newline`, by its name in the files."""
+    """What video does not need, such as `image_newline`, by its name in the transformers layout."""
+    origin: Origin = field(default_factory=Origin)
+    companions: Path | None = None
+    """The folder with the base's own config and processor files."""
+    history: Path | None = None
+    """The folder that may have the trainer_state.json of these weights."""
+
+    def description(self, kind: Target) -> Description:
+        return Description(kind=kind, spec=self.spec, usage=self.usage, origin=self.origin)
+
+    def cast(self, dtype: str) -> "Source":
+        def each(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+            wanted = jax.numpy.dtype(dtype)
+            return {name: x if x.dtype.kind == "i" else x.cast(wanted) for name, x in tensors.items()}
+
+        return replace(self, tensors=each(self.tensors), unused=each(self.unused))
 
     def fingerprint(self) -> str:
         """Tells one set of weights from another by the first values of each tensor's first layer."""

@@ -1,8 +1,9 @@
 """Tensors on disk, read only when and as far as they are needed."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import safetensors
 import safetensors.numpy
 
 from jaxstream.errors import UserError
-from jaxstream.files import read_json, write_json
+from jaxstream.files import write_json
+from jaxstream.weights.description import read_object
 
 Index = tuple[slice | int, ...]
 
@@ -39,12 +41,38 @@ class Stored:
             which, rest = (index[0], index[1:]) if index else (slice(None), ())
             if isinstance(which, int):
                 return layers[which].read(rest)
-            return np.stack([layer.read(rest) for layer in layers[which]])
+            # Filled as it is read, so that the layers are never in memory twice.
+            chosen, shape = layers[which], np.broadcast_to(0, layers[0].shape)[rest].shape
+            stacked = np.empty((len(chosen), *shape), layers[0].dtype)
+            for number, layer in enumerate(chosen):
+                stacked[number] = layer.read(rest)
+            return stacked
 
         return cls((len(layers), *layers[0].shape), layers[0].dtype, read)
 
     def layer(self, number: int) -> "Stored":
         return Stored(self.shape[1:], self.dtype, lambda index: self.read((number, *index)))
+
+    def first_rows(self, count: int) -> "Stored":
+        def read(index: Index) -> np.ndarray:
+            rows = range(count)[index[0]] if index else range(count)
+            return self.read((rows if isinstance(rows, int) else slice(rows.start, rows.stop), *index[1:]))
+
+        return Stored((count, *self.shape[1:]), self.dtype, read)
+
+    def cast(self, dtype: np.dtype) -> "Stored":
+        return replace(self, dtype=dtype, read=lambda index: self.read(index).astype(dtype, copy=False))
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def no_safetensors(folder: Path, expected: str) -> UserError:
+    return UserError(
+        f"{folder} has no {expected}. Pickled weights (.bin, .pt, .pth) can run code and are never read; "
+        "save them as safetensors first"
+    )
 
 
 def open_safetensors(path: Path) -> dict[str, Stored]:
@@ -73,45 +101,52 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
 def open_folder(folder: Path) -> dict[str, Stored]:
     """The tensors of a Hugging Face model folder, whether in one file or in shards."""
     if (folder / _INDEX).exists():
-        shards = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+        weight_map = read_object(folder / _INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise UserError(f"{folder / _INDEX} has no weight_map")
+        shards = sorted(set(map(str, weight_map.values())))
     elif (folder / "model.safetensors").exists():
         shards = ["model.safetensors"]
     else:
-        raise UserError(
-            f"{folder} has no model.safetensors or {_INDEX}. Pickled weights (.bin, .pt, .pth) can run code "
-            "and are never read; save them as safetensors first"
-        )
-    return {name: tensor for shard in shards for name, tensor in open_safetensors(folder / shard).items()}
+        raise no_safetensors(folder, f"model.safetensors or {_INDEX}")
+    tensors: dict[str, Stored] = {}
+    for shard in shards:
+        found = open_safetensors(folder / shard)
+        if twice := found.keys() & tensors.keys():
+            raise UserError(f"{folder / shard}: {min(twice)} is in an earlier shard too")
+        tensors |= found
+    return tensors
 
 
-def groups(tensors: dict[str, Stored], limit: int = _SHARD_BYTES) -> list[list[str]]:
+def groups(tensors: Mapping[str, Stored], limit: int = _SHARD_BYTES) -> list[list[str]]:
     """The names in order, in runs that each hold at most `limit` bytes or a single tensor."""
     runs: list[list[str]] = []
     room = 0
     for name, tensor in tensors.items():
-        size = int(np.prod(tensor.shape)) * tensor.dtype.itemsize
-        if size > room:
+        if tensor.bytes > room or not runs:
             runs.append([])
             room = limit
         runs[-1].append(name)
-        room -= size
+        room -= tensor.bytes
     return runs
 
 
 def write_safetensors(path: Path, tensors: dict[str, Stored]) -> None:
     arrays = {name: np.ascontiguousarray(tensor.read(())) for name, tensor in tensors.items()}
-    safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
+    try:
+        safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} could not be written: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library leaves it readable by its owner alone
 
 
-def write_folder(
-    folder: Path, tensors: dict[str, Stored], progress: Callable[[list], Iterable] = iter
-) -> None:
+def write_folder(folder: Path, tensors: dict[str, Stored]) -> None:
     """Writes shards and their index, with one shard in memory at a time."""
     shards = groups(tensors)
     weight_map: dict[str, str] = {}
-    for number, names in enumerate(progress(shards), 1):
+    for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_safetensors(folder / file, {name: tensors[name] for name in names})
         weight_map |= dict.fromkeys(names, file)
-    total = sum(int(np.prod(tensor.shape)) * tensor.dtype.itemsize for tensor in tensors.values())
+    total = sum(tensor.bytes for tensor in tensors.values())
     write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

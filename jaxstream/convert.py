@@ -1,0 +1,90 @@
+"""Convert weights from and to Hugging Face's formats."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from jaxstream import cli
+from jaxstream.errors import UserError
+from jaxstream.weights import destination, hub
+from jaxstream.weights.description import Names, Target
+
+
+def convert(
+    source: str | Path,
+    dest: str | Path,
+    *,
+    to: Target = "jaxstream",
+    adapter: str | Path | None = None,
+    tower: str | Path | None = None,
+    checkpoint: str = "last",
+    dtype: str | None = None,
+    names: Names | None = None,
+    overwrite: bool = False,
+    upload: str | None = None,
+    public: bool = False,
+) -> Path:
+    """Converts as the command does, and returns the new folder."""
+    folder = Path(dest).expanduser()
+    if names and to != "peft":
+        raise UserError("--names goes with --to peft")
+    if public and not upload:
+        raise UserError("--public goes with --upload")
+    if upload and to == "jaxstream":
+        raise UserError("--upload goes with --to hf or --to peft, which jaxstream also opens by hub id")
+    destination.check_free(folder, overwrite, [source, adapter, tower])
+    if upload:
+        hub.check_upload(upload, public=public, overwrite=overwrite)
+    from jaxstream.weights import conversion, opening
+
+    model = opening.open_model(source, checkpoint, tower=tower, adapter=adapter)
+    destination.check_free(folder, overwrite, [model.origin.base, model.origin.tower, model.companions])
+    if names:
+        model = replace(model, origin=model.origin.model_copy(update={"names": names}))
+    conversion.write(model.cast(dtype) if dtype else model, to, folder, upload or folder.resolve().name)
+    cli.say(f"Wrote {folder}")
+    if upload:
+        cli.say(f"Uploaded to {hub.upload(folder, upload, public=public)}")
+    return folder
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="jaxstream convert", description=__doc__)
+    add = parser.add_argument
+    add(
+        "source", metavar="SOURCE", help="a base or adapter by hub id or folder, a run, or a converted folder"
+    )
+    add("dest", metavar="DEST", help="the folder to write")
+    add(
+        "--to",
+        choices=get_args(Target),
+        default="jaxstream",
+        help="a self-contained Orbax folder (the default), merged safetensors, or an adapter",
+    )
+    add("--adapter", metavar="ID_OR_DIR", help="a PEFT adapter or a run to put on SOURCE")
+    add("--tower", metavar="ID_OR_DIR", help="a SigLIP model, if SOURCE is a Qwen2 or Llama model")
+    add(
+        "--checkpoint",
+        default="last",
+        metavar="last|best|N",
+        help="which checkpoint of a run (default: last)",
+    )
+    add("--dtype", choices=("bfloat16", "float16", "float32"), help="cast every weight (default: keep each)")
+    add("--names", choices=get_args(Names), help="an adapter's module names (default: those it came with)")
+    add("--overwrite", action="store_true", help="replace an earlier conversion, in DEST or on the hub")
+    add("--upload", metavar="OWNER/NAME", help="also upload the result to a private hub repository")
+    add("--public", action="store_true", help="let that repository be public")
+    options = vars(parser.parse_args(argv))
+    os.environ["JAX_PLATFORMS"] = "cpu"  # leave the accelerators to whatever is training on them
+
+    def command() -> None:
+        convert(**options)
+
+    cli.run(command)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+"""Puts a PEFT adapter on its base."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxstream.config import HeadKind, Usage
+from jaxstream.errors import UserError
+from jaxstream.model.network import parameter_shapes
+from jaxstream.weights import adapter_config
+from jaxstream.weights.base import open_base, sample_of
+from jaxstream.weights.description import Description, read_description
+from jaxstream.weights.hub import is_hub_id
+from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, MODULES, Layout, from_files, part_of
+from jaxstream.weights.source import Source
+from jaxstream.weights.tensors import Stored, no_safetensors, open_safetensors
+
+WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+
+AHA_USAGE = Usage(fps=1, layout="per-frame", trigger="total", threshold=2)
+"""Its relevance head learned from one stream turn a frame, at 1 fps. The trigger is that of YouCook2."""
+MMDUET_USAGE = Usage(fps=2, layout="shared", trigger_heads=("informative", "relevance"), threshold=0.5)
+"""The rate and trigger of MAGQA."""
+
+_OLD_HEADS = {"response_head": "informative_head", "related_head": "relevance_head"}
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / adapter_config.FILE).exists()
+
+
+def named_base(folder: Path) -> tuple[str, str | None]:
+    """The base and the tower that the adapter says it is for."""
+    base = adapter_config.read(folder).get("base_model_name_or_path")
+    if not isinstance(base, str) or not (is_hub_id(base) or (base and Path(base).expanduser().is_dir())):
+        raise UserError(
+            f"{folder / adapter_config.FILE}: base_model_name_or_path = {base!r} is neither a folder nor a "
+            "hub id. Name the base yourself: model.base=BASE to train, or "
+            f"`jaxstream convert BASE DEST --adapter {folder}`"
+        )
+    described = read_description(folder)
+    return base, described.origin.tower if described else None
+
+
+def with_adapter(base: Source, folder: Path) -> Source:
+    path, config, described = folder / WEIGHTS, adapter_config.read(folder), read_description(folder)
+    if base.spec.lora:
+        raise UserError(
+            f"{folder} cannot go on a model that already holds an adapter; use {base.origin.base}"
+        )
+    files = _open_tensors(folder)
+    layout = _layout_of(files)
+    heads = described.spec.heads if described else _published_heads(files, config)
+    lora = adapter_config.lora_of(config, layout, folder / adapter_config.FILE)
+    update: dict[str, Any] = {"lora": lora, "heads": heads or base.spec.heads}
+    if described:
+        update |= {"pooling": described.spec.pooling, "pool_stride": described.spec.pool_stride}
+    if heads and not base.spec.tower:
+        raise UserError(f"{folder} scores frames, and {base.origin.base} has no vision tower; name one")
+    fitted = _fit_vocabulary(base, files, layout, bool(config.get("ensure_weight_tying")))
+    spec = fitted.spec.model_copy(update=update)
+
+    def is_held(name: str) -> bool:
+        if name not in fitted.tensors or (heads and part_of(name) == "heads"):
+            return True
+        if described and name in described.origin.changed:
+            return True
+        if part_of(name) == "projector":  # PEFT saves a module whole
+            return any(key.startswith(layout.projector) for key in files)
+        return name in (LM_HEAD, EMBEDDINGS) and layout.file_name(name) in files
+
+    shapes = {name: shape for name, shape in parameter_shapes(spec).items() if is_held(name)}
+    held = from_files(files, shapes, layout, f"{path}, as an adapter for {base.origin.base}")
+    _check_same_base(base, config, described, folder)
+    origin = fitted.origin.with_changed(
+        *held,
+        names="lmms" if layout.decoder == LMMS.decoder else "transformers",
+        training=described.origin.training if described else None,
+    )
+    usage = described.usage if described else _published_usage(dict(heads)) if heads else base.usage
+    tensors = {**fitted.tensors, **held}
+    return replace(fitted, spec=spec, tensors=tensors, usage=usage, origin=origin, history=folder)
+
+
+def _open_tensors(folder: Path) -> dict[str, Stored]:
+    """By module names, with today's names for the heads."""
+    if not (folder / WEIGHTS).exists():
+        raise no_safetensors(folder, WEIGHTS)
+    files: dict[str, Stored] = {}
+    for key, tensor in open_safetensors(folder / WEIGHTS).items():
+        module, dot, rest = key.removeprefix(PREFIX).partition(".")
+        name = _OLD_HEADS.get(module, module) + dot + rest
+        if name in files:
+            raise UserError(f"{folder / WEIGHTS}: {name} is there twice, once as {key}")
+        files[name] = tensor
+    return files
+
+
+def _layout_of(files: Mapping[str, Stored]) -> Layout:
+    return next(
+        (way for way in MODULES if any(key.startswith(f"{way.decoder}layers.") for key in files)), LMMS
+    )
+
+
+def _published_heads(
+    files: Mapping[str, Stored], config: Mapping[str, Any]
+) -> tuple[tuple[str, HeadKind], ...]:
+    """Aha's heads or MMDuet's, or none for an adapter that was never meant to score frames."""
+    named = [*files, *map(str, config.get("modules_to_save") or ())]
+    if not any(
+        re.match(r"(informative|relevance|uncertainty|response|related)_head", name) for name in named
+    ):
+        return ()
+    relevance = files.get("relevance_head.weight")
+    heads: dict[str, HeadKind] = {
+        "informative": "softmax",
+        "relevance": "softmax" if relevance and relevance.shape[:1] == (2,) else "sigmoid",
+    }
+    if "uncertainty_head.weight" in files:
+        heads["uncertainty"] = "log_variance"
+    return tuple(heads.items())
+
+
+def _published_usage(heads: Mapping[str, HeadKind]) -> Usage:
+    usage = MMDUET_USAGE if heads["relevance"] == "softmax" else AHA_USAGE
+    return usage.model_copy(update={"heads": tuple(heads)})
+
+
+def _fit_vocabulary(base: Source, files: Mapping[str, Stored], layout: Layout, keep_tied: bool) -> Source:
+    """Unties and trims the base's embeddings as the adapter's own `lm_head` or embeddings need."""
+    decoder, tensors = base.spec.decoder, dict(base.tensors)
+    own = {name: files[key] for name in (EMBEDDINGS, LM_HEAD) if (key := layout.file_name(name)) in files}
+    # PEFT trains a copy of a module, so the other half of a tied pair keeps the base's values.
+    if decoder.tied and (LM_HEAD in own or (own and not keep_tied)):
+        decoder, tensors[LM_HEAD] = decoder.model_copy(update={"tied": False}), tensors[EMBEDDINGS]
+    rows = min((tensor.shape[0] for tensor in own.values() if tensor.shape), default=0)
+    # The transformers layout pads the vocabulary with rows that no token uses.
+    if base.origin.names == "transformers" and base.tokenizer.size <= rows < decoder.vocabulary:
+        decoder = decoder.model_copy(update={"vocabulary": rows})
+        tensors |= {name: tensors[name].first_rows(rows) for name in (EMBEDDINGS, LM_HEAD) if name in tensors}
+    return replace(base, spec=base.spec.model_copy(update={"decoder": decoder}), tensors=tensors)
+
+
+def _check_same_base(
+    base: Source, config: Mapping[str, Any], described: Description | None, folder: Path
+) -> None:
+    """Shapes cannot tell two bases of one size apart, so compare weights where we can, and else hub names."""
+    wanted, given = str(config.get("base_model_name_or_path") or ""), base.origin.base
+    sample = described.origin.sample if described else _sample_in(wanted)
+    if sample and base.origin.sample:
+        same = np.allclose(sample, sample_of(base.tensors), rtol=0.01, atol=1e-6)
+    elif is_hub_id(wanted) and is_hub_id(given):
+        # A model keeps its name when it is mirrored, or ported to the transformers layout.
+        same = len({Path(name).name.lower().removesuffix("-hf") for name in (wanted, given)}) == 1
+    else:
+        return
+    if not same:
+        raise UserError(
+            f"{folder} is an adapter for another base: it was trained on {wanted}, not on {given}"
+        )
+
+
+def _sample_in(place: str) -> tuple[float, ...]:
+    try:
+        return open_base(place).origin.sample if place and Path(place).is_dir() else ()
+    except UserError:  # whatever is there now says nothing about the base that was given
+        return ()

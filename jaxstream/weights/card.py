@@ -1,0 +1,98 @@
+"""The model card and trainer_state.json that go with a conversion."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxstream.files import write_json, write_text
+from jaxstream.weights.description import Target, read_object
+from jaxstream.weights.hub import is_hub_id
+from jaxstream.weights.source import Source
+
+TRAINER_STATE = "trainer_state.json"
+
+_LIBRARIES = {"jaxstream": "jaxstream", "hf": "transformers", "peft": "peft"}
+
+
+def write(source: Source, kind: Target, folder: Path, name: str) -> None:
+    """`name` is what its users will call the model: a hub id or a folder."""
+    write_json(folder / TRAINER_STATE, _trainer_state(source))
+    write_text(folder / "README.md", _card(source, kind, name))
+
+
+def _trainer_state(source: Source) -> dict[str, Any]:
+    """The run's history up to the exported step."""
+    state: dict[str, Any] = {"global_step": 0, "log_history": []}
+    if source.history and (source.history / TRAINER_STATE).exists():
+        state |= read_object(source.history / TRAINER_STATE)
+    if training := source.origin.training:
+        history = [entry for entry in state["log_history"] if entry.get("step", 0) <= training.step]
+        state |= {"global_step": training.step, "log_history": history}
+    return state
+
+
+def _table(title: str, rows: Mapping[str, object]) -> str:
+    def cell(value: object) -> str:
+        text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        return " ".join(text.replace("|", r"\|").split()) or "none"
+
+    return "\n".join(
+        [f"| {title} | value |", "|---|---|", *(f"| {k} | {cell(v)} |" for k, v in rows.items())]
+    )
+
+
+def _in_pytorch(source: Source, kind: Target, name: str) -> list[str]:
+    heads = ", ".join(f"`{head}_head`" for head, _ in source.spec.heads)
+    if kind == "peft":
+        needs = f"`base` needs bias-free linear modules called {heads}, or PEFT skips them. " * bool(heads)
+        code = f'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base, "{name}")'
+        return [
+            f"In PyTorch, {needs}Module names follow the {source.origin.names} layout.",
+            f"```python\n{code}\n```",
+        ]
+    model = "LlavaOnevisionForConditionalGeneration" if source.spec.tower else "AutoModelForCausalLM"
+    code = f'from transformers import {model}\n\nmodel = {model}.from_pretrained("{name}")'
+    beside = f" The heads ({heads}) are in `heads.safetensors`, and read the final hidden state." * bool(
+        heads
+    )
+    return [f"In PyTorch, LoRA is already merged in.{beside}", f"```python\n{code}\n```"]
+
+
+def _card(source: Source, kind: Target, name: str) -> str:
+    spec, origin, training = source.spec, source.origin, source.origin.training
+    bases = [place for place in (origin.base, origin.tower) if place]
+    metadata: dict[str, object] = {"library_name": _LIBRARIES[kind], "tags": ["jaxstream"]}
+    if spec.tower:
+        metadata["pipeline_tag"] = "video-text-to-text"
+    if published := list(filter(is_hub_id, bases)):  # the hub rejects a card that gives a path here
+        metadata["base_model"] = published
+    model: dict[str, object] = {
+        "base": [place if is_hub_id(place) else Path(place).name for place in bases],
+        "heads": [f"{head} ({head_kind})" for head, head_kind in spec.heads],
+    }
+    if spec.tower:
+        model["pooling"] = (
+            f"{spec.pooling}, stride {spec.pool_stride}: {spec.tokens_per_frame} tokens a frame"
+        )
+    if spec.lora:
+        model["LoRA"] = f"rank {spec.lora.rank}, alpha {spec.lora.alpha:g}, on {', '.join(spec.lora.targets)}"
+    blocks = [f"---\n{yaml.safe_dump(metadata)}---", f"# {Path(name).name}", _table("model", model)]
+    blocks.append("## Training")
+    if training:
+        run = {"recipe": training.recipe, "data": training.data, "step": training.step}
+        blocks += [_table("setting", run | training.settings), "## Metrics"]
+        metrics = {metric: f"{value:.4g}" for metric, value in training.metrics.items()}
+        blocks.append(_table("validation", metrics) if metrics else "This checkpoint was not validated.")
+    else:
+        blocks.append(
+            "These weights were converted, not trained, by jaxstream. Their authors give the recipe."
+        )
+    blocks.append("## Use")
+    if spec.heads:
+        blocks += [f'```sh\njaxstream watch {name} VIDEO --query "TEXT"\n```']
+        blocks += [_table("default", source.usage.model_dump())]
+    if kind != "jaxstream":
+        blocks += _in_pytorch(source, kind, name)
+    return "\n\n".join([*blocks, "The base's licence applies to these weights too."]) + "\n"

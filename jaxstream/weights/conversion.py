@@ -1,0 +1,37 @@
+"""Writes an opened model in one of the three formats, a tensor at a time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from jaxstream import cli
+from jaxstream.weights import card, converted, destination, export_hf, export_peft
+from jaxstream.weights.description import Target
+from jaxstream.weights.source import Source
+from jaxstream.weights.tensors import Index, Stored
+
+_WRITERS = {"jaxstream": converted, "hf": export_hf, "peft": export_peft}
+
+
+def _counted(tensor: Stored, count: Callable[[int], object]) -> Stored:
+    def read(index: Index) -> np.ndarray:
+        array = tensor.read(index)
+        count(array.nbytes)
+        return array
+
+    return replace(tensor, read=read)
+
+
+def write(source: Source, kind: Target, folder: Path, name: str) -> None:
+    """Replaces `folder`. `name` is what the model card calls the model."""
+    writer = _WRITERS[kind]
+    tensors = writer.tensors_of(source)
+    size = sum(tensor.bytes for tensor in tensors.values())
+    with (
+        destination.building(folder, size) as partial,
+        cli.progress(total=size, unit="B", unit_scale=True, desc="Converting") as bar,
+    ):
+        card.write(source, kind, partial, name)
+        writer.write(source, {key: _counted(tensor, bar.update) for key, tensor in tensors.items()}, partial)
