@@ -54,9 +54,25 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path))
+        return parse_json(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}: line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except ValueError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError also for a key with two values, where `json` would keep the last in silence."""
+    return json.loads(text, object_pairs_hook=_without_loss)
+
+
+def _without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if value is not result[key] and value != result[key]:
+                raise ValueError(f"the key {key!r} comes twice in one object, with different values")
+    return result
 
 
 def check_format(path: Path, found: Any, supported: int) -> None:

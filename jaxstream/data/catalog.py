@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import stat
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,6 +34,7 @@ class Video(NamedTuple):
     width: int
     height: int
     size: int
+    """Bytes, or 0 for a folder of images. That is probed at one image a second, whatever its rate."""
 
     @property
     def duration(self) -> Fraction:
@@ -83,7 +85,7 @@ def _look(root: Path, names: Sequence[str]) -> dict[str, Finding]:
     for name, status in zip(names, _statuses(root, names), strict=True):
         if isinstance(status, str):
             found[name] = status
-        elif name in cache and (cache[name][0], cache[name][1].size) == (status.st_mtime_ns, status.st_size):
+        elif name in cache and (cache[name][0], cache[name][1].size) == (status.st_mtime_ns, _size(status)):
             found[name] = cache[name][1]
         else:
             unknown[name] = status
@@ -109,7 +111,7 @@ def _statuses(root: Path, names: Sequence[str]) -> list[os.stat_result | str]:
             return "absent"
         except OSError as error:
             return f"broken: {error.strerror}"
-        return result if result.st_size else "empty"
+        return result if result.st_size or stat.S_ISDIR(result.st_mode) else "empty"
 
     # Threads hide the latency of network storage; batches keep their own cost small.
     batches = [names[first : first + 512] for first in range(0, len(names), 512)]
@@ -117,15 +119,19 @@ def _statuses(root: Path, names: Sequence[str]) -> list[os.stat_result | str]:
         return [result for batch in pool.map(lambda part: [*map(status, part)], batches) for result in batch]
 
 
+def _size(status: os.stat_result) -> int:
+    return 0 if stat.S_ISDIR(status.st_mode) else status.st_size
+
+
 def _probe_all(root: Path, files: Mapping[str, os.stat_result]) -> Iterable[tuple[str, Finding]]:
     def attempt(name: str) -> tuple[str, Finding]:
-        path = root / name
+        path, size = root / name, _size(files[name])
         try:
-            info = probe(path)
+            info = probe(path) if size else probe(path, Fraction(1))
         except VideoError as error:
             return name, "broken: " + str(error).replace(f"{path}: ", "").replace(str(path), name)
         numerator, denominator = info.duration.as_integer_ratio()
-        return name, Video(numerator, denominator, info.width, info.height, files[name].st_size)
+        return name, Video(numerator, denominator, info.width, info.height, size)
 
     pool = ThreadPoolExecutor(THREADS)
     try:

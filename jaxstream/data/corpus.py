@@ -13,10 +13,10 @@ from jaxstream.data.catalog import stored
 from jaxstream.data.conversation import Conversation
 from jaxstream.data.dataset import Dataset
 from jaxstream.data.prompts import draw
-from jaxstream.data.readers import read_list
+from jaxstream.data.readers import raise_problems, read_list
 from jaxstream.data.readers.source import VALIDATION
 from jaxstream.data.split import real_paths, split_by_video, spread
-from jaxstream.errors import UserError, listing
+from jaxstream.errors import UserError
 from jaxstream.files import check_format
 
 VIDEOS_FORMAT = 1
@@ -104,7 +104,7 @@ def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None) -> Corp
 
 def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[list[Dataset], list[Dataset]]:
     if config.data is None:
-        raise UserError("there is no data to train on; set data=FILE to a JSON list of data sets")
+        raise UserError("there is no data to train on; set data=FILE to a .csv, a .jsonl or a JSON list")
     if pinned:
         check_format(Path("the run's list of videos"), pinned.get("format"), VIDEOS_FORMAT)
     problems: list[str] = []
@@ -112,14 +112,13 @@ def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[li
         read_list(config.data, "train", problems),
         read_list(config.validation.data, "val", problems) if config.validation.data else [],
     ]
-    if problems := list(dict.fromkeys(problems)):
-        raise UserError(listing(f"Problems in the data ({len(problems):,}):", problems))
+    raise_problems(problems)
     train, validation = (
         [
-            Dataset(source, drafts, config, (pinned or {}).get(source.split, {}).get(source.name, {}))
-            for source, drafts in sources
+            Dataset(found, config, (pinned or {}).get(found.source.split, {}).get(found.source.name, {}))
+            for found in sets
         ]
-        for sources in lists
+        for sets in lists
     )
     if problems := [problem for dataset in train + validation if (problem := dataset.problem())]:
         raise UserError("\n".join(problems))

@@ -1,24 +1,27 @@
-"""One data set: its drafts meet their videos and become conversations, and every loss is counted."""
+"""One data set: its items meet their videos and become conversations, and every loss is counted."""
 
 import hashlib
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxstream.config import Config
 from jaxstream.data.catalog import Finding, survey
-from jaxstream.data.conversation import Conversation
+from jaxstream.data.conversation import Clip, Conversation, Message
 from jaxstream.data.prompts import Wordings, draw
-from jaxstream.data.readers.source import Draft, Source
+from jaxstream.data.readers import Annotations
+from jaxstream.data.readers.item import Item
 from jaxstream.data.readers.timeline import Cut, Timeline, Unusable, exact
 from jaxstream.errors import listing
 
 MIN_SAMPLE = 256
-"""Under `max_examples`, the fewest drafts to probe at once, so that the share of missing videos is fair."""
+"""Under `max_examples`, the fewest items to probe at once, so that the share of missing videos is fair."""
 
 
 class Dataset:
-    def __init__(self, source: Source, drafts: Sequence[Draft], config: Config, pinned: Mapping[str, Any]):
+    def __init__(self, annotations: Annotations, config: Config, pinned: Mapping[str, Any]):
+        source, self._kind, items = annotations
         self.name, self.entry = source.name, source.entry
         self.videos: dict[str, Finding] = {}
         self._config = config
@@ -27,45 +30,65 @@ class Dataset:
         self._dropped: list[dict[str, str]] = []
         self._skipped = Counter(source.skipped)
         self._cuts: list[Cut] = []
-        self._annotated = len(drafts)
-        self.examples = self._build(drafts, pinned)
+        self._annotated = len(items)
+        self._used = self._windowed = 0
+        self.examples = self._build(items, pinned)
 
-    def _build(self, drafts: Sequence[Draft], pinned: Mapping[str, Any]) -> list[Conversation]:
-        ids = _ids(drafts)
-        wanted = self.entry.max_examples or len(drafts)
-        waiting = list(range(len(drafts)))
-        if wanted < len(drafts):
+    def _build(self, items: Sequence[Item], pinned: Mapping[str, Any]) -> list[Conversation]:
+        ids = _ids(items)
+        wanted = self.entry.max_examples or len(items)
+        waiting = list(range(len(items)))
+        if wanted < len(items):
             waiting.sort(key=lambda index: draw(self._config.seed, self.name, ids[index], "sample"))
-        built: dict[int, Conversation] = {}
+        built: dict[int, list[Conversation]] = {}
         # In rounds, so that a sample of a large set probes few more videos than it uses.
         while waiting and len(built) < wanted:
             count = max(wanted - len(built), MIN_SAMPLE, len(self.videos) // 4)
             batch, waiting = waiting[:count], waiting[count:]
-            self.videos |= survey(self.entry.video_root, (drafts[index].video for index in batch), pinned)
+            names = [name for index in batch if (name := items[index].video)]
+            self.videos |= survey(self.entry.video_root, names, pinned)
             for index in batch:
-                if len(built) < wanted and (example := self._example(ids[index], drafts[index])):
-                    built[index] = example
-        return [built[index] for index in sorted(built)]
+                if len(built) < wanted and (examples := self._examples(ids[index], items[index])):
+                    built[index] = examples
+        self._used = len(built)
+        return [example for index in sorted(built) for example in built[index]]
 
-    def _example(self, id: str, draft: Draft) -> Conversation | None:
-        video = self.videos[draft.video]
-        if isinstance(video, str):
-            return None
+    def _examples(self, id: str, item: Item) -> list[Conversation]:
         try:
-            timeline = Timeline(self.name, id, video.duration, self._fps, self._config.seed, self._wordings)
-            draft.write(timeline)
-            cut = timeline.cut(self.entry.max_num_frames)
-            example = timeline.conversation(self.entry.video_root, draft.video)
+            return self._watched(id, item, item.video) if item.video else [self._text(id, item)]
         except Unusable as cause:
             self._dropped.append(
-                {"dataset": self.name, "video": draft.video, "example": id, "cause": str(cause)}
+                {"dataset": self.name, "video": item.video or "", "example": id, "cause": str(cause)}
             )
-            return None
+            return []
+
+    def _text(self, id: str, item: Item) -> Conversation:
+        if not item.replies:
+            raise Unusable("a row of text has no reply to learn")
+        opening = [Message("user", item.query)] if item.query else []
+        turns = [Message(said.role, said.content, said.learn) for said in item.messages]
+        return Conversation(id, self.name, None, (*opening, *turns))
+
+    def _watched(self, id: str, item: Item, name: str) -> list[Conversation]:
+        video = self.videos[name]
+        if isinstance(video, str):
+            return []
+        if not video.size and not item.source_fps:
+            raise Unusable("the video is a folder, and no source_fps gives the rate of its images")
+        rate = None if video.size else item.source_fps
+        duration = video.duration / rate if rate else video.duration
+        timeline = Timeline(self.name, id, duration, self._fps, self._config.seed, self._wordings)
+        self._kind.write(item, timeline)
+        cut = None if self._kind.windows else timeline.cut(self.entry.max_num_frames)
+        path = os.path.join(self.entry.video_root, name)  # noqa: PTH118 - several times faster than Path
+        whole = Clip(path, name, self._fps, 0, timeline.frames, item.degradations, rate)
+        examples = timeline.conversations(whole, self.entry.max_num_frames)
+        self._windowed += len(examples) > 1
         if timeline.skipped:
             self._skipped.update(timeline.skipped)
         if cut:
             self._cuts.append(cut)
-        return example
+        return examples
 
     def _missing(self) -> dict[str, str]:
         return {name: found for name, found in self.videos.items() if isinstance(found, str)}
@@ -92,8 +115,17 @@ class Dataset:
     def notes(self) -> list[str]:
         """A line for each way in which the examples hold less than the annotations."""
         lines = []
-        if len(self.examples) == self.entry.max_examples and self._annotated > len(self.examples):
-            lines.append(f"max_examples took {len(self.examples):,} of {self._annotated:,} examples")
+        if self._used == self.entry.max_examples and self._annotated > self._used:
+            lines.append(f"max_examples took {self._used:,} of {self._annotated:,} examples")
+        if self._windowed:
+            windows = len(self.examples) - self._used + self._windowed
+            lines.append(
+                f"max_num_frames={self.entry.max_num_frames} split {self._windowed:,} long examples "
+                f"into {windows:,} windows"
+            )
+        heads = {head for example in self.examples for head in example.labels}
+        if unknown := sorted(head for head in heads if not self._config.model.heads.get(head)):
+            lines.append(f"labels unused, as model.heads has no such head: {', '.join(unknown)}")
         if missing := self._missing():
             causes = _counted(Counter(cause.partition(":")[0] for cause in missing.values()))
             lines.append(f"videos left out: {len(missing):,} of {len(self.videos):,} ({causes})")
@@ -117,19 +149,20 @@ class Dataset:
             if clip := example.clip:
                 video = tuple(self.videos[clip.name])
                 facts += [clip.name, video, str(clip.fps), clip.first, clip.count, clip.degradations]
+                facts += [str(clip.source_fps)] if clip.source_fps else []
             digest.update(ascii(facts).encode())
             for head, values in sorted(example.labels.items()):
                 digest.update(head.encode() + values.tobytes())
         return digest.digest()
 
 
-def _ids(drafts: Sequence[Draft]) -> list[str]:
+def _ids(items: Sequence[Item]) -> list[str]:
     """Numbers examples within their video, so that edits to one video's annotations move no other's draws."""
-    seen: Counter[str] = Counter()
+    seen: Counter[str | None] = Counter()
     ids = []
-    for draft in drafts:
-        seen[draft.video] += 1
-        ids.append(f"{draft.video}#{seen[draft.video]}")
+    for item in items:
+        seen[item.video] += 1
+        ids.append(f"{item.video or 'text'}#{seen[item.video]}")
     return ids
 
 

@@ -1,7 +1,7 @@
 """Figures of a ranking. Frames lie on the last axis, so one call scores many settings or raters at once.
 
-scikit-learn's average precision takes about a millisecond a call, too slow for calibration. Tests hold
-these to its results.
+scikit-learn's average precision and SciPy's Spearman take up to a millisecond a call, too slow for thousands
+of queries or settings. Tests hold these to their results.
 """
 
 import math
@@ -24,7 +24,7 @@ def best_first(scores: np.ndarray) -> np.ndarray:
 
 
 def precision_at_hits(positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """By falling score: whether a frame is positive, whether it ends a run of ties, and the precision there."""
+    """By falling score: which frames are positive, which end a run of ties, and the precision at each."""
     positive, scores = np.broadcast_arrays(positive, scores)
     order = np.argsort(-scores, axis=-1)
     hits, ranked = np.take_along_axis(positive, order, -1), np.take_along_axis(scores, order, -1)
@@ -44,10 +44,15 @@ def average_precision(positive: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(scores).all(-1), result, np.nan)
 
 
+def _ranks(values: np.ndarray) -> np.ndarray:
+    ordered = np.sort(values)
+    return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2
+
+
 def spearman(truth: np.ndarray, scores: np.ndarray) -> float:
     """0 where either side is constant, as such scores rank nothing."""
-    from scipy.stats import rankdata  # Takes most of a second to import.
-
-    first, second = (ranks - ranks.mean() for ranks in (rankdata(truth), rankdata(scores)))
+    if not np.isfinite(scores).all():
+        return math.nan
+    first, second = (ranks - ranks.mean() for ranks in (_ranks(truth), _ranks(scores)))
     scale = math.sqrt((first @ first) * (second @ second))
     return float(first @ second / scale) if scale else 0.0

@@ -42,7 +42,7 @@ def highlights(scores: Mapping[str, np.ndarray], usage: Usage) -> np.ndarray:
 def trigger_step(
     total: Values, signal: Values, trigger: str, threshold: Values
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Whether a frame calls for a reply, and the running total after it. `signal` sums the trigger's heads."""
+    """Whether a frame calls for a reply, and the running total after it. `signal` is the heads' sum."""
     level = np.add(total, signal) if trigger == "total" else np.asarray(signal)
     fires = level > threshold
     return fires, np.where(fires, 0.0, level)

@@ -1,34 +1,90 @@
-"""Annotation files to drafts of conversations: a short reader for each kind of data set."""
+"""Annotation files to items: a short reader for each kind of data set."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxstream.data.readers.captions import read_captions
-from jaxstream.data.readers.grounding import read_grounding
-from jaxstream.data.readers.highlights import read_hihd, read_hisum
-from jaxstream.data.readers.qa import read_qa
-from jaxstream.data.readers.source import VALIDATION, Draft, Entry, Source, Split, checked
+from jaxstream.data.readers.item import Item
+from jaxstream.data.readers.kinds import LIST, Kind, kind_named, kind_of
+from jaxstream.data.readers.source import VALIDATION, Entry, Source, Split, checked
 from jaxstream.data.readers.tables import json_records
-from jaxstream.errors import UserError, suggestion
+from jaxstream.data.readers.timeline import exact
+from jaxstream.errors import UserError, listing
 
-Reader = Callable[[Source], Iterable[Draft]]
+MOST_PROBLEMS = 50
 
-READERS: dict[str, Reader] = {
-    "DenseVideoCaptioningStreamDataset": read_captions,
-    "MAGQAStreamDataset": read_qa,
-    "GroundingStreamDataset": read_grounding,
-    "HiSumDataset": read_hisum,
-    "HIHD": read_hihd,
-}
+Entries = Sequence[Mapping[str, Any]]
+
+
+class Annotations(NamedTuple):
+    source: Source
+    kind: Kind
+    items: list[Item]
+
+
+class Items(NamedTuple):
+    items: list[Item]
+    notes: list[str]
+    """A line for each thing in the files that the items do not hold."""
+
+
+def read_items(
+    data: Path,
+    videos: Path | None = None,
+    kind: str | None = None,
+    split: Split | None = None,
+    scoring: bool = False,
+) -> Items:
+    """Whole videos to predict or to score, in the order of the file. No video is opened, and none need exist.
+
+    `data` is any annotation file, or a JSON list of data sets. `kind` is a `dataset_cls`, for a file that
+    does not show its own. From a file with several splits this takes the test split, or else validation.
+    """
+    kind = kind or kind_of(data)
+    entries = (
+        [value for _, value in json_records(data)]
+        if kind == LIST
+        else [{"dataset_cls": kind, "anno_file": data}]
+    )
+    given = {key: value for key, value in {"video_root": videos, "split": split}.items() if value}
+    entries = [entry | given if isinstance(entry, dict) else entry for entry in entries]
+    problems: list[str] = []
+    sets = read_list(entries, "test", problems, origin=data, scoring=scoring)
+    items, notes = [], []
+    for source, found, members in sets:
+        entry = source.entry
+        seen: Counter[str | None] = Counter()
+        for item in members:
+            seen[item.video] += 1
+            item.id = f"{item.video}#{seen[item.video]}" if item.id == "" else item.id
+            item.id = f"{source.name}/{item.id}" if len(sets) > 1 else item.id
+            item.root = entry.video_root
+            item.fps = exact(entry.frame_fps) if "frame_fps" in entry.model_fields_set else None
+            item.max_frames = found.max_frames
+        items += members[: entry.max_examples]
+        notes += [f"{source.name}: skipped {count:,} {what}" for what, count in source.skipped.items()]
+        if entry.max_examples and entry.max_examples < len(members):
+            notes.append(
+                f"{source.name}: max_examples took the first {entry.max_examples:,} of {len(members):,}"
+            )
+    repeated = [id for id, count in Counter(str(item.id) for item in items).items() if count > 1]
+    raise_problems(problems + [f"{data}: the id {id} names more than one item" for id in repeated])
+    if not items:
+        raise UserError(listing(f"{data} holds no item", notes))
+    return Items(items, notes)
 
 
 def read_list(
-    data: Path | Sequence[Mapping[str, Any]], split: Split, problems: list[str]
-) -> list[tuple[Source, list[Draft]]]:
-    """Reads every data set of a list. It goes on past each fault, which it adds to `problems`."""
+    data: Path | Entries,
+    split: Split,
+    problems: list[str],
+    origin: Path | str = "data",
+    scoring: bool = False,
+) -> list[Annotations]:
+    """Reads every data set of a list, or one file. It adds each fault to `problems`, and goes on."""
     try:
-        entries = _entries(data, problems)
+        entries = _entries(data, origin, problems)
     except UserError as error:
         problems.append(str(error))
         return []
@@ -41,31 +97,42 @@ def read_list(
             problems.append(f"{place}: the name {name} is taken; choose another")
         given.add(name)
         taken.add(name)
-        if not entry.video_root.is_dir():
+        if not scoring and not entry.video_root.is_dir():
             problems.append(f"{place}: video_root {entry.video_root.absolute()} is not a folder")
-        source = Source(name, entry, split, place, problems)
         try:
-            results.append((source, list(_reader(source)(source))))
+            kind = kind_named(entry.dataset_cls, place)
+            if kind.fps and "frame_fps" not in entry.model_fields_set:
+                entry = entry.model_copy(update={"frame_fps": kind.fps})
+            source = Source(name, entry, split, place, problems, scoring)
+            items = list(kind.read(source))
         except UserError as error:
             problems.append(str(error))
+            continue
+        if entry.source_fps:
+            for item in items:
+                item.source_fps = item.source_fps or exact(entry.source_fps)
+        results.append(Annotations(source, kind, items))
     return results
 
 
-def _entries(data: Path | Sequence[Mapping[str, Any]], problems: list[str]) -> list[tuple[str, Entry]]:
-    if isinstance(data, Path):
+def raise_problems(problems: Sequence[str]) -> None:
+    if problems := list(dict.fromkeys(problems)):
+        more = [f"and {len(problems) - MOST_PROBLEMS:,} more"] if len(problems) > MOST_PROBLEMS else []
+        raise UserError(
+            listing(f"Problems in the data ({len(problems):,}):", problems[:MOST_PROBLEMS] + more)
+        )
+
+
+def _entries(data: Path | Entries, origin: Path | str, problems: list[str]) -> list[tuple[str, Entry]]:
+    if not isinstance(data, Path):
+        records = [(f"{origin}: entry {number}", value) for number, value in enumerate(data, 1)]
+    elif data.suffix.lower() in ("", ".json"):
         records = json_records(data)
     else:
-        records = [(f"data: entry {number}", value) for number, value in enumerate(data, 1)]
+        records = [(str(data), {"dataset_cls": kind_of(data), "anno_file": data})]
     if not records:
-        raise UserError(f"{data or 'data'} lists no data set")
+        raise UserError(f"{data or origin} lists no data set")
     return [(place, entry) for place, value in records if (entry := checked(Entry, value, place, problems))]
-
-
-def _reader(source: Source) -> Reader:
-    kind = source.entry.dataset_cls
-    if kind not in READERS:
-        raise UserError(f"{source.place}: unknown dataset_cls {kind}; {suggestion(kind, READERS)}")
-    return READERS[kind]
 
 
 def _free_name(stem: str, taken: set[str]) -> str:

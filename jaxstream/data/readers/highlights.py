@@ -1,32 +1,19 @@
 """A query and a score for each second: Mr.HiSum and HIHD."""
 
-import math
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import h5py
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Json
 
 from jaxstream.data.conversation import Degradation, DegradationKind
-from jaxstream.data.readers.source import Draft, Name, Record, Seconds, Source, Text, ordered
-from jaxstream.data.readers.tables import MissingColumns, csv_records, json_object
+from jaxstream.data.readers.item import Item, Scores
+from jaxstream.data.readers.layout import lay_out
+from jaxstream.data.readers.source import Name, Record, Seconds, Source, SplitName, Text, ordered
+from jaxstream.data.readers.tables import MissingColumns, csv_records, json_object, open_hdf5
 from jaxstream.data.readers.timeline import RELEVANCE, Timeline, Unusable
 from jaxstream.errors import UserError
-
-SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
-
-
-def _split(name: str) -> str:
-    if name.lower() not in SPLITS:
-        raise ValueError("should be train, val or test")
-    return SPLITS[name.lower()]
 
 
 def _score_array(values: Any) -> np.ndarray:
@@ -42,7 +29,7 @@ def _score_array(values: Any) -> np.ndarray:
 class HiSumRow(Record):
     video_id: Name
     youtube_id: Name
-    title: str
+    title: str = ""
 
 
 class HihdRow(Record):
@@ -53,49 +40,68 @@ class HihdRow(Record):
         Json[list[Annotated[tuple[Seconds, Seconds, DegradationKind], AfterValidator(ordered)]]],
         BeforeValidator(lambda cell: cell or "[]"),
     ]
-    training_split: Annotated[str, AfterValidator(_split)]
+    training_split: SplitName
 
 
-def read_hihd(source: Source) -> Iterator[Draft]:
+def read_hihd(source: Source) -> Iterator[Item]:
     records = csv_records(source.entry.anno_file, list(HihdRow.model_fields), source.problems)
-    for row in source.valid(HihdRow, records):
-        if row.training_split == source.split:
-            yield Draft(f"{row.youtube_id}.mp4", partial(_write_hihd, row))
+    rows = list(source.valid(HihdRow, records))
+    split = source.split_among({row.training_split for row in rows})
+    for row in rows:
+        if row.training_split == split:
+            labels = {RELEVANCE: Scores(np.asarray(row.scores))}
+            spoiled = tuple(Degradation(*span) for span in row.quality_dropout)
+            yield Item(f"{row.youtube_id}.mp4", row.query, labels, worded=False, degradations=spoiled)
         else:
             source.skipped[f"rows of the split {row.training_split}"] += 1
 
 
-def read_hisum(source: Source) -> Iterator[Draft]:
-    entry, split = source.entry, f"{source.split}_keys"
-    if entry.hisum_h5_file is None or entry.hisum_metadata is None:
-        raise UserError(f"{source.place}: HiSumDataset needs both hisum_h5_file and hisum_metadata")
-    keys = json_object(entry.anno_file).get(split)
+def hisum_keys(source: Source) -> list[str]:
+    path = source.entry.anno_file
+    splits = json_object(path)
+    split = source.split_among([name.removesuffix("_keys") for name in splits]) + "_keys"
+    keys = splits.get(split)
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
-        raise UserError(f"{entry.anno_file}: {split} should be a list of video ids")
-    rows = _hisum_rows(entry.hisum_metadata, source)
-    try:
-        file = h5py.File(entry.hisum_h5_file, "r", locking=False)
-    except OSError as error:
-        cause = "not a readable HDF5 file" if entry.hisum_h5_file.exists() else "No such file or directory"
-        raise UserError(f"{entry.hisum_h5_file}: {cause}") from error
-    with file:
+        raise UserError(f"{path}: {split} should be a list of video ids")
+    return keys
+
+
+def read_hisum(source: Source) -> Iterator[Item]:
+    entry = source.entry
+    scores_file = entry.hisum_h5_file or _beside(entry.anno_file, "*.h5")
+    table = entry.hisum_metadata or _beside(entry.anno_file, "*metadata*.csv")
+    if scores_file is None or table is None:
+        raise UserError(
+            f"{source.place}: {entry.dataset_cls} needs both hisum_h5_file and hisum_metadata, "
+            f"or else one .h5 file and one metadata.csv beside {entry.anno_file}"
+        )
+    keys, rows = hisum_keys(source), _hisum_rows(table, source)
+    with open_hdf5(scores_file) as file:
         for key in keys:
             if key not in rows:
-                source.problems.append(f"{entry.hisum_metadata}: entry {key}: no row has this video_id")
+                source.problems.append(f"{table}: entry {key}: no row has this video_id")
                 continue
             try:
-                scores = _score_array(file[f"{key}/gtscore"][()])
+                labels = {RELEVANCE: Scores(_score_array(file[f"{key}/gtscore"][()]))}
             except (KeyError, OSError, TypeError, ValueError) as error:
                 cause = "is missing" if isinstance(error, KeyError) else str(error)
-                source.problems.append(f"{entry.hisum_h5_file}: entry {key}: gtscore {cause}")
+                source.problems.append(f"{scores_file}: entry {key}: gtscore {cause}")
                 continue
-            yield Draft(f"{rows[key].youtube_id}.mp4", partial(_write_hisum, rows[key].title, scores))
+            row = rows[key]
+            extra = {"video_uuid": row.youtube_id, "h5_identifier": key}
+            yield Item(source.video_named(row.youtube_id), row.title, labels, id=key, extra=extra)
+
+
+def _beside(path: Path, pattern: str) -> Path | None:
+    found = list(path.parent.glob(pattern))
+    return found[0] if len(found) == 1 else None
 
 
 def _hisum_rows(path: Path, source: Source) -> dict[str, HiSumRow]:
     rows: dict[str, HiSumRow] = {}
+    columns = [name for name in HiSumRow.model_fields if name != "title" or not source.scoring]
     try:
-        for row in source.valid(HiSumRow, csv_records(path, list(HiSumRow.model_fields), source.problems)):
+        for row in source.valid(HiSumRow, csv_records(path, columns, source.problems)):
             if rows.setdefault(row.video_id, row) != row:
                 source.problems.append(f"{path}: entry {row.video_id}: two different rows have this video_id")
     except MissingColumns as error:
@@ -107,26 +113,7 @@ def _hisum_rows(path: Path, source: Source) -> dict[str, HiSumRow]:
     return rows
 
 
-def _write_hisum(title: str, scores: np.ndarray, timeline: Timeline) -> None:
-    if not title:
+def write_titled(item: Item, timeline: Timeline) -> None:
+    if not item.query:
         raise Unusable("the video has no title")
-    timeline.ask_for(title)
-    score_frames(scores, timeline)
-
-
-def _write_hihd(row: HihdRow, timeline: Timeline) -> None:
-    timeline.ask_for(row.query, worded=False)
-    timeline.degradations = tuple(Degradation(*spoiled) for spoiled in row.quality_dropout)
-    score_frames(np.asarray(row.scores), timeline)
-
-
-def score_frames(scores: np.ndarray, timeline: Timeline) -> None:
-    """A stream turn for each frame that has a score: the one for the second that it lies in."""
-    if not len(scores):
-        raise Unusable("there are no scores")
-    fps = timeline.fps
-    count = min(timeline.frames, math.ceil(len(scores) * fps))
-    # A rate written with many digits would overflow 64-bit products.
-    frames = np.arange(count, dtype=np.int64 if fps.denominator < 2**31 else object)
-    timeline.label(RELEVANCE, 0, count, scores[(frames * fps.denominator // fps.numerator).astype(np.int64)])
-    timeline.watch(count, per_frame=True)
+    lay_out(item, timeline)

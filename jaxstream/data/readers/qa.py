@@ -1,13 +1,16 @@
-"""Timed questions and answers: `[{video_uid, video_start_time?, conversation: [...]}]`."""
+"""Timed questions and answers, in the reference's training files and its test files."""
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Literal
 
-from jaxstream.data.readers.source import Draft, Name, Record, Seconds, Source, Span, Text
+from pydantic import Field
+
+from jaxstream.data.readers.grounding import Saliency
+from jaxstream.data.readers.item import Item, Said, Spans
+from jaxstream.data.readers.source import Name, Record, Seconds, Source, Span, Text
 from jaxstream.data.readers.tables import json_records
-from jaxstream.data.readers.timeline import Timeline, Unusable
+from jaxstream.data.readers.timeline import RELEVANCE, Timeline, Unusable
 
 MOST_FRAMES_BEFORE = 20
 
@@ -19,6 +22,9 @@ class TimedMessage(Record):
     timespan: Span | None = None
     learn: bool = True
 
+    def said(self) -> Said:
+        return Said(self.role, self.content, self.time, self.timespan, self.learn)
+
 
 class Dialogue(Record):
     video_uid: Name
@@ -26,18 +32,54 @@ class Dialogue(Record):
     conversation: list[TimedMessage]
 
 
-def read_qa(source: Source) -> Iterator[Draft]:
+class Answer(Record):
+    content: Text
+    time: Span
+
+
+class Question(Record):
+    question_id: int | str
+    video: Name
+    conversation: list[TimedMessage] = Field(min_length=1)
+    answer: list[Answer] | Saliency | None = None
+    timestamps: list[Span] | None = None
+    duration: Seconds | None = None
+
+
+def read_qa(source: Source) -> Iterator[Item]:
     for dialogue in source.valid(Dialogue, json_records(source.entry.anno_file)):
-        yield Draft(dialogue.video_uid, partial(converse, dialogue))
+        messages = [message.said() for message in dialogue.conversation]
+        yield Item(dialogue.video_uid, messages=messages, video_start=dialogue.video_start_time)
 
 
-def converse(dialogue: Dialogue, timeline: Timeline) -> None:
-    if not dialogue.conversation or dialogue.conversation[0].role != "user":
+def read_test_file(source: Source) -> Iterator[Item]:
+    for question in source.valid(Question, json_records(source.entry.anno_file)):
+        messages = [message.said() for message in question.conversation]
+        item = Item(question.video, id=question.question_id, duration=question.duration, worded=False)
+        if isinstance(question.answer, Saliency):
+            saliency = question.answer.model_copy(
+                update={"duration": question.answer.duration or item.duration}
+            )
+            item.labels, item.ratings = saliency.labels(), saliency.ratings()
+        elif question.answer:
+            messages += [
+                Said("assistant", answer.content, timespan=answer.time) for answer in question.answer
+            ]
+        if question.timestamps is not None:
+            item.labels = {RELEVANCE: Spans(question.timestamps)}
+        if item.labels and messages[0].role == "user" and not messages[0].time:
+            item.query = messages.pop(0).content
+        item.messages = messages
+        yield item
+
+
+def converse(item: Item, timeline: Timeline) -> None:
+    if not item.messages or item.messages[0].role != "user":
         raise Unusable("the conversation does not open with a user message")
-    question, *messages = dialogue.conversation
-    _open(question, dialogue.video_start_time, timeline)
+    question, *messages = item.messages
+    _open(question, item.video_start, timeline)
     for index, message in enumerate(messages):
-        position = timeline.position(message.time)
+        position = timeline.position(message.time or 0)
         if position > timeline.end:
             timeline.skipped += ["messages past the end"] * (len(messages) - index)
             break
@@ -51,8 +93,8 @@ def converse(dialogue: Dialogue, timeline: Timeline) -> None:
             timeline.skipped.append("replies with no frame since the message before")
 
 
-def _open(question: TimedMessage, video_start: float | None, timeline: Timeline) -> None:
-    position = timeline.position(question.time)
+def _open(question: Said, video_start: float | None, timeline: Timeline) -> None:
+    position = timeline.position(question.time or 0)
     if not 0 < position <= timeline.end:
         raise Unusable("the question comes at time 0 or after the video's end")
     frame = timeline.on_grid(position)

@@ -1,19 +1,33 @@
-"""What a reader is given and what it yields, and the checks that readers share."""
+"""What a reader is given, and the checks that readers share."""
 
+import os
+import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from jaxstream.config import Settings
-from jaxstream.data.readers.timeline import Timeline
 from jaxstream.errors import suggestion
 
+VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v")
 MAX_FRAMES = 16_384
 MIN_FPS, MAX_FPS = 0.001, 240
 MAX_WEIGHT = 1000
@@ -21,7 +35,13 @@ MAX_WEIGHT = 1000
 VALIDATION = "validation"
 """No data set may take this name, which stands for the validation examples as a whole."""
 
-Split = Literal["train", "val"]
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+Split = Literal["train", "val", "test"]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -31,7 +51,39 @@ def ordered(span: tuple[Any, ...]) -> tuple[Any, ...]:
     return span
 
 
+def _split(name: Any) -> str:
+    if str(name).lower() not in SPLITS:
+        raise ValueError("should be train, val or test")
+    return SPLITS[name.lower()]
+
+
+def _number(value: Any) -> Any:
+    """Takes a decimal comma, unless it could as well mark thousands."""
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    if isinstance(value, str) and re.fullmatch(r"\d+,\d+", value):
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", value):
+            raise ValueError("the comma could mark thousands or decimals; write it with a point or with none")
+        return value.replace(",", ".")
+    return value
+
+
+def _clock(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _number(value)
+    if ":" not in value:
+        return _number(re.sub(r"(?<=\d)\s*s$", "", value.strip()))
+    parts = re.fullmatch(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)", value.strip())
+    if not parts:
+        raise ValueError("should be seconds, mm:ss or h:mm:ss")
+    return float(3600 * int(parts[1] or 0) + 60 * int(parts[2]) + Decimal(parts[3].replace(",", ".")))
+
+
+SplitName = Annotated[Split, BeforeValidator(_split)]
+Number = Annotated[float, BeforeValidator(_number)]
 Seconds = Annotated[float, Field(ge=0)]
+Time = Annotated[Seconds, BeforeValidator(_clock)]
+"""Seconds as a person writes them."""
 Span = Annotated[tuple[Seconds, Seconds], AfterValidator(ordered)]
 Text = Annotated[str, Field(pattern=r"\S")]
 Name = Annotated[str, Field(pattern=r"^[^\x00]+$")]
@@ -50,24 +102,27 @@ class Entry(Settings):
     name: Text | None = None
     weight: Annotated[float, Field(ge=0, le=MAX_WEIGHT)] = 1
     max_examples: PositiveInt | None = None
+    split: SplitName | None = None
+    source_fps: PositiveFloat | None = None
+    options: dict[str, Any] = Field(default={})
     # The reference's lists carry these two. Neither is read: durations come from the videos themselves.
     metadata_path: Path | None = None
     caption_file: Path | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _beside_annotations(cls, entry: Any) -> Any:
+        if isinstance(entry, dict) and isinstance(entry.get("anno_file"), str | Path):
+            if entry.get("options") and ":" not in str(entry.get("dataset_cls")):
+                raise ValueError("options go only to a reader named as module:function")
+            return {"video_root": Path(entry["anno_file"]).parent} | entry
+        return entry
 
 
 class Record(BaseModel):
     """The base of an annotation's form. Published files carry more keys than training needs."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
-class Draft(NamedTuple):
-    """An example whose video has not been looked at yet."""
-
-    video: str
-    """Its name under `video_root`."""
-    write: Callable[[Timeline], None]
-    """Lays the example out once the video's duration is known."""
 
 
 @dataclass(frozen=True)
@@ -77,10 +132,12 @@ class Source:
     name: str
     entry: Entry
     split: Split
-    """The part to read from files that hold several."""
+    """What the data are for. Of a file with several splits this one is read, unless the entry names one."""
     place: str
     """Where the entry stands in its list."""
     problems: list[str]
+    scoring: bool = False
+    """Whether only labels are needed, and neither videos nor queries."""
     skipped: Counter[str] = field(default_factory=Counter)
     """How much the reader passed over, by a plural phrase for the screen."""
 
@@ -89,6 +146,23 @@ class Source:
         for place, value in records:
             if (record := checked(model, value, place, self.problems)) is not None:
                 yield record
+
+    def split_among(self, present: Collection[str]) -> Split:
+        """A release that keeps its test labels back is tested on its validation split."""
+        return self.entry.split or ("val" if self.split == "test" and "test" not in present else self.split)
+
+    def video_named(self, id: str) -> str:
+        """The file of a release's video, which downloads leave in any container and subfolder."""
+        return self._files.get(id) or self._files.get(f"v_{id}") or f"{id}.mp4"
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        root = self.entry.video_root
+        walk = [] if self.scoring else os.walk(root)
+        files = [Path(folder, name).relative_to(root) for folder, _, names in walk for name in names]
+        files = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+        files.sort(key=lambda file: (len(file.parts), VIDEO_SUFFIXES.index(file.suffix.lower()), file))
+        return {file.stem: file.as_posix() for file in reversed(files)}
 
 
 def checked(model: type[Model], value: Any, place: str, problems: list[str]) -> Model | None:
@@ -102,6 +176,10 @@ def checked(model: type[Model], value: Any, place: str, problems: list[str]) -> 
 def _explain(model: type[BaseModel], fault: ErrorDetails) -> str:
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
     match fault["type"]:
+        case "value_error" if not key:
+            return fault["msg"].removeprefix("Value error, ")
+        case "extra_forbidden" if len(fault["loc"]) > 1:
+            return f"unknown key {key}"
         case "missing":
             return f"{key} is missing"
         case "extra_forbidden":

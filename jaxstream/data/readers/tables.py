@@ -2,13 +2,16 @@
 
 import csv
 import io
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import h5py
+
 from jaxstream.errors import UserError
-from jaxstream.files import read_json, read_text
+from jaxstream.files import parse_json, read_json, read_text
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50
@@ -37,12 +40,65 @@ def json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def text_lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank. Not `splitlines`, which also splits at characters that text may hold."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line := line.strip():
+            yield f"{path}: line {number}", line
+
+
+def json_lines(path: Path, problems: list[str]) -> Iterator[tuple[str, Any]]:
+    """The values of a JSON Lines file, or of one that holds a single list."""
+    lines = list(text_lines(path))
+    if lines and lines[0][1].startswith("["):
+        yield from json_records(path)
+        return
+    for place, line in lines:
+        try:
+            yield place, parse_json(line)
+        except json.JSONDecodeError as error:
+            problems.append(
+                f"{place}, column {error.colno}: {error.msg}; each line should be one JSON object"
+            )
+        except ValueError as error:
+            problems.append(f"{place}: {error}")
+
+
+def open_hdf5(path: Path) -> h5py.File:
+    try:
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        cause = "not a readable HDF5 file" if path.exists() else "No such file or directory"
+        raise UserError(f"{path}: {cause}") from error
+
+
 def csv_records(path: Path, columns: Sequence[str], problems: list[str]) -> Iterator[tuple[str, Any]]:
-    """The named columns of each row. The separator is the one that makes a header with all of them."""
-    # A cell with a score for each second of a long video is past the csv module's own limit.
-    csv.field_size_limit(MAX_CELL)
+    """The named columns of each row."""
     text = read_text(path)
-    separator, header_line, header = _find_header(path, text, columns)
+    separator, line, header = _find_header(text, lambda header: len(set(columns) & set(header)))
+    if missing := [name for name in columns if name not in header]:
+        raise MissingColumns(path, missing)
+    return _records(path, text, separator, line, header, columns, problems)
+
+
+def csv_table(path: Path, known: Collection[str], problems: list[str]) -> Iterator[tuple[str, Any]]:
+    """Every named column of each row. The header is the row that names the most of `known`."""
+    text = read_text(path)
+    separator, line, header = _find_header(text, lambda header: len(set(known) & set(header)))
+    if not {"video", "query", "messages"} & set(header):
+        raise MissingColumns(path, ["video"])
+    return _records(path, text, separator, line, header, [name for name in header if name], problems)
+
+
+def _records(
+    path: Path,
+    text: str,
+    separator: str,
+    header_line: int,
+    header: list[str],
+    columns: Sequence[str],
+    problems: list[str],
+) -> Iterator[tuple[str, Any]]:
     for name in columns:
         if header.count(name) > 1:
             raise UserError(f"{path}: line {header_line}: the column {name} comes twice")
@@ -57,7 +113,7 @@ def csv_records(path: Path, columns: Sequence[str], problems: list[str]) -> Iter
             cells += [""] * (len(header) - len(cells))
             if any(cells[len(header) :]):
                 problems.append(f"{place}: more cells than the header; quote those that hold {separator!r}")
-            elif any(_column(cells[index]) != name for name, index in indices.items()):
+            elif any(column_name(cells[index]) != name for name, index in indices.items()):
                 yield place, {name: cells[index] for name, index in indices.items()}
     except csv.Error as error:
         raise UserError(f"{path}: a quote is out of place in the row after line {line}: {error}") from None
@@ -65,6 +121,8 @@ def csv_records(path: Path, columns: Sequence[str], problems: list[str]) -> Iter
 
 def _rows(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Each row with the line that it starts on."""
+    # A cell with a score for each second of a long video is past the csv module's own limit.
+    csv.field_size_limit(MAX_CELL)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
     line = 1
     for cells in reader:
@@ -72,18 +130,17 @@ def _rows(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int
         line = reader.line_num + 1
 
 
-def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[str, int, list[str]]:
+def _find_header(text: str, merit: Callable[[list[str]], int]) -> tuple[str, int, list[str]]:
+    """The separator, the line and the names of the first row with the most merit."""
     top = "\n".join(text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN])
-    missing = list(columns)
-    for separator in SEPARATORS:
-        for line, cells in _rows(top, separator):
-            header = [_column(cell) for cell in cells]
-            absent = [name for name in columns if name not in header]
-            if not absent:
-                return separator, line, header
-            missing = min(missing, absent, key=len)
-    raise MissingColumns(path, missing)
+    candidates = (
+        (separator, line, [column_name(cell) for cell in cells])
+        for separator in SEPARATORS
+        for line, cells in _rows(top, separator)
+    )
+    return max(candidates, key=lambda found: merit(found[2]), default=(",", 0, []))
 
 
-def _column(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.lower())
+def column_name(cell: str) -> str:
+    """`Start time (s)` is `start_time`."""
+    return re.sub(r"[\s-]+", "_", re.sub(r"\s*\((s|sec|seconds|mm:ss)\)$", "", cell.strip().lower()))

@@ -1,16 +1,16 @@
 """The one place where times become frames, turns and labels, and where the frame limit falls."""
 
+import itertools
 import math
-import os
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxstream.data.conversation import Clip, Conversation, Degradation, Message, Stream
+from jaxstream.data.conversation import Clip, Conversation, Message, Stream
 from jaxstream.data.prompts import Wordings, draw
 
 INFORMATIVE = "informative"
@@ -48,7 +48,6 @@ class Timeline:
         if not self.frames:
             raise Unusable("the video is shorter than one frame at this frame_fps")
         self.now = 0
-        self.degradations: tuple[Degradation, ...] = ()
         self.skipped: list[str] = []
         """A plural phrase for each annotation that a rule passed over."""
         self._dataset, self._id, self._seed, self._wordings = dataset, id, seed, wordings
@@ -132,10 +131,40 @@ class Timeline:
     def _positives(self) -> int:
         return sum(int(np.count_nonzero(row[self._first : self.now] > 0)) for row in self._labels.values())
 
-    def conversation(self, root: Path, video: str) -> Conversation:
-        if self.now == self._first:
+    def conversations(self, video: Clip, limit: int) -> list[Conversation]:
+        """The fewest consecutive windows, of like length, that keep within `limit` frames."""
+        frames = self.now - self._first
+        if not frames:
             raise Unusable("no frame comes before the last message")
-        path = os.path.join(root, video)  # noqa: PTH118 - several times faster than Path
-        clip = Clip(path, video, self.fps, self._first, self.now - self._first, self.degradations)
-        labels = {head: row[self._first : self.now].copy() for head, row in self._labels.items()}
-        return Conversation(self._id, self._dataset, clip, tuple(self._turns), labels, self._query)
+        count = math.ceil(frames / limit)
+        edges = [self._first + frames * number // count for number in range(count + 1)]
+        return [
+            Conversation(
+                self._id if count == 1 else f"{self._id}@{start}",
+                self._dataset,
+                replace(video, first=start, count=stop - start),
+                tuple(self._turns) if count == 1 else self._turns_within(start, stop),
+                {head: row[start:stop].copy() for head, row in self._labels.items()},
+                self._query,
+            )
+            for start, stop in itertools.pairwise(edges)
+        ]
+
+    def _turns_within(self, start: int, stop: int) -> tuple[Message | Stream, ...]:
+        """A window opens with the user's latest words. A reply stays with the frame before it."""
+        opening: list[Message] = []
+        turns: list[Message | Stream] = []
+        position, asked_at = self._first, None
+        for turn in self._turns:
+            if isinstance(turn, Stream):
+                if (frames := min(position + turn.frames, stop) - max(position, start)) > 0:
+                    turns.append(Stream(frames, turn.per_frame))
+                position += turn.frames
+            elif turn.role == "user" and position <= start:
+                opening = [*opening, turn] if position == asked_at else [turn]
+                asked_at = position
+            elif start < position < stop or (
+                position == stop and (turn.role == "assistant" or stop == self.now)
+            ):
+                turns.append(turn)
+        return (*opening, *turns)

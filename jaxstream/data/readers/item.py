@@ -1,0 +1,138 @@
+"""What annotations say of one whole video. Training, prediction and scoring share it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxstream.data.conversation import Degradation
+from jaxstream.data.prompts import INSTRUCTIONS
+from jaxstream.data.readers.timeline import exact
+
+
+class Said(NamedTuple):
+    """A message. A reply has a time, or the span that it tells of, or both."""
+
+    role: Literal["user", "assistant"]
+    content: str
+    time: float | None = None
+    timespan: tuple[float, float] | None = None
+    learn: bool = True
+
+
+class Spans(NamedTuple):
+    """A label of 0 everywhere but in the spans, each `(start, end)` for 1 or `(start, end, score)`."""
+
+    spans: Sequence[Sequence[float]]
+
+    def frames(self, count: int, fps: Fraction) -> list[slice]:
+        return [
+            slice(*(min(math.floor(exact(time) * fps), count) for time in span[:2])) for span in self.spans
+        ]
+
+    def on_frames(self, count: int, fps: Fraction, duration: Fraction) -> np.ndarray:
+        labels = np.zeros(count, np.float32)
+        for span, frames in zip(self.spans, self.frames(count, fps), strict=True):
+            labels[frames] = np.maximum(labels[frames], span[2] if len(span) > 2 else 1)
+        return labels
+
+    def as_json(self) -> dict[str, Any]:
+        return {"spans": [list(span) for span in self.spans]}
+
+
+class Scores(NamedTuple):
+    values: np.ndarray
+    rate: Fraction | None = Fraction(1)
+    """Scores a second. None if there is one for each frame of the file, whatever its rate."""
+
+    def on_frames(self, count: int, fps: Fraction, duration: Fraction) -> np.ndarray:
+        """NaN after the scores end."""
+        step = (self.rate or len(self.values) / duration) / fps
+        # A rate written with many digits would overflow 64-bit products.
+        top = (
+            np.arange(count, dtype=np.int64 if max(step.as_integer_ratio()) < 2**31 else object)
+            * step.numerator
+        )
+        if self.rate is None:
+            # The frame that sampling takes: the first one at or after the time, or else the last.
+            return self.values[np.minimum(-(-top // step.denominator), len(self.values) - 1).astype(int)]
+        indices = np.minimum(top // step.denominator, len(self.values)).astype(int)
+        return np.append(self.values, np.float32("nan"))[indices]
+
+    def as_json(self) -> dict[str, Any]:
+        values = [None if math.isnan(value) else round(value, 6) for value in self.values.tolist()]
+        return {"scores": values, "scores_fps": self.rate and float(self.rate)}
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    video: str | None
+    """Its name under `root`. None for text alone."""
+    query: str | None = None
+    labels: Mapping[str, Spans | Scores] = field(default_factory=dict)
+    """By head."""
+    messages: Sequence[Said] = ()
+    id: str | int = ""
+    """The `question_id` of its prediction. Where a reader gives none, it is numbered within its video."""
+    duration: float | None = None
+    """As annotated. Training goes by the video itself."""
+    source_fps: Fraction | None = None
+    """The frame rate of a video that is a folder of images."""
+    ratings: np.ndarray | None = None
+    """For QVHighlights, 0 to 4 for each clip of 2 s and each rater."""
+    worded: bool = True
+    """Whether training may put the query in a wording."""
+    video_start: float | None = None
+    degradations: tuple[Degradation, ...] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """More keys for its prediction, which the reference's scorers look for."""
+    root: Path = Path()
+    fps: Fraction | None = None
+    """The rate to predict at. None leaves it to the model."""
+    max_frames: int | None = None
+    """Where the benchmark stops watching."""
+
+    @property
+    def path(self) -> Path | None:
+        return None if self.video is None else self.root / self.video
+
+    @property
+    def replies(self) -> list[Said]:
+        return [message for message in self.messages if message.role == "assistant"]
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.labels or self.replies)
+
+    def prompt(self) -> list[Said]:
+        """What a model is told when it predicts. With a video: the user's messages, each with its time."""
+        opening = [Said("user", self.query, 0.0)] if self.query else []
+        if self.video is None:
+            return opening + list(self.messages[:-1] if self._ends_in_reply() else self.messages)
+        asked = opening + [message for message in self.messages if message.role == "user"]
+        if not asked and not self.labels:
+            return [Said("user", INSTRUCTIONS[0], 0.0)]
+        return sorted(asked, key=lambda message: message.time or 0)
+
+    def label(self) -> Any:
+        """The right answer as JSON holds it, or None if it is not known."""
+        if self.video is None:
+            return self.messages[-1].content if self._ends_in_reply() else None
+        label: dict[str, Any] = {head: track.as_json() for head, track in self.labels.items()}
+        if self.replies:
+            label["replies"] = [
+                {
+                    "content": reply.content,
+                    "time": reply.time,
+                    "timespan": reply.timespan and [*reply.timespan],
+                }
+                for reply in self.replies
+            ]
+        return label or None
+
+    def _ends_in_reply(self) -> bool:
+        return bool(self.messages) and self.messages[-1].role == "assistant"
