@@ -35,3 +35,10 @@ def attention_errors(kernel, queries, keys, *, causal, dtype=jnp.float32, gradie
     run = jax.jit(results, static_argnums=0)
     expected = run(plain_attention, *(x.astype(np.float32) for x in inputs))
     return [error(*pair, floor=1) for pair in zip(run(kernel, *inputs), expected, strict=True)]
+
+
+def assert_close(title, errors, tolerance=1e-4):
+    """`errors` is keyed by tuples that start with a kind. Prints the worst of each kind."""
+    worst = {key[0]: value for key, value in sorted(errors.items(), key=lambda item: item[1])}
+    print(f"\n{title}: " + ", ".join(f"{kind} {value:.1e}" for kind, value in sorted(worst.items())))
+    assert not {key: value for key, value in errors.items() if value > tolerance}

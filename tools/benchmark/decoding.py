@@ -1,13 +1,13 @@
 """Times frame sampling on one core beside the reference's OpenCV loop.
 
-python -m tools.benchmark.decoding [VIDEO ...]
+python -m tools.benchmark decoding [VIDEO ...]
 """
 
 import argparse
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -74,8 +74,8 @@ def encode_stretch(path: Path, case: Case) -> None:
         output.mux(stream.encode(None))
 
 
-def repeat(stretch: Path, path: Path, seconds: int) -> None:
-    """Copies a file's packets over and over, until the copy lasts at least `seconds`."""
+def repeat(stretch: Path, path: Path, seconds: Fraction | int) -> None:
+    """Copies a file's packets over and over, until the copy lasts `seconds` or a few frames more."""
     length = probe(stretch).duration
     with av.open(str(stretch)) as template, av.open(str(path), "w") as output:
         stream = output.add_stream_from_template(template.streams.video[0])
@@ -85,6 +85,8 @@ def repeat(stretch: Path, path: Path, seconds: int) -> None:
                     if packet.pts is not None and packet.dts is not None:
                         shift = int(turn * length / packet.time_base)
                         packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                        if packet.dts * packet.time_base >= seconds:
+                            return
                         output.mux(packet)
 
 
@@ -141,10 +143,10 @@ def compare_made_files() -> None:
                 compare(case.name, video, (270, 330))
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Time frame sampling on one core beside an OpenCV loop.")
     parser.add_argument("videos", nargs="*", type=Path, help="files to time in place of the generated ones")
-    videos = parser.parse_args().videos
+    videos = parser.parse_args(argv).videos
     cv2.setNumThreads(1)
     print("| video | Mbit/s | part | fps | OpenCV, CPU s | jaxstream, CPU s | frames a second | speed-up |")
     print("|---" * 8 + "|", flush=True)

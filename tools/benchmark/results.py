@@ -1,0 +1,120 @@
+"""The training benchmark's check that its sides agree, and its table."""
+
+import contextlib
+import os
+import platform
+import re
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from jaxstream.config import Settings
+from jaxstream.errors import UserError
+from tools.benchmark.sides import SIDES, Machine, Measurement
+from tools.benchmark.workload import Workload
+
+CHECKED_STEPS = 2
+"""The first update has rate 0, so LoRA's B is 0 for two steps, and dropout changes neither's loss."""
+
+_TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
+_OPENCV_TOLERANCE = 5e-3  # it rounds colours differently from PyAV, so the recipe sees other pixels
+
+
+class Result(Settings):
+    side: str
+    height: int
+    measured: Measurement
+    startup_seconds: float
+    operations: float
+    """Those that the timed steps need, which are the same for every side with the same cache setting."""
+    supply: float | None
+    """The frames a second that this side's workers decode when nothing else runs."""
+    padding: float
+    """The share of the timed steps' tokens."""
+
+    @property
+    def rate(self) -> float:
+        """Frames fetched during the warm-up can carry a short run past what its decoders sustain."""
+        return min(self.measured.frames / self.measured.seconds, self.supply or np.inf)
+
+
+def check_agreement(first: Result, other: Result, dtype: str) -> None:
+    tolerance = max(_TOLERANCES[dtype], _OPENCV_TOLERANCE * ("recipe" in (first.side, other.side)))
+    expected, found = (result.measured.losses[:CHECKED_STEPS] for result in (first, other))
+    if not np.allclose(found, expected, rtol=tolerance, atol=0):
+        raise UserError(
+            f"the sides compute different losses, so their speeds cannot be compared: {first.side} has "
+            f"{expected} and {other.side} has {found}, more than {tolerance:g} apart"
+        )
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def hardware(machine: Machine) -> str:
+    description = Path("/proc/cpuinfo")
+    named = description.exists() and re.search(r"model name\s*: (.*)", description.read_text())
+    host = f"{cores()} cores of {named[1] if named else platform.machine()}"
+    return host if machine.platform == "cpu" else f"{machine.device}, {host}"
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("jax", "flax", "torch", "transformers", "peft", "av", "opencv-python-headless"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def _speed_up(result: Result, baseline: str, results: Sequence[Result]) -> str:
+    others = [other for other in results if (other.side, other.height) == (baseline, result.height)]
+    return f"{result.rate / others[0].rate:.2f}×" if others else ""
+
+
+def table(results: Sequence[Result], workload: Workload, machine: Machine, *, compiled: bool) -> str:
+    memory = "host" if machine.platform == "cpu" else "device"
+    lines = [
+        f"Hardware: {hardware(machine)}; utilisation is of {machine.peak_rate / 1e12:.3g} TFLOP/s.",
+        f"Versions: {', '.join(f'{name} {version}' for name, version in versions().items())}.",
+        f"Work: {workload.shape} shape in {machine.dtype}, {workload.codec} at {workload.fps:g} fps; "
+        f"timed steps: {workload.steps} of {workload.examples_per_step} examples, "
+        f"{results[0].measured.frames} frames in all; data workers: {workload.workers}; "
+        f"torch.compile: {'on' if compiled else 'off'}.",
+        "",
+        "| side | video | frames a second | to the recipe | to tuned | utilisation | decoding alone "
+        f"| padding | start-up, s | peak {memory} memory, GB | first loss |",
+        "|---" * 11 + "|",
+    ]
+    notes = []
+    for result in results:
+        side, measured = SIDES[result.side], result.measured
+        cells = [
+            side.title,
+            f"{result.height}p",
+            f"{result.rate:.2f}",
+            _speed_up(result, "recipe", results),
+            _speed_up(result, "tuned-cached" if side.first_pass else "tuned", results),
+            f"{result.operations / measured.frames * result.rate / machine.peak_rate:.0%}",
+            f"{result.supply:.0f}" if result.supply else "",
+            f"{result.padding:.1%}",
+            f"{result.startup_seconds:.0f}",
+            f"{result.measured.peak_bytes / 1e9:.1f}",
+            f"{measured.losses[0]:.5f}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+        if result.rate == result.supply:
+            ran = measured.frames / measured.seconds
+            notes.append(
+                f"{side.title}, {result.height}p: held to its decoders' rate; prefetching gave {ran:.2f}."
+            )
+        if measured.late_compilations:
+            notes.append(
+                f"{side.title}, {result.height}p: compiled again in the timed steps, so it is understated."
+            )
+    notes.append(
+        "Start-up runs to the end of the warm-up. Only each side's first run has an empty compile cache."
+    )
+    return "\n".join([*lines, "", *notes])

@@ -1,0 +1,192 @@
+"""Times training, from video file to weight update, in jaxstream, the PyTorch recipe and tuned PyTorch.
+
+All sides get the same weights, examples, order, precision and number of data workers, and run one after
+another. Prefetching hides no decoding: loaders keep reading ahead to the end of the timed steps, and no
+side is credited with more frames a second than its workers decode when they run alone.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from jaxstream import cli
+from jaxstream.data.conversation import Clip
+from jaxstream.data.video import read_clip
+from jaxstream.errors import UserError
+from jaxstream.files import write_json
+from jaxstream.model.spec import SHAPES
+from jaxstream.recipes import load_config
+from jaxstream.training.job import Job, prepare
+from jaxstream.training.work import step_operations, tower_operations
+from tools.benchmark import results
+from tools.benchmark.decoding import opencv_frames
+from tools.benchmark.results import Result
+from tools.benchmark.sides import ROOT, SIDES, Machine, Task, find_machine, run_side
+from tools.benchmark.workload import CODECS, Files, Workload, write_data, write_weights
+
+_DEFAULTS = {
+    "gpu": {"shape": "7b", "resolution": [360, 720], "frames": 88, "examples_per_step": 8, "steps": 4},
+    "cpu": {"shape": "quarter", "resolution": [720], "frames": 32, "examples_per_step": 2, "steps": 2},
+}
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tools.benchmark training", description=__doc__)
+
+    def add(name: str, text: str, **options: object) -> None:
+        gpu, cpu = (defaults[name] for defaults in _DEFAULTS.values())
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, help=f"{text} (default: {gpu} on a GPU, {cpu} on a CPU)", **options)
+
+    add("shape", "the model, with random weights", choices=SHAPES)
+    add("resolution", "video heights; cached sides run on the first alone", type=int, nargs="+", metavar="N")
+    add("frames", "an example's mean; the recipe's mix of lengths is scaled to it", type=int, metavar="N")
+    add("examples_per_step", "examples a step", type=int, metavar="N")
+    add("steps", "timed steps", type=int, metavar="N")
+    parser.add_argument("--warmup-steps", type=int, default=1, metavar="N")
+    parser.add_argument("--codec", choices=CODECS, default="h264")
+    parser.add_argument("--fps", type=float, default=2, help="frames sampled a second (default: 2)")
+    parser.add_argument("--sides", choices=SIDES, nargs="+", default=list(SIDES))
+    parser.add_argument("--workers", type=int, metavar="N", help="data workers for each side")
+    parser.add_argument("--no-compile", action="store_true", help="run tuned PyTorch without torch.compile")
+    parser.add_argument("--no-tests", action="store_true", help="on a GPU, do not run the GPU tests first")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    options = parser.parse_args(argv)
+    for name in ("frames", "examples_per_step", "steps", "warmup_steps", "fps"):
+        if (value := getattr(options, name)) is not None and not value > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+    if (options.workers or 0) < 0:
+        parser.error("--workers must be 0 or more")
+    if any(height < 18 or height % 2 or height * 16 // 9 % 2 for height in options.resolution or []):
+        parser.error("--resolution must give a 16:9 picture with even sides, as 360, 720 and 1080 do")
+    for name in options.sides:
+        if (first_pass := SIDES[name].first_pass) and first_pass not in options.sides:
+            parser.error(f"{name} needs {first_pass} to fill its cache")
+    return options
+
+
+def _supply(side: str, clip: Clip, size: int, workers: int) -> float:
+    """Frames a second from all workers at once. Both decoders release the interpreter's lock."""
+    decode, workers = opencv_frames if side == "recipe" else read_clip, max(1, workers)
+    cv2.setNumThreads(1)
+    began = time.perf_counter()
+    with ThreadPoolExecutor(workers) as pool:
+        frames = sum(pool.map(lambda _: sum(1 for _ in decode(clip, size)), range(workers)))
+    return frames / (time.perf_counter() - began)
+
+
+def _measure(task: Task, job: Job, workload: Workload, height: int, folder: Path) -> Result:
+    measured, startup = run_side(task, folder)
+    spec, cached = job.source.spec, SIDES[task.side].first_pass
+    timed = job.plan.order[workload.warmup_steps : workload.last_step].ravel()
+    sizes, clip = job.sizes[timed], job.examples[job.plan.order[0, 0]].clip
+    assert spec.tower and clip
+    frames, tokens = sizes[:, 1].sum(), sizes[:, 0]
+    if measured.frames != frames:
+        raise UserError(f"{task.side} trained on {measured.frames} frames where the plan has {frames}")
+    buckets = np.array([bucket.tokens for bucket in job.buckets])
+    padded = buckets[buckets.searchsorted(tokens)] if task.side.startswith("jaxstream") else tokens
+    tower = 0 if cached else frames * tower_operations(spec)
+    return Result(
+        side=task.side,
+        height=height,
+        measured=measured,
+        startup_seconds=startup,
+        operations=step_operations(spec, job.config.model.train, sizes).sum() + tower,
+        supply=None if cached else _supply(task.side, clip, spec.tower.image_size, workload.workers),
+        padding=1 - tokens.sum() / padded.sum(),
+    )
+
+
+def _run_sides(
+    names: Sequence[str], files: Files, workload: Workload, height: int, machine: Machine, *, compiled: bool
+) -> Iterator[Result]:
+    arguments, folder = files.arguments(workload, height), files.data(height).parent
+    job, first = prepare(load_config(*arguments), folder), None
+    for name in names:
+        cli.say(f"Running {SIDES[name].title} on {height}p")
+        first_pass = SIDES[name].first_pass
+        own = [
+            f"run_dir={folder / name}",
+            f"cache.dir={folder / (first_pass or name)}-features",
+            "cache.gigabytes=1000",
+        ]
+        # The examples past the timed steps were never cached, and reading ahead would decode them.
+        own += [f"steps={workload.last_step}"] if first_pass else []
+        task = Task(
+            side=name,
+            arguments=(*arguments, *own),
+            new_parts=files.new_parts,
+            on_gpu=machine.platform == "gpu",
+            tokens_per_frame=job.source.spec.tokens_per_frame,
+            warmup_steps=workload.warmup_steps,
+            last_step=workload.last_step,
+            compiled=compiled,
+        )
+        result = _measure(task, job, workload, height, folder)
+        first = first or result
+        results.check_agreement(first, result, machine.dtype)
+        cli.say(f"  {result.rate:.2f} frames a second, after {result.startup_seconds:.0f} s of start-up")
+        yield result
+
+
+def _gpu_tests() -> None:
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"]
+    if subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cuda"}, stdout=sys.stderr
+    ).returncode:
+        raise UserError("the GPU tests failed; --no-tests times the sides regardless")
+
+
+def _benchmark(options: argparse.Namespace, files: Files) -> None:
+    # Every cache starts empty and goes with the folder.
+    os.environ["JAXSTREAM_CACHE"] = str(files.folder / "jaxstream-cache")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(files.folder / "torch-cache")
+    machine = find_machine(files.folder)
+    if machine.platform not in _DEFAULTS:
+        raise UserError(f"the benchmark runs on a GPU or a CPU, and JAX found a {machine.platform}")
+    on_gpu, compiled = machine.platform == "gpu", not options.no_compile
+    chosen = _DEFAULTS[machine.platform] | {
+        "workers": max(1, results.cores() - 2 if on_gpu else results.cores() // 4)
+    }
+    chosen |= {name: value for name, value in vars(options).items() if value is not None}
+    workload = Workload(**{name: chosen[name] for name in Workload.model_fields})
+    heights = list(dict.fromkeys(chosen["resolution"]))
+
+    cli.say(f"Writing the {workload.shape} model and the videos in {files.folder}")
+    with ThreadPoolExecutor() as pool:
+        chores = [pool.submit(write_weights, files, workload, np.dtype(machine.dtype))]
+        chores += [pool.submit(write_data, files, workload, height) for height in heights]
+        chores += [pool.submit(_gpu_tests)] if on_gpu and not options.no_tests else []
+        for chore in chores:
+            chore.result()
+
+    found: list[Result] = []
+    for height in heights:
+        names = [name for name in SIDES if name in options.sides and not (found and SIDES[name].first_pass)]
+        found += _run_sides(names, files, workload, height, machine, compiled=compiled)
+    print(results.table(found, workload, machine, compiled=compiled))
+    if options.json:
+        report = {
+            "hardware": results.hardware(machine),
+            "versions": results.versions(),
+            "machine": machine.model_dump(),
+            "workload": workload.model_dump() | {"torch_compile": compiled},
+            "results": [result.model_dump() | {"frames_per_second": result.rate} for result in found],
+        }
+        write_json(options.json, report)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = _parse(argv)
+    with tempfile.TemporaryDirectory(prefix="jaxstream-benchmark-") as folder:
+        cli.run(lambda: _benchmark(options, Files(Path(folder))))

@@ -1,0 +1,138 @@
+"""The weights, videos and annotations that every side of the training benchmark gets."""
+
+import os
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from jaxstream.config import SYSTEM_TEXT, Config, Settings
+from jaxstream.data import made, prompts
+from jaxstream.data.conversation import Conversation
+from jaxstream.data.corpus import Corpus
+from jaxstream.data.plan import make_plan
+from jaxstream.files import write_json
+from jaxstream.model.spec import SHAPES
+from jaxstream.recipes import load_config
+from jaxstream.weights.base import open_base
+from jaxstream.weights.initial import with_new_parts, write_random_base
+from jaxstream.weights.names import LMMS, to_files
+from tools.benchmark import decoding
+
+RECIPE = "aha"
+RECIPE_FRAMES = (36, 140)
+"""The recipe's shortest and longest examples: 1,900 and 7,000 tokens."""
+CODECS = dict(zip(("h264", "hevc", "vp9"), decoding.CASES[1:], strict=True))
+
+_QUERY = "a textured square drifts over the ground"
+_CAPTION = "The camera pans to the right while several squares sway from side to side."
+_FRAMES_A_CAPTION = 16
+
+
+class Workload(Settings):
+    shape: str
+    codec: str
+    fps: float
+    frames: int
+    """The mean of an example."""
+    examples_per_step: int
+    warmup_steps: int
+    steps: int
+    """Those that are timed."""
+    workers: int
+
+    @property
+    def last_step(self) -> int:
+        return self.warmup_steps + self.steps
+
+    def lengths(self) -> np.ndarray:
+        """Each example's frames, in training order: the warm-up, the timed mix, then examples never trained.
+
+        Those last repeat the mix, further than any loader reads ahead. So a loader decodes as much in the
+        timed steps as they use, whatever it fetched during the warm-up.
+        """
+        width, timed = self.examples_per_step, self.steps * self.examples_per_step
+        spread = np.linspace(*RECIPE_FRAMES, timed)
+        mix = np.maximum(2, np.rint(spread * self.frames / spread.mean())).astype(int)
+        spare = width * -(-(4 * self.workers + 8) // width)
+        shuffled = np.random.default_rng(0).permutation(mix)
+        return np.concatenate([[mix.min()] * (self.warmup_steps * width), np.resize(shuffled, timed + spare)])
+
+
+@dataclass(frozen=True)
+class Files:
+    """Where a benchmark keeps what it makes."""
+
+    folder: Path
+
+    @property
+    def base(self) -> Path:
+        return self.folder / "base"
+
+    @property
+    def new_parts(self) -> Path:
+        """The starting values of LoRA and the heads, for PyTorch to start where jaxstream does."""
+        return self.folder / "new-parts.safetensors"
+
+    def data(self, height: int) -> Path:
+        return self.folder / f"{height}p" / "data.json"
+
+    def arguments(self, workload: Workload, height: int) -> list[str]:
+        return [
+            RECIPE,
+            f"data={self.data(height)}",
+            f"model.base={self.base}",
+            f"examples_per_step={workload.examples_per_step}",
+            f"loader.workers={workload.workers}",
+        ]
+
+
+def write_weights(files: Files, workload: Workload, dtype: np.dtype) -> None:
+    texts = [SYSTEM_TEXT, _QUERY, _CAPTION, *prompts.INSTRUCTIONS, *prompts.QUERY_WORDINGS]
+    write_random_base(files.base, SHAPES[workload.shape], texts, dtype)
+    config, base = load_config(RECIPE), open_base(files.base)
+    start = with_new_parts(base, config.model, config.seed)
+    new = {name: tensor for name, tensor in start.tensors.items() if name not in base.tensors}
+    save_file({name: tensor.read(()) for name, tensor in to_files(new, LMMS).items()}, files.new_parts)
+
+
+def write_data(files: Files, workload: Workload, height: int) -> None:
+    """Half grounding and half captions. Each example has its own file, so the first pass reuses nothing."""
+    folder, lengths = files.data(height).parent, workload.lengths().tolist()
+    videos = folder / made.VIDEO_FOLDER
+    videos.mkdir(parents=True)
+    stretch = folder / "stretch.mp4"
+    decoding.encode_stretch(stretch, replace(CODECS[workload.codec], height=height))
+    grounded, grounding, captions = len(lengths) // 2, [], {}
+    for number, place in enumerate(np.argsort(_planned_order(workload, grounded, len(lengths)))):
+        name, frames = f"{number:05d}.mp4", lengths[place]
+        seconds, original = frames / Fraction(str(workload.fps)), folder / f"{frames}-frames.mp4"
+        if not original.exists():
+            decoding.repeat(stretch, original, seconds)
+        os.link(original, videos / name)
+        if number < grounded:
+            span = [float(seconds / 4), float(seconds * 3 / 4)]
+            grounding.append({"video_uid": name, "query": _QUERY, "timestamps": [span]})
+        else:
+            times = [end / workload.fps for end in range(frames, 0, -_FRAMES_A_CAPTION)]
+            texts = [
+                {"text": f"{_CAPTION} {i}", "time": t, "timespan": [0.8 * t, t]} for i, t in enumerate(times)
+            ]
+            captions[name] = {"0": texts}
+    entries = [
+        entry | {"max_num_frames": max(lengths) + 1} for entry in made.entries(folder, "train", workload.fps)
+    ]
+    for entry, annotations in zip(entries, (grounding, captions), strict=True):
+        write_json(Path(entry["anno_file"]), annotations)
+    write_json(files.data(height), entries)
+
+
+def _planned_order(workload: Workload, grounded: int, count: int) -> np.ndarray:
+    """The plan depends on the seed and on each data set's count alone, so lengths can be dealt to suit it."""
+    first, second = made.KINDS
+    examples = [Conversation(str(i), first if i < grounded else second, None, ()) for i in range(count)]
+    corpus = Corpus(examples, [], dict.fromkeys(made.KINDS, 1.0))
+    config = Config(examples_per_step=workload.examples_per_step)
+    return make_plan(corpus, np.ones((count, 3), int), config).order.ravel()

@@ -1,0 +1,80 @@
+"""A PyTorch training run over the examples of a jaxstream config, in the order of its plan."""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from jaxstream.config import Config
+from jaxstream.data.conversation import Conversation
+from jaxstream.data.corpus import load_corpus
+from jaxstream.data.encoding import Encoder
+from jaxstream.data.plan import make_plan
+from jaxstream.data.tokenizer import Tokenizer
+from tools.reference.loss import example_loss
+from tools.reference.model import Example, StreamingModel
+
+
+def planned_examples(config: Config, tokens_per_frame: int) -> tuple[list[Conversation], Encoder]:
+    """Every step's examples, one after another, and what turns them into tokens."""
+    encoder = Encoder(Tokenizer.load(Path(config.model.base)), config.prompts.system, tokens_per_frame)
+    corpus = load_corpus(config)
+    plan = make_plan(corpus, encoder.sizes(corpus.train), config)
+    return [corpus.train[index] for index in plan.order.ravel()], encoder
+
+
+def as_example(conversation: Conversation, encoder: Encoder, device: str = "cpu") -> Example:
+    encoded = encoder.encode(conversation)
+    return Example.of(encoded.tokens, encoded.frame_ends, encoded.text_positions, conversation.labels, device)
+
+
+@torch.no_grad()
+def set_trained(model: StreamingModel, values: Mapping[str, np.ndarray]) -> None:
+    """Overwrites trained parameters, given by their names in the lmms-lab layout."""
+    trained = model.trained()
+    for name, value in values.items():
+        trained[name].copy_(torch.tensor(value))
+
+
+class Trainer:
+    """AdamW, the schedule and clipping, as transformers' Trainer applies them."""
+
+    def __init__(self, model: StreamingModel, config: Config, steps: int, *, fused: bool = False) -> None:
+        self.model, self._config = model.train(), config
+        settings, trained = config.optimizer, model.trained()
+        self._parameters = list(trained.values())
+        groups = [
+            {"params": [p for p in self._parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in self._parameters if p.ndim == 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = torch.optim.AdamW(groups, settings.learning_rate, fused=fused or None)
+        warmup = math.ceil(settings.warmup_share * steps)
+        self._schedule = transformers.get_scheduler(settings.schedule, self._optimizer, warmup, steps)
+
+    def autocast(self) -> torch.autocast:
+        """Products run in the precision of the frozen weights."""
+        tower = self.model.tower
+        return torch.autocast(tower.device.type, torch.bfloat16, enabled=tower.dtype == torch.bfloat16)
+
+    def step(self, examples: Iterable[tuple[Example, Tensor | None]]) -> tuple[Tensor, Tensor]:
+        """One update from examples and their features. The loss and gradient norm stay on the device."""
+        shares = []
+        for example, features in examples:
+            with self.autocast():
+                outputs = self.model(example, features)
+            share = example_loss(outputs, example, self._config.loss) / self._config.examples_per_step
+            share.backward()
+            shares.append(share.detach())
+        # A head that no example has labels for has a gradient of 0. AdamW would skip one that has none.
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._config.optimizer.clip_norm)
+        self._optimizer.step()
+        self._schedule.step()
+        self._optimizer.zero_grad()
+        return torch.stack(shares).sum(), norm
