@@ -84,7 +84,6 @@ def of_lora(lora: Lora, layout: Layout, base: str, whole_modules: Collection[str
     """Only keys that old releases of PEFT know too, since those refuse any other."""
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
         "inference_mode": True,
         "r": lora.rank,

@@ -20,11 +20,12 @@ from jaxstream.weights.tensors import Index, Stored
 logging.getLogger("absl").setLevel(logging.CRITICAL)
 
 _CHUNK_BYTES = 2**24
+_FILE_BYTES = 2**26
 
 
-def _handler() -> ocp.PyTreeCheckpointHandler:
+def _handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
     # Weights hardly compress, and trying takes longer than writing them.
-    return ocp.PyTreeCheckpointHandler(use_compression=False)
+    return ocp.PyTreeCheckpointHandler(use_compression=False, **options)
 
 
 @contextmanager
@@ -83,8 +84,14 @@ def _leaves(path: Path, branch: str) -> dict[str, tuple[tuple[int, ...], np.dtyp
 def write_sliceable(path: Path, branch: str, arrays: Mapping[str, np.ndarray]) -> None:
     """Saves `arrays` under one key, in chunks small enough that reading a shard reads little else."""
     chunks = {branch: {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES) for name in arrays}}
+    args = ocp.args.PyTreeSave({branch: arrays}, chunks, ocdbt_target_data_file_size=_FILE_BYTES)
+    # Nothing changes the arrays while we wait, so Orbax need not copy them first.
+    in_place = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    handler = _handler(
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry((np.ndarray, in_place))
+    )
     with _reported("written", path):
-        ocp.Checkpointer(_handler()).save(path.absolute(), args=ocp.args.PyTreeSave({branch: arrays}, chunks))
+        ocp.Checkpointer(handler).save(path.absolute(), args=args)
 
 
 def open_sliceable(path: Path, branch: str) -> dict[str, Stored]:
