@@ -25,14 +25,16 @@ def frame_metrics(scores: Mapping[str, np.ndarray], labels: Mapping[str, np.ndar
     for head in (head for head in labels if head in scores):
         known = ~np.isnan(labels[head])
         truth, predicted = labels[head][known], np.asarray(scores[head], np.float64)[known]
-        if len(truth) and truth.min() < truth.max():
-            # Where the lowest label fills half of the frames, the top half would take them all.
-            figures[f"{head}_ap"] = float(
-                average_precision(top_share(truth, 0.5) & (truth > truth.min()), predicted)
-            )
+        if (positive := positives(truth)).any():
+            figures[f"{head}_ap"] = float(average_precision(positive, predicted))
             if not np.isin(truth, (0, 1)).all():
                 figures[f"{head}_spearman"] = float(spearman(truth, predicted))
     return figures | uncertainty_metrics(scores, labels)
+
+
+def positives(labels: np.ndarray) -> np.ndarray:
+    """The top half, but never the lowest label, which may fill more than the other half."""
+    return top_share(labels, 0.5) & (labels > labels.min()) if len(labels) else np.zeros(0, bool)
 
 
 def uncertainty_metrics(

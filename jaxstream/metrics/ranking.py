@@ -56,3 +56,22 @@ def spearman(truth: np.ndarray, scores: np.ndarray) -> float:
     first, second = (ranks - ranks.mean() for ranks in (_ranks(truth), _ranks(scores)))
     scale = math.sqrt((first @ first) * (second @ second))
     return float(first @ second / scale) if scale else 0.0
+
+
+def interpolated_ap(positive: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """QVHighlights': over thresholds that add a positive, the mean of the best precision there or lower."""
+    hits, ends, precision = precision_at_hits(positive, scores)
+    best = np.maximum.accumulate((precision * ends)[..., ::-1], -1)[..., ::-1]
+    adds = np.diff(np.maximum.accumulate(hits.cumsum(-1) * ends, -1), prepend=0) > 0
+    return (best * adds).sum(-1) / np.maximum(adds.sum(-1), 1)
+
+
+def f1(hits: np.ndarray | float, predicted: np.ndarray | int, true: int) -> np.ndarray:
+    return 2 * hits / np.maximum(predicted + true, 1)
+
+
+def span_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A row for each of the first spans, and a column for each of the second."""
+    starts, ends = first[:, :1], first[:, 1:2]
+    shared = np.maximum(np.minimum(ends, second[:, 1]) - np.maximum(starts, second[:, 0]), 0)
+    return shared / np.maximum(ends - starts + (second[:, 1] - second[:, 0]) - shared, 1e-12)

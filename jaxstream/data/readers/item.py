@@ -29,6 +29,10 @@ class Spans(NamedTuple):
 
     spans: Sequence[Sequence[float]]
 
+    @property
+    def end(self) -> float:
+        return max((span[1] for span in self.spans), default=0)
+
     def frames(self, count: int, fps: Fraction) -> list[slice]:
         return [
             slice(*(min(math.floor(exact(time) * fps), count) for time in span[:2])) for span in self.spans
@@ -48,6 +52,11 @@ class Scores(NamedTuple):
     values: np.ndarray
     rate: Fraction | None = Fraction(1)
     """Scores a second. None if there is one for each frame of the file, whatever its rate."""
+
+    @property
+    def end(self) -> float | None:
+        """None for the video's own."""
+        return float(len(self.values) / self.rate) if self.rate else None
 
     def on_frames(self, count: int, fps: Fraction, duration: Fraction) -> np.ndarray:
         """NaN after the scores end."""

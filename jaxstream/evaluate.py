@@ -1,0 +1,192 @@
+"""Score predictions on a benchmark, or on your own data, and calibrate a model's settings."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxstream import cli
+from jaxstream.errors import UserError, suggestion
+from jaxstream.files import write_text
+
+if TYPE_CHECKING:
+    from jaxstream.metrics.case import Case
+    from jaxstream.metrics.report import Report
+
+NAMES = ("tvsum", "mrhisum", "qvhighlights", "charades", "youcook2", "magqa", "plain")
+Location = str | Path
+
+
+def evaluate(
+    benchmark: str,
+    predictions: Location,
+    truth: Location,
+    *,
+    split: str | None = None,
+    protocol: str | None = None,
+    validation: Sequence[Location] | None = None,
+    save: Location | None = None,
+    calibration: Location | None = None,
+    submission: Location | None = None,
+    judge: str | None = None,
+    judge_model: str | None = None,
+    verdicts: Location | None = None,
+    baseline: bool = True,
+    seed: int = 0,
+    **settings: Any,
+) -> Report:
+    """Scores as the command does. `settings` such as `smoothing=2` are used as given, and never fitted."""
+    from jaxstream.data.readers.predictions import predictions_file, read_degradation
+    from jaxstream.metrics import evaluation, moments
+    from jaxstream.metrics import protocol as protocols
+    from jaxstream.metrics.benchmarks import BENCHMARKS
+    from jaxstream.metrics.judge import Judge
+
+    protocol = protocol or ("calibrated" if validation or save else "fixed")
+    faults = {
+        f"unknown benchmark {benchmark}; {suggestion(benchmark, NAMES)}": benchmark not in NAMES,
+        "--protocol is fixed, calibrated or published": protocol not in ("fixed", "calibrated", "published"),
+        f"--validation does not go with --protocol {protocol}": validation and protocol != "calibrated",
+        "--save needs something fitted; leave out --protocol fixed": save and protocol == "fixed",
+        "--calibration uses saved settings, and goes with no fitting": calibration and protocol != "fixed",
+        f"--save: {save} is not a model's folder": save and not Path(save).is_dir(),
+        "--submission is for qvhighlights": submission and benchmark != "qvhighlights",
+        "--judge is for magqa": judge and benchmark != "magqa",
+        "--judge and --judge-model go together": bool(judge) != bool(judge_model),
+        "--seed should be 0 or more": seed < 0,
+    }
+    if fault := next((fault for fault, found in faults.items() if found), None):
+        raise UserError(fault)
+    rules, file = BENCHMARKS[benchmark], predictions_file(Path(predictions))
+    if unused := [name for name in settings if name not in rules.settings]:
+        raise UserError(
+            f"{unused[0]} does not bear on {benchmark}; its settings are {', '.join(rules.settings)}"
+        )
+    cases, notes = _cases(benchmark, file, Path(truth), split)
+    labelled = [case for case in cases if rules.suits(case)]
+    if not (labelled or submission):
+        hint = "; for the test split, write a --submission" if benchmark == "qvhighlights" else ""
+        raise UserError(f"{truth} has no labels that {benchmark} can score{hint}")
+
+    if calibration:
+        chosen = protocols.saved(rules, settings, labelled, Path(calibration))
+    elif protocol == "fixed":
+        chosen = protocols.fixed(rules, settings)
+    else:
+        held_out = None
+        if validation:
+            others, more = _cases(benchmark, Path(validation[0]), Path(validation[1]), "val")
+            held_out = [case for case in others if rules.suits(case)]
+            if missed := sum(case.missed for case in held_out):
+                more.append(f"{missed:,} items have no prediction")
+            notes += [f"validation: {note}" for note in more]
+        chosen = protocols.calibrated(rules, settings, labelled, held_out, protocol == "published", seed)
+    verdicts = Path(verdicts or file.with_name("verdicts.jsonl"))
+    rater = Judge(judge, judge_model, verdicts) if judge and judge_model else None
+    report = evaluation.score(benchmark, cases, chosen, notes, read_degradation(file), rater, baseline, seed)
+    if save:
+        protocols.save(
+            chosen, Path(save), {"benchmark": benchmark, "data": Path((validation or [truth])[-1]).name}
+        )
+        cli.say(f"Saved the settings in {Path(save) / protocols.CALIBRATION}")
+    if submission:
+        lines = (json.dumps(moments.submission(case, chosen.of(case))) + "\n" for case in cases)
+        write_text(Path(submission), "".join(lines))
+        cli.say(f"Wrote {submission}")
+    return report
+
+
+def _cases(benchmark: str, file: Path, truth: Path, split: Any) -> tuple[list[Case], list[str]]:
+    from jaxstream.data.readers import read_items
+    from jaxstream.data.readers.predictions import Prediction, read_predictions
+    from jaxstream.metrics.case import Case
+    from jaxstream.metrics.evaluation import check_scores
+
+    kind = "tvsum" if (benchmark, truth.suffix) == ("tvsum", ".tsv") else None
+    items, notes = read_items(truth, kind=kind, split=split, scoring=True)
+    left, absent = read_predictions(file), Prediction(error="not in the file")
+    cases = [
+        Case(item, left.pop(f"v_{item.id}" if f"v_{item.id}" in left else str(item.id), absent))
+        for item in items
+    ]
+    if all(case.prediction is absent for case in cases):
+        theirs = f"its ids are like {next(iter(left))!r}" if left else "it is empty"
+        raise UserError(
+            f"{file} predicts no item of {truth}: {theirs}, and those are like {str(items[0].id)!r}"
+        )
+    if all(case.missed for case in cases):
+        raise UserError(f"{file}: every prediction failed, the first with: {cases[0].prediction.error}")
+    if left:
+        notes.append(f"{len(left):,} predictions are for no item of {truth.name}, such as {next(iter(left))}")
+    check_scores(benchmark, cases, file)
+    return cases, notes
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="jaxstream evaluate", description=__doc__, argument_default=argparse.SUPPRESS
+    )
+    add = parser.add_argument
+    add("benchmark", metavar="BENCHMARK", choices=NAMES, help=", ".join(NAMES))
+    add(
+        "predictions",
+        metavar="PREDICTIONS",
+        help="predict's folder or file, the reference's, or a submission",
+    )
+    add("truth", metavar="TRUTH", help="the annotations, as given to predict")
+    add("--json", action="store_true", help="print JSON, not a table")
+    add(
+        "--split",
+        choices=("train", "val", "test"),
+        help="of a file with several (default: test, or else val)",
+    )
+    add("--submission", metavar="FILE", help="write a QVHighlights submission")
+    add("--no-baseline", dest="baseline", action="store_false", help="leave out the random baseline")
+    add("--seed", type=int, help="of the intervals, the baseline and the folds (default: 0)")
+
+    add = parser.add_argument_group("calibration").add_argument
+    add(
+        "--calibrate",
+        dest="protocol",
+        action="store_const",
+        const="calibrated",
+        help="cross-validate by video",
+    )
+    add("--validation", nargs=2, metavar=("PREDICTIONS", "TRUTH"), help="fit on these instead")
+    add("--protocol", choices=("fixed", "calibrated", "published"), help="published fits on the test set")
+    add("--save", metavar="MODEL", help="calibrate, and keep the settings in this folder for watch")
+    add("--calibration", metavar="MODEL", help="use the settings kept in this folder")
+
+    formula = "The highlight score is alpha·informative + beta·relevance − epsilon·max(0, uncertainty − tau)."
+    add = parser.add_argument_group("settings, which are not fitted once given", formula).add_argument
+    for name in ("alpha", "beta", "epsilon", "tau"):
+        add(f"--{name}", type=float, metavar="X")
+    add("--smoothing", type=int, metavar="N", help="frames on each side")
+    add("--span-threshold", type=float, metavar="X", help="0 to 1, for a frame to be in a moment")
+    add("--shot-seconds", type=float, metavar="N", help="for mrhisum: its authors use 5 (default), Aha 1")
+    add("--trigger", choices=("threshold", "total"), help="reply on one frame's score, or on a running total")
+    add(
+        "--trigger-heads", type=lambda text: tuple(text.split(",")), metavar="A,B", help="the heads to add up"
+    )
+    add("--threshold", type=float, metavar="X", help="for a reply")
+
+    add = parser.add_argument_group("MAGQA's judge").add_argument
+    add("--judge", metavar="URL", help="an OpenAI-style endpoint; its key is read from JAXSTREAM_JUDGE_KEY")
+    add("--judge-model", metavar="NAME")
+    add("--verdicts", metavar="FILE", help="where they are kept (default: verdicts.jsonl by the predictions)")
+    options = vars(parser.parse_args(argv))
+    as_json = options.pop("json", False)
+
+    def command() -> None:
+        report = evaluate(**options)
+        print(json.dumps(dataclasses.asdict(report), indent=2) if as_json else report.table())
+
+    cli.run(command)
+
+
+if __name__ == "__main__":
+    main()

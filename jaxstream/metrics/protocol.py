@@ -1,0 +1,119 @@
+"""Which settings score which item, and where those settings came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxstream.config import Usage
+from jaxstream.errors import UserError
+from jaxstream.files import check_format, read_json, write_json
+from jaxstream.metrics.benchmarks import Benchmark
+from jaxstream.metrics.calibration import fitted, folds, sweep
+from jaxstream.metrics.case import Case, Scoring
+
+CALIBRATION = "calibration.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    description: str
+    scoring: Scoring
+    """The settings to keep. Under cross-validation they are fitted on all videos, and score none."""
+    by_video: Mapping[str, Scoring] = field(default_factory=dict)
+    fit: Mapping[str, Any] = field(default_factory=dict)
+    """The fitted `settings`, the `videos` they were fitted on, and the size of the grid for each target."""
+    notes: Sequence[str] = ()
+
+    def of(self, case: Case) -> Scoring:
+        return self.by_video.get(case.video, self.scoring)
+
+
+def scoring_with(*settings: Mapping[str, Any], origin: Path | str = "settings") -> Scoring:
+    try:
+        return Scoring(**{name: value for some in settings for name, value in some.items()})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(f"{origin}: {fault['loc'][0]} is {fault['input']!r}: {fault['msg']}") from None
+
+
+def fixed(benchmark: Benchmark, given: Mapping[str, Any]) -> Protocol:
+    return Protocol("fixed", "nothing was fitted", scoring_with(benchmark.defaults, given))
+
+
+def calibrated(
+    benchmark: Benchmark,
+    given: Mapping[str, Any],
+    cases: Sequence[Case],
+    validation: Sequence[Case] | None,
+    published: bool,
+    seed: int,
+) -> Protocol:
+    """Fits the settings that are not `given`: on `validation`, by cross-validation, or on the test set."""
+    given = {**given, "threshold_per_query": published}
+    start, tested, notes = scoring_with(benchmark.defaults, given), {case.video for case in cases}, []
+    pool = cases if validation is None else [case for case in validation if case.video not in tested]
+    if validation is not None and len(pool) < len(validation):
+        if not pool:
+            raise UserError("every validation video is also tested; use --calibrate alone to cross-validate")
+        notes.append(
+            f"{len(validation) - len(pool):,} validation items were not fitted on: their videos are tested"
+        )
+    sweeps = [found for search in benchmark.searches if (found := sweep(search, pool, start, given)).totals]
+    videos = sorted({video for found in sweeps for video in found.totals})
+    if not videos:
+        raise UserError("nothing to calibrate on: no item has both labels and frame scores in debug_data")
+    settings = fitted(sweeps)
+    fit = {"settings": settings, "searched": {found.target: found.size for found in sweeps}, "videos": videos}
+    searched = " and ".join(f"{found.size:,} settings for {found.target}" for found in sweeps)
+    scoring = scoring_with(dict(start), settings)
+    by_video: dict[str, Scoring] = {}
+    if published:
+        name, description = "published", f"FITTED ON THE TEST SET, so too high: the best of {searched}"
+    elif validation is not None:
+        name, description = "validation", f"the best of {searched} on {len(videos):,} other videos"
+    elif len(videos) < 2:
+        raise UserError("cross-validation needs two labelled videos or more; add some, or give --validation")
+    else:
+        parts = folds(videos, seed)
+        name, description = (
+            "cross-validated",
+            f"{len(parts)} folds by video, each scored with the others' best of {searched}",
+        )
+        for part in parts:
+            by_video |= dict.fromkeys(part, scoring_with(dict(start), fitted(sweeps, without=part)))
+    return Protocol(name, description, scoring, by_video, fit, notes)
+
+
+def save(protocol: Protocol, model: Path, about: Mapping[str, Any]) -> None:
+    """Writes the fitted settings into a model's folder. Others that it holds stay, with their history."""
+    earlier = _read(model) if (model / CALIBRATION).exists() else {}
+    settings = protocol.fit["settings"]
+    usage = {name: value for name, value in settings.items() if name in Usage.model_fields}
+    fit = {**about, "protocol": protocol.name, **protocol.fit}
+    kept = [old for old in earlier.get("fits", []) if not old["settings"].keys() <= settings.keys()]
+    stored = {"format": FORMAT, "usage": earlier.get("usage", {}) | usage, "fits": [*kept, fit]}
+    write_json(model / CALIBRATION, stored)
+
+
+def saved(benchmark: Benchmark, given: Mapping[str, Any], cases: Sequence[Case], model: Path) -> Protocol:
+    """The settings that `save` left in a model's folder."""
+    stored = _read(model)
+    fits = [fit for fit in stored.get("fits", []) if fit["settings"].keys() & set(benchmark.settings)]
+    if seen := {case.video for case in cases} & {video for fit in fits for video in fit["videos"]}:
+        raise UserError(
+            f"{model / CALIBRATION} was fitted on {len(seen):,} of these videos, such as {min(seen)}; "
+            "score other videos, or use --calibrate to cross-validate"
+        )
+    settings = [benchmark.defaults, *(fit["settings"] for fit in fits), stored.get("usage", {}), given]
+    return Protocol("saved", f"settings from {model / CALIBRATION}", scoring_with(*settings, origin=model))
+
+
+def _read(model: Path) -> dict[str, Any]:
+    stored = read_json(model / CALIBRATION)
+    check_format(model / CALIBRATION, stored.get("format") if isinstance(stored, dict) else None, FORMAT)
+    return stored
