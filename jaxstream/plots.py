@@ -2,15 +2,22 @@
 
 import io
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 THUMBNAILS = 12
 """How many frames a strip shows."""
 
 COLOURS = {"relevance": "#0072B2", "informative": "#E69F00", "uncertainty": "#999999", "score": "#009E73"}
+
+
+def colour(name: str, number: int) -> str:
+    """Of the curve that is drawn `number`th."""
+    return COLOURS.get(name) or to_hex(f"C{3 + number}")
 
 
 def thumbnail_places(frames: int) -> np.ndarray:
@@ -35,10 +42,11 @@ def score_picture(
     half_step = (times[1] - times[0]) / 2 if len(times) > 1 else 0.5
     span = (times[0] - half_step, times[-1] + half_step)
     for number, (name, values) in enumerate(scores.items()):
-        colour = COLOURS.get(name, f"C{3 + number}")
-        curves.plot(times, values, color=colour, label=name, marker="." if len(times) <= 60 else "")
+        curves.plot(
+            times, values, color=colour(name, number), label=name, marker="." if len(times) <= 60 else ""
+        )
         if labels and name in labels:
-            shade = {"step": "mid", "color": colour, "alpha": 0.18, "linewidth": 0}
+            shade = {"step": "mid", "color": colour(name, number), "alpha": 0.18, "linewidth": 0}
             curves.fill_between(times, labels[name], label=f"{name} label", **shade)
     for time, text in replies:
         curves.axvline(time, color="black", linewidth=0.6, linestyle=":")
@@ -55,5 +63,7 @@ def score_picture(
     pictures.imshow(strip, extent=(*span, 0, 1), aspect="auto")
     pictures.set(xlim=span, yticks=[], xlabel="seconds")
     png = io.BytesIO()
-    figure.savefig(png, format="png")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s)Glyph .* missing")  # It shows as a box, which says as much.
+        figure.savefig(png, format="png")
     return png.getvalue()

@@ -1,0 +1,142 @@
+"""Recordings and text prompts through one engine: each takes free rows, and gives them up as it ends."""
+
+import queue
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxstream.data.video import letterbox, read_frames
+from jaxstream.errors import UserError
+from jaxstream.inference.dialogue import Dialogue, Moment
+from jaxstream.inference.engine import Engine
+from jaxstream.inference.settings import frame_rate
+
+_MOST_CHUNKS_AHEAD = 4
+"""How far one query may run ahead of another on the same video, whose features wait for it meanwhile."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One video, and the conversations that share its pass of the tower."""
+
+    video: str | Path | Iterable[np.ndarray] | None
+    """A file, or RGB frames at the model's rate. With None, each conversation is a prompt to answer once."""
+    conversations: Sequence[Sequence[tuple[float, str]]]
+    """For each, the user's messages as (seconds, text). There may be no more than the engine has rows."""
+    key: Any = None
+    """The caller's name for it."""
+
+
+class Seen(NamedTuple):
+    task: Task
+    conversation: int
+    moment: Moment
+
+
+class Ended(NamedTuple):
+    """Follows a task's last moment. After an error, the moments before it still stand."""
+
+    task: Task
+    error: UserError | None
+
+
+def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Iterator[Seen | Ended]:
+    """Each conversation's moments come in order. Tasks start in order, and may end in any."""
+    waiting, running = iter(tasks), []
+    task = next(waiting, None)
+    try:
+        while task or running:
+            while task and 0 < len(task.conversations) <= engine.rows.count(None):
+                try:
+                    running.append(_Running(engine, task))
+                except UserError as error:
+                    yield Ended(task, error)
+                task = next(waiting, None)
+            if task and not (running and task.conversations):
+                raise ValueError(f"a task takes from 1 to {len(engine.rows)} conversations on this engine")
+            _feed(engine, running)
+            owners = {row: (one.task, number) for one in running for number, row in enumerate(one.rows)}
+            for row, moment in engine.step():
+                yield Seen(*owners[row], moment)
+            for one in [one for one in running if one.is_over]:
+                running.remove(one)
+                one.close()
+                yield Ended(one.task, one.error)
+    finally:
+        for one in running:
+            one.close()
+
+
+def _feed(engine: Engine, running: Sequence["_Running"]) -> None:
+    """The frames of all videos share the tower's blocks."""
+    wanted = [(one, *frame) for one in running for frame in one.next_frames()]
+    if wanted:
+        features = engine.model.features([picture for *_, picture in wanted], engine.chunk * len(engine.rows))
+        for (one, time, _), feature in zip(wanted, features, strict=True):
+            for dialogue in one.dialogues:
+                dialogue.frames.append((time, feature))
+
+
+class _Running:
+    """A task in its rows, with a thread that decodes its video beside the device's work."""
+
+    def __init__(self, engine: Engine, task: Task) -> None:
+        self.task, self._engine = task, engine
+        self.error: UserError | None = None
+        self.dialogues: list[Dialogue] = [engine.dialogue(messages) for messages in task.conversations]
+        self._decoded: queue.Queue[Any] = queue.Queue(2 * engine.chunk * len(self.dialogues))
+        self._closed, self._read_all = threading.Event(), task.video is None
+        self._thread = None
+        if task.video is None:
+            for dialogue in self.dialogues:
+                dialogue.ask()
+        else:
+            self._thread = threading.Thread(target=self._decode, args=(engine.model.image_size,), daemon=True)
+            self._thread.start()
+        self.rows = [place for place, row in enumerate(engine.rows) if row is None][: len(self.dialogues)]
+        for row, dialogue in zip(self.rows, self.dialogues, strict=True):
+            engine.rows[row] = dialogue
+
+    def _decode(self, size: int) -> None:
+        video, fps = self.task.video, frame_rate(self._engine.model.usage)
+        assert video is not None
+        try:
+            for index, rgb in enumerate(read_frames(video, fps) if isinstance(video, str | Path) else video):
+                self._decoded.put((float(index / fps), letterbox(rgb, size)))
+                if self._closed.is_set():
+                    return
+            self._decoded.put(None)
+        except Exception as error:
+            self._decoded.put(error)
+
+    def next_frames(self) -> Iterator[tuple[float, np.ndarray]]:
+        """A chunk for each of the task's rows, so that the tower's blocks are full when the rows are."""
+        chunk, held = self._engine.chunk, [len(dialogue.frames) for dialogue in self.dialogues]
+        batch = chunk * len(self.rows)
+        if self._read_all or min(held) >= chunk or max(held) >= _MOST_CHUNKS_AHEAD * batch:
+            return
+        for _ in range(batch):
+            item = self._decoded.get()
+            if isinstance(item, Exception) and not isinstance(item, UserError):
+                raise item
+            if not isinstance(item, tuple):
+                self._read_all, self.error = True, item
+                return
+            yield item
+
+    @property
+    def is_over(self) -> bool:
+        return self._read_all and not any(dialogue.is_busy for dialogue in self.dialogues)
+
+    def close(self) -> None:
+        for row in self.rows:
+            self._engine.rows[row] = None
+        self._closed.set()
+        while not self._decoded.empty():  # frees a thread that waits to put
+            self._decoded.get()
+        if self._thread:
+            self._thread.join()

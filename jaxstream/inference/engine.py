@@ -1,0 +1,147 @@
+"""Rows of dialogues that advance together, each at its own pace, in shapes that are compiled once."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstream.inference import programs
+from jaxstream.inference.dialogue import Dialogue, Moment, Offer, between_frames
+from jaxstream.inference.loading import LoadedModel
+from jaxstream.model.attention import choose_kernel
+from jaxstream.model.cache import Cache, Cursor, Slots
+
+_TOKENS_A_STEP = 800
+"""Enough that products, not reading the weights, take the time. More would only be wasted at each reply."""
+_MOST_FRAMES_A_STEP = 32
+_TEXT_TOKENS_A_STEP = 128
+_SINK_UNIT = 64
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+class Engine:
+    """Put a `dialogue()` in any of `rows`, give it frames, and call `step` while `is_busy`.
+
+    `chunk` is the most frames that a row reads in a step. A row may be emptied or reused at any time.
+    """
+
+    def __init__(self, model: LoadedModel, rows: int = 1, chunk: int | None = None) -> None:
+        self.model = model
+        self.rows: list[Dialogue | None] = [None] * rows
+        spec, encoder, settings = model.spec, model.encoder, model.settings
+        on_cpu = model.device.platform == "cpu"
+        self.chunk, self._room = 0, _TEXT_TOKENS_A_STEP
+        if spec.tower:
+            frame = spec.tokens_per_frame + len(between_frames(encoder, model.usage))
+            fitting = _TOKENS_A_STEP // (rows * frame)
+            self.chunk = chunk or settings.chunk or min(max(1, fitting), _MOST_FRAMES_A_STEP)
+            after_reply = len(encoder.close_turn() + encoder.open_turn("stream"))
+            self._room = _round_up(self.chunk * frame + after_reply, 1 if on_cpu else 8)
+        self._prompt_room = len(encoder.close_turn() + encoder.open_turn("assistant"))
+        # A reply that is not kept is taken back whole.
+        self._reach = max(self._room, self._prompt_room + settings.max_reply_tokens)
+        spare = max(self._room, self._prompt_room) if settings.keep_replies else self._reach
+        slots = Slots(0, settings.window, _round_up(settings.window + spare, 16) - settings.window)
+        self._setup = programs.Setup(
+            spec, slots, model.dtype, choose_kernel(model.device, model.dtype), on_cpu
+        )
+        self.cache = Cache(*(self._zeros(slots.shape(spec.decoder, rows)) for _ in Cache._fields))
+        self._no_frame = self._zeros(spec.feature_shape)
+
+    def _zeros(self, shape: Sequence[int]) -> jax.Array:
+        return jnp.zeros(shape, self.model.dtype, device=self.model.device)
+
+    def dialogue(self, messages: Iterable[tuple[float, str]]) -> Dialogue:
+        return Dialogue(self.model.encoder, self.model.usage, self.model.settings, messages)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(row.is_busy for row in self.rows if row)
+
+    def step(self) -> list[tuple[int, Moment]]:
+        """Reads a chunk in every row, and makes the replies that it calls for. Gives moments by row."""
+        offers = [
+            row.offer(self._room, self.chunk) if row and not row.prompt(self._prompt_room) else Offer()
+            for row in self.rows
+        ]
+        moments = []
+        if any(offer.ids for offer in offers):
+            names, trained = [name for name, _ in self.model.spec.heads], self.model.usage.heads
+            for place, (row, scores) in enumerate(
+                zip(self.rows, self._advance(offers).tolist(), strict=True)
+            ):
+                named = (
+                    {n: x for n, x in zip(names, frame, strict=True) if n in trained} for frame in scores
+                )
+                moments += [(place, moment) for moment in (row.accept(offers[place], named) if row else ())]
+        prompts = [row.prompt(self._prompt_room) if row else [] for row in self.rows]
+        if any(prompts):
+            ids, log_probabilities, counts = self._generate(prompts)
+            for place, (row, count) in enumerate(zip(self.rows, counts, strict=True)):
+                if row and count:
+                    reply = ids[place, :count].tolist(), log_probabilities[place, :count].tolist()
+                    moments.append((place, row.finish(prompts[place], *reply)))
+        return moments
+
+    def compile(self) -> None:
+        """Runs each program on nothing, so that a live stream does not wait at its first frame or reply."""
+        if self.model.settings.memory == "sink":
+            self._make_room(max((row.opening_length() for row in self.rows if row), default=0), 0)
+        self._advance([Offer()] * len(self.rows))
+        if self.model.usage.trigger_heads:
+            self._generate([[]] * len(self.rows))
+
+    def chooser(self) -> programs.Chooser:
+        """How the rows' next replies pick their tokens. Override it to sample."""
+        penalty = self.model.settings.repetition_penalty
+        if penalty == 1:
+            return programs.Greedy()
+        penalties: Any = np.ones((len(self.rows), self.model.spec.decoder.vocabulary), np.float32)
+        for place, row in enumerate(self.rows):
+            penalties[place, list(row.spoken) if row else []] = penalty
+        return programs.Greedy(penalties)
+
+    def _advance(self, offers: Sequence[Offer]) -> np.ndarray:
+        tokens = self._tokens([offer.ids for offer in offers], self._room)
+        features = [x for o in offers for x in (*o.features, *[self._no_frame] * self.chunk)[: self.chunk]]
+        ends = _padded([offer.frame_ends for offer in offers], max(1, self.chunk))
+        self.cache, scores = programs.advance(
+            self._setup, self.model.weights, self.cache, tokens, features, ends
+        )
+        return np.asarray(scores)
+
+    def _generate(self, prompts: Sequence[Sequence[int]]) -> programs.Generated:
+        model, tokens = self.model, self._tokens(prompts, self._prompt_room)
+        limits = model.settings.max_reply_tokens, model.encoder.tokenizer.end
+        self.cache, generated = programs.generate(
+            self._setup, *limits, model.weights, self.cache, tokens, self.chooser()
+        )
+        return jax.device_get(generated)
+
+    def _tokens(self, ids: Sequence[Sequence[int]], room: int) -> programs.Tokens:
+        lengths = [row.length if row else 0 for row in self.rows]
+        sinks = [row.sink if row else 0 for row in self.rows]
+        self._make_room(max(sinks), max(lengths) + self._reach)
+        cursor = Cursor.at(lengths, sinks, self._setup.slots)
+        return programs.Tokens._make((_padded(ids, room), np.array(list(map(len, ids)), np.int32), cursor))
+
+    def _make_room(self, sink: int, length: int) -> None:
+        """The cache changes size only for a new query longer than any before, or if it is unbounded."""
+        old = self._setup.slots
+        new = old._replace(sink=max(old.sink, _round_up(sink, _SINK_UNIT)))
+        while self.model.settings.memory == "unbounded" and new.window < length:
+            new = new._replace(window=2 * new.window)
+        if new != old:
+            self.cache, self._setup = self.cache.widened(old, new), self._setup._replace(slots=new)
+
+
+def _padded(rows: Sequence[Sequence[int]], length: int) -> np.ndarray:
+    array = np.zeros((len(rows), length), np.int32)
+    for place, row in enumerate(rows):
+        array[place, : len(row)] = row
+    return array

@@ -1,0 +1,159 @@
+"""The three compiled programs of inference: see frames, advance rows, and generate replies."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstream.model.attention import Kernel
+from jaxstream.model.cache import Access, Cache, Cursor, Slots
+from jaxstream.model.decoder import DecoderLayers
+from jaxstream.model.layers import Weights, bind
+from jaxstream.model.network import Model, encode_frames, select
+from jaxstream.model.spec import ModelSpec
+
+LAYERS = "decoder.layers."
+"""What the names of the decoder's stacked parameters start with."""
+
+
+class Setup(NamedTuple):
+    """What a program is compiled for, beside its shapes."""
+
+    spec: ModelSpec
+    slots: Slots
+    dtype: np.dtype
+    kernel: Kernel
+    on_cpu: bool
+
+
+class Tokens(NamedTuple):
+    """What each row reads next."""
+
+    ids: jax.Array
+    """[rows, length], padded at the end."""
+    counts: jax.Array
+    """[rows]. A row with none is left as it is."""
+    cursor: Cursor
+
+
+class Chooser(Protocol):
+    """A pytree that picks the token at `index` of each row's reply from [rows, vocabulary] logits."""
+
+    def __call__(self, logits: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The tokens and their log-probabilities."""
+
+
+class Greedy(NamedTuple):
+    penalties: jax.Array | None = None
+    """[rows, vocabulary], 1 where a token is not penalised."""
+
+    def __call__(self, logits: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if self.penalties is not None:
+            logits = jnp.where(logits > 0, logits / self.penalties, logits * self.penalties)
+        return logits.argmax(axis=-1), logits.max(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def see(spec: ModelSpec, kernel: Kernel, tower: Weights, pixels: jax.Array) -> list[jax.Array]:
+    """An array for each frame, so that any rows can share it, and it is freed when the last has read it."""
+    return list(encode_frames(spec, kernel, tower, pixels))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def advance(
+    setup: Setup,
+    weights: Mapping[str, Any],
+    cache: Cache,
+    tokens: Tokens,
+    features: Sequence[jax.Array],
+    frame_ends: jax.Array,
+) -> tuple[Cache, jax.Array]:
+    """Reads tokens, and gives the [rows, frames, heads] scores at `frame_ends`. Features go row by row."""
+    model = bind(Model(setup.spec), weights)
+    frames = jnp.stack(features).reshape(*frame_ends.shape, *setup.spec.feature_shape) if features else None
+    hidden, cache = _decode(setup, model, weights, cache, tokens, frames, frame_ends)
+    scores = list(model.scores(model.head_values(hidden)).values())
+    return cache, jnp.stack(scores, axis=-1) if scores else jnp.zeros((*frame_ends.shape, 0))
+
+
+class Generated(NamedTuple):
+    ids: jax.Array
+    log_probabilities: jax.Array
+    """Both are [rows, longest]."""
+    counts: jax.Array
+    """[rows], an end marker included. Each row's last token is not yet in the cache."""
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+def generate(
+    setup: Setup,
+    longest: int,
+    end: int,
+    weights: Mapping[str, Any],
+    cache: Cache,
+    prompt: Tokens,
+    choose: Chooser,
+) -> tuple[Cache, Generated]:
+    """A reply from each row that has a prompt, in one loop on the device."""
+    model = bind(Model(setup.spec), weights)
+
+    def extend(
+        state: tuple[Cache, Tokens, Generated, jax.Array],
+    ) -> tuple[Cache, Tokens, Generated, jax.Array]:
+        cache, tokens, so_far, index = state
+        last = jnp.maximum(tokens.counts - 1, 0)[:, None]
+        hidden, cache = _decode(setup, model, weights, cache, tokens, None, last)
+        chosen, log_probability = choose(model.logits(hidden[:, 0]), index)
+        speaking = tokens.counts > 0
+        so_far = Generated(
+            so_far.ids.at[:, index].set(chosen),
+            so_far.log_probabilities.at[:, index].set(log_probability),
+            so_far.counts + speaking,
+        )
+        goes_on = speaking & (chosen != end) & (index + 1 < longest)
+        following = Tokens(chosen[:, None], goes_on.astype(jnp.int32), tokens.cursor.after(tokens.counts))
+        return cache, following, so_far, index + 1
+
+    shape = (len(prompt.ids), longest)
+    nothing = Generated(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros_like(prompt.counts))
+    first = extend((cache, prompt, nothing, jnp.int32(0)))
+    cache, _, generated, _ = jax.lax.while_loop(lambda state: state[1].counts.any(), extend, first)
+    return cache, generated
+
+
+def _decode(
+    setup: Setup,
+    model: Model,
+    weights: Mapping[str, Any],
+    cache: Cache,
+    tokens: Tokens,
+    features: jax.Array | None,
+    wanted: jax.Array,
+) -> tuple[jax.Array, Cache]:
+    """The final normed states at the [rows, count] offsets that are wanted."""
+    spec = setup.spec
+    access = Access(spec.decoder, setup.slots, setup.kernel, setup.on_cpu, tokens.cursor, tokens.counts)
+    x = model.embed(tokens.ids, features, setup.dtype)
+    stacks = {name: stack for name, stack in weights.items() if name.startswith(LAYERS)}
+    if not any(isinstance(stack, tuple) for stack in stacks.values()):
+        hidden, cache = model.decoder(x, access.attend, cache)
+        return select(hidden, wanted), cache
+
+    def run(index: int, x: jax.Array, attend: Any, cache: Cache) -> tuple[jax.Array, Cache]:
+        own = {name: stack[index] for name, stack in stacks.items()}
+        return bind(DecoderLayers(spec.decoder, spec.lora), own, LAYERS)(
+            x, attend, jnp.int32(index), cache, None
+        )
+
+    last = spec.decoder.layers - 1
+    for index in range(last):
+        x, cache = run(index, x, access.attend, cache)
+    # Of the other tokens, the last layer needs only keys and values. The compiler drops the rest.
+    _, cache = run(last, x, lambda q, k, v, at, cache: (q, access.write(k, v, at, cache)), cache)
+    x, _ = run(
+        last, select(x, wanted), lambda q, k, v, at, cache: (access.read(q, wanted, at, cache), cache), cache
+    )
+    return model.decoder.norm(x), cache

@@ -1,0 +1,122 @@
+"""How to watch: the options that `watch`, `predict` and `serve` share. Imports no JAX."""
+
+import argparse
+from fractions import Fraction
+from typing import Any, Literal, get_args, get_origin
+
+import pydantic
+from pydantic import Field
+
+from jaxstream.config import Precision, Settings, Usage
+from jaxstream.errors import UserError, listing
+
+_WEIGHED_HEADS = {"alpha": "informative", "beta": "relevance", "epsilon": "uncertainty", "tau": "uncertainty"}
+
+
+class WatchSettings(Settings):
+    """A setting that `Usage` also has takes the model's own value when left at None."""
+
+    checkpoint: str = Field(default="last", description="of a run folder: last, best or a step")
+    dtype: Precision = Field(default="auto", description="auto is bfloat16 on accelerators")
+    fps: float | None = Field(
+        default=None, gt=0, le=1000, description="frames watched for each second of video"
+    )
+    layout: Literal["per-frame", "shared", "published"] | None = Field(
+        default=None, description="how frames are laid out in turns"
+    )
+    system: str | None = Field(default=None, description="the system text")
+    memory: Literal["sink", "window", "unbounded"] = Field(
+        default="sink", description="sink keeps the system text and the query beside the window"
+    )
+    window: int = Field(
+        default=2048, gt=0, le=2**20, description="tokens remembered; if unbounded, room to start with"
+    )
+    chunk: int | None = Field(default=None, gt=0, le=1024, description="frames of a recording in each step")
+    replies: bool = Field(default=True, description="whether the model may speak")
+    trigger: Literal["threshold", "total"] | None = Field(
+        default=None, description="reply when the heads' sum, or its running total, is above the threshold"
+    )
+    trigger_heads: tuple[str, ...] | None = Field(
+        default=None, min_length=1, description="the heads in that sum"
+    )
+    threshold: float | None = Field(default=None, description="what the sum must pass")
+    reply_gap: float = Field(default=0, ge=0, description="least seconds between replies")
+    max_reply_tokens: int = Field(default=200, gt=0, le=2**15, description="longest reply")
+    keep_replies: bool = Field(default=True, description="whether replies stay in the context")
+    repetition_penalty: float = Field(default=1, gt=0, description="on the tokens of earlier replies")
+    alpha: float | None = Field(default=None, description="weight of informative in the score")
+    beta: float | None = Field(default=None, description="weight of relevance in the score")
+    epsilon: float | None = Field(default=None, description="weight taken off for uncertainty above tau")
+    tau: float | None = Field(default=None, description="uncertainty that costs nothing")
+    smoothing: int | None = Field(
+        default=None, ge=0, description="frames averaged on each side, in plots and reels"
+    )
+
+    def applied_to(self, stored: Usage) -> Usage:
+        """The model's usage with these changes. It has no `trigger_heads` if the model will not speak."""
+        given = self.model_dump(include=set(Usage.model_fields), exclude_none=True)
+        usage = stored.model_copy(update=given)
+        needs = [(option, head) for option, head in _WEIGHED_HEADS.items() if given.get(option)]
+        if self.replies:
+            asked = [option for option in ("trigger_heads", "trigger", "threshold") if option in given]
+            needs += [(option, head) for option in asked for head in usage.trigger_heads]
+        for option, head in needs:
+            if head not in usage.heads:
+                raise missing_head(_flag(option), head, usage)
+        speaks = self.replies and set(usage.trigger_heads) <= set(usage.heads)
+        return usage if speaks else usage.model_copy(update={"trigger_heads": ()})
+
+
+def missing_head(needed_by: str, head: str, usage: Usage) -> UserError:
+    return UserError(
+        f"{needed_by} needs a trained {head} head, and this model has {', '.join(usage.heads) or 'none'}"
+    )
+
+
+def frame_rate(usage: Usage) -> Fraction:
+    """The rate as it was written, so that 0.1 is exactly a tenth."""
+    return Fraction(str(usage.fps))
+
+
+def describe(usage: Usage, settings: WatchSettings) -> list[str]:
+    """What is printed at the start."""
+    memory = {"sink": "the query and the last {:,} tokens", "window": "the last {:,} tokens"}
+    summed = " + ".join(usage.trigger_heads)
+    watched = f"the running total of {summed}" if usage.trigger == "total" else summed
+    return [
+        f"Frames:  {usage.fps:g} a second, {usage.layout} layout",
+        f"System:  {usage.system}",
+        f"Memory:  {memory.get(settings.memory, 'unbounded').format(settings.window)}",
+        f"Heads:   {', '.join(usage.heads) or 'none'}",
+        f"Replies: when {watched} is above {usage.threshold:g}" if summed else "Replies: none",
+    ]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds MODEL, and an option for each setting."""
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a converted folder or a hub id")
+    group = parser.add_argument_group("watching", "Where no default is shown, the model or device gives one.")
+    for name, field in WatchSettings.model_fields.items():
+        kind = get_args(field.annotation)[0] if field.default is None else field.annotation
+        form: dict[str, Any] = {"metavar": "TEXT" if kind is str else "N"}
+        if kind is bool:
+            form = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(kind) is Literal:
+            form = {"choices": get_args(kind)}
+        elif get_origin(kind) is tuple:
+            form = {"metavar": "A,B", "type": lambda text: text.split(",")}
+        default = "" if field.default is None else f" (default: {field.default})"
+        group.add_argument(_flag(name), help=f"{field.description}{default}", **form)
+
+
+def from_arguments(options: argparse.Namespace) -> WatchSettings:
+    given = {name: getattr(options, name) for name in WatchSettings.model_fields}
+    try:
+        return WatchSettings(**{name: value for name, value in given.items() if value is not None})
+    except pydantic.ValidationError as error:
+        problems = (f"{_flag(str(p['loc'][0]))} {p['input']}: {p['msg']}" for p in error.errors())
+        raise UserError(listing("bad options:", problems)) from None

@@ -1,0 +1,152 @@
+"""One file or live source from start to end: what `watch` and the page run."""
+
+import json
+import sys
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from jaxstream import cli, runtime
+from jaxstream.data.live import LiveSource
+from jaxstream.data.video import read_frames
+from jaxstream.errors import UserError
+from jaxstream.files import replacing
+from jaxstream.inference.batch import Ended, Task, run_tasks
+from jaxstream.inference.dialogue import Moment
+from jaxstream.inference.engine import Engine
+from jaxstream.inference.highlights import has_highlight_score
+from jaxstream.inference.loading import LoadedModel
+from jaxstream.inference.session import Session
+from jaxstream.inference.settings import WatchSettings, describe, frame_rate, missing_head
+from jaxstream.inference.timeline import Thumbnails, Timeline
+from jaxstream.weights.opening import open_model
+
+Messages = Sequence[tuple[float, str]]
+_SECONDS_BETWEEN_NOTES = 10
+
+
+def load_to_watch(model: str | Path, settings: WatchSettings | None, for_reel: bool = False) -> LoadedModel:
+    """Says how the model will watch. One with no scores to give is refused before its weights are read."""
+    runtime.start()
+    settings = settings or WatchSettings()
+    source = open_model(model, settings.checkpoint)
+    usage = settings.applied_to(source.usage)
+    if source.spec.tower is None or not usage.heads:
+        lacks = "trained head" if source.spec.tower else "vision tower"
+        raise UserError(f"{model} has no {lacks}, so it cannot score a video; give a model trained on videos")
+    if for_reel and not has_highlight_score(usage):
+        raise missing_head("--reel", "informative or relevance", usage)
+    cli.say(*describe(usage, settings))
+    return LoadedModel.load(source, settings)
+
+
+def recorded_moments(
+    model: LoadedModel,
+    video: Path,
+    queries: Sequence[str],
+    messages: Messages = (),
+    thumbnails: Thumbnails | None = None,
+) -> Generator[tuple[int, Moment], None, None]:
+    """Each query's number with its moments. If the video breaks, the error follows the last sound frame."""
+    fps = frame_rate(model.usage)
+
+    def frames() -> Iterator[np.ndarray]:
+        for index, rgb in enumerate(read_frames(video, fps)):
+            if thumbnails:
+                thumbnails.add(float(index / fps), rgb)
+            yield rgb
+
+    task = Task(frames(), [[(0, query), *messages] for query in queries])
+    for event in run_tasks(Engine(model, len(queries)), [task]):
+        if not isinstance(event, Ended):
+            yield event.conversation, event.moment
+        elif event.error:
+            raise event.error
+
+
+def live_moments(
+    model: LoadedModel,
+    source: LiveSource,
+    queries: Sequence[str],
+    messages: Messages = (),
+    thumbnails: Thumbnails | None = None,
+) -> Generator[tuple[int, Moment], None, None]:
+    session = Session(model, *queries)
+    for row in range(len(queries)):
+        for at, text in messages:
+            session.say(text, at, row)
+    session.compile()
+    noted, noted_at = 0, time.monotonic()
+    try:
+        for at, rgb in source:
+            if thumbnails:
+                thumbnails.add(at, rgb)
+            yield from enumerate(session.push(rgb, at))
+            if source.dropped > noted and time.monotonic() - noted_at > _SECONDS_BETWEEN_NOTES:
+                noted, noted_at = source.dropped, time.monotonic()
+                cli.say(f"The source is faster than the model: {noted:,} frames dropped so far.")
+    finally:
+        cli.say(f"Dropped {source.dropped:,} frames; reconnected {source.reconnections} times.")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    lines: Path | None
+    """None is standard output."""
+    plot: Path | None
+    reel: Path | None
+    reel_seconds: float
+
+
+def watch_to_end(
+    model: LoadedModel, video: Path | LiveSource, queries: Sequence[str], messages: Messages, outputs: Outputs
+) -> None:
+    """Writes a line for each moment as it comes. An error or Ctrl-C is raised after the plot and reel."""
+    thumbnails = Thumbnails() if outputs.plot else None
+    timelines = [Timeline(model.usage) for _ in queries] if outputs.plot or outputs.reel else []
+    moments = (
+        recorded_moments(model, video, queries, messages, thumbnails)
+        if isinstance(video, Path)
+        else live_moments(model, video, queries, messages, thumbnails)
+    )
+    frames, reached, started = 0, 0.0, time.monotonic()
+    stop: BaseException | None = None
+    with ExitStack() as stack:
+        stack.enter_context(closing(moments))
+        bar = stack.enter_context(cli.progress(unit=" frames", leave=False)) if outputs.lines else None
+        file: IO[str] | None = None
+        try:
+            for number, moment in moments:
+                # Opened late, so that a refused query or video leaves an earlier file as it is.
+                file = file or (stack.enter_context(outputs.lines.open("w")) if outputs.lines else sys.stdout)
+                if timelines:
+                    timelines[number].add(moment)
+                if number == 0:
+                    frames, reached = frames + 1, moment.time
+                    if bar is not None:
+                        bar.update()
+                named = {"query": queries[number]} if len(queries) > 1 else {}
+                file.write(json.dumps(named | moment.record()) + "\n")
+                file.flush()
+        except (UserError, KeyboardInterrupt) as error:
+            stop = error
+    if frames:
+        took = f"{frames:,} frames in {time.monotonic() - started:.1f} s"
+        cli.say(f"Stopped at {reached:.1f} s of the video, after {took}." if stop else f"Watched {took}.")
+    for number, (query, timeline) in enumerate(zip(queries, timelines, strict=False)):
+        suffix = f"-{number + 1}" if len(queries) > 1 else ""
+        if timeline and outputs.plot and thumbnails:
+            path = outputs.plot.with_stem(outputs.plot.stem + suffix)
+            with replacing(path) as picture:
+                picture.write(timeline.picture(query, thumbnails))
+            cli.say(f"Wrote {path}")
+        if timeline and outputs.reel and isinstance(video, Path):
+            path = outputs.reel.with_stem(outputs.reel.stem + suffix)
+            cli.say(f"Wrote {path} ({timeline.write_reel(video, outputs.reel_seconds, path):.1f} s)")
+    if stop:
+        raise stop

@@ -1,0 +1,109 @@
+"""Score each frame of a file, camera or stream against a query, and reply as it plays. Writes JSON Lines."""
+
+import argparse
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxstream import cli
+from jaxstream.errors import UserError
+from jaxstream.inference.settings import WatchSettings, add_arguments, frame_rate, from_arguments
+
+
+def watch(
+    model: str | Path,
+    video: str | Path,
+    *queries: str,
+    settings: WatchSettings | None = None,
+    messages: Sequence[tuple[float, str]] = (),
+    out: Path | None = None,
+    plot: Path | None = None,
+    reel: Path | None = None,
+    reel_seconds: float = 30,
+    reconnect_seconds: float = 60,
+) -> None:
+    """Watches as the command does. For the scores as values, use `jaxstream.inference.session.Session`."""
+    from jaxstream.data.container import Container
+    from jaxstream.data.live import LiveSource, is_live
+
+    live = is_live(str(video))
+    if not queries or not all(query.strip() for query in queries):
+        raise UserError("give a query that is not empty")
+    if not 0 < reel_seconds < math.inf:
+        raise UserError(f"--reel-seconds {reel_seconds:g}: give a length above 0")
+    if live and reel:
+        raise UserError("--reel needs a file: a live source is not recorded")
+    if not live:
+        Container(Path(video)).close()  # A bad file is refused before a large model is read.
+    _check_outputs(Path(video), {"--out": out, "--plot": plot, "--reel": reel})
+
+    from jaxstream.inference.watching import Outputs, load_to_watch, watch_to_end
+
+    loaded = load_to_watch(model, settings, for_reel=bool(reel))
+    source = (
+        LiveSource(str(video), frame_rate(loaded.usage), reconnect_seconds, cli.say) if live else Path(video)
+    )
+    watch_to_end(loaded, source, queries, messages, Outputs(out, plot, reel, reel_seconds))
+
+
+def _check_outputs(video: Path, outputs: dict[str, Path | None]) -> None:
+    """What would otherwise fail, or destroy a file, only after hours of watching."""
+    taken = {os.path.realpath(video): "the video"}
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        suffix = {"--plot": ".png", "--reel": ".mp4"}.get(option)
+        if (owner := taken.setdefault(os.path.realpath(path), option)) != option:
+            raise UserError(f"{option} {path} would overwrite {owner}")
+        if suffix and path.suffix.lower() != suffix:
+            raise UserError(f"{option} {path}: the name must end in {suffix}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UserError(f"{option} {path}: {'is a folder' if path.is_dir() else 'cannot be written'}")
+
+
+def _message(text: str) -> tuple[float, str]:
+    seconds, colon, words = text.partition(":")
+    try:
+        if colon and 0 <= float(seconds) < math.inf:
+            return float(seconds), words
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not SECONDS:TEXT")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="jaxstream watch", description=__doc__)
+    add_arguments(parser)
+    add = parser.add_argument
+    add("video", metavar="VIDEO", help="a file, a stream's URL, or a camera as camera:0")
+    add("--query", action="append", required=True, metavar="TEXT", help="what to watch for; may be repeated")
+    add("--say", action="append", default=[], type=_message, metavar="SECONDS:TEXT", help="a later message")
+    add("--out", type=Path, metavar="FILE.jsonl", help="where the lines go (default: standard output)")
+    add("--plot", type=Path, metavar="FILE.png", help="draw the scores over thumbnails")
+    add("--reel", type=Path, metavar="FILE.mp4", help="cut the highlights, with their sound")
+    add("--reel-seconds", type=float, default=30, metavar="N", help="the reel's length (default: 30)")
+    add(
+        "--reconnect-seconds",
+        type=float,
+        default=60,
+        metavar="N",
+        help="wait for a lost stream (default: 60)",
+    )
+    options = parser.parse_args(argv)
+    passed_on = ("out", "plot", "reel", "reel_seconds", "reconnect_seconds")
+    cli.run(
+        lambda: watch(
+            options.model,
+            options.video,
+            *options.query,
+            settings=from_arguments(options),
+            messages=options.say,
+            **{name: getattr(options, name) for name in passed_on},
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

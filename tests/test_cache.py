@@ -1,0 +1,91 @@
+"""The cache against a plain statement of its rule, in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxstream.model import cache as cache_module
+from jaxstream.model.cache import Access, Cache, Cursor, Slots
+from jaxstream.model.spec import DecoderSpec
+
+SPEC = DecoderSpec(vocabulary=1, width=1, mlp_width=1, heads=4, key_heads=2, head_size=8, layers=1)
+
+
+def turned(x, positions):
+    size = x.shape[-1]
+    angles = np.multiply.outer(positions, 1e6 ** -(np.arange(0, size, 2) / size))[..., None, :]
+    z = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * angles)
+    return np.concatenate([z.real, z.imag], axis=-1)
+
+
+def plain_attention(q, k, v, sink, window):
+    """All are [length, heads, size]."""
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1).astype(float) for x in (k, v))
+    out = np.zeros(q.shape)
+    for i in range(len(q)):
+        seen = np.r_[0 : min(sink, i + 1), max(sink, i + 1 - window) : i + 1].astype(int)
+        distance = np.where(seen < sink, min(i, sink + window - 1), i) - seen
+        scores = np.einsum("hd,khd->hk", q[i], turned(k[seen], -distance)) / np.sqrt(q.shape[-1])
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        out[i] = np.einsum("hk,khd->hd", weights / weights.sum(axis=1, keepdims=True), v[seen])
+    return out
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def attend(slots, kernel, on_cpu, cursor, counts, q, k, v, cache):
+    return Access(SPEC, slots, kernel, on_cpu, cursor, counts).attend(q, k, v, jnp.int32(0), cache)
+
+
+def check(slots, sinks, length, kernel="blocked", on_cpu=True, skipped=0):
+    """Rows read chunks of random sizes, and keep a random part. The rest of each chunk is noise."""
+    random, rows = np.random.default_rng(0), len(sinks)
+    streams = [random.normal(size=(rows, length, heads, 8)).astype(np.float32) for heads in (4, 2, 2)]
+    cache = Cache(*random.normal(size=(2, *slots.shape(SPEC, rows))).astype(np.float32))
+    found, done = np.zeros(streams[0].shape), np.zeros(rows, int)
+    while done.min() < length:
+        counts = random.integers(0, slots.spare + 1, rows)
+        kept = np.minimum(random.integers(counts // 2, counts + 1), length - done)
+        if skipped:
+            kept = counts = np.minimum(counts, np.where(done < sinks, sinks - done, length - done))
+        chunks = [random.normal(size=(rows, slots.spare, *x.shape[2:])).astype(np.float32) for x in streams]
+        for row in range(rows):
+            for chunk, stream in zip(chunks, streams, strict=True):
+                chunk[row, : kept[row]] = stream[row, done[row] : done[row] + kept[row]]
+        cursor = Cursor.at(done + skipped * (done >= sinks), sinks, slots)
+        out, cache = attend(slots, kernel, on_cpu, cursor, counts.astype(np.int32), *chunks, cache)
+        for row in range(rows):
+            found[row, done[row] : done[row] + kept[row]] = np.asarray(out)[row, : kept[row]]
+        done += kept
+    for row, sink in enumerate(sinks):
+        wanted = plain_attention(*(x[row] for x in streams), sink, slots.window)
+        full = sink + slots.window if skipped else 0
+        np.testing.assert_allclose(found[row, full:], wanted[full:], atol=1e-5)
+
+
+@pytest.mark.parametrize("chunk", [1, 5, 16, 50])
+def test_any_chunks_and_rollbacks_follow_the_rule_after_many_wraps(chunk):
+    check(Slots(sink=8, window=16, spare=chunk), sinks=[8, 3, 0], length=400)
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_a_ring_of_several_blocks(on_cpu):
+    check(Slots(sink=320, window=530, spare=70), sinks=[300, 5], length=1800, on_cpu=on_cpu)
+
+
+def test_errors_do_not_build_up_as_positions_pass_two_to_the_32():
+    check(Slots(sink=8, window=16, spare=5), sinks=np.array([6]), length=200, skipped=2**32 - 100)
+
+
+def test_fused_attention_is_merged_with_the_sink_by_its_log_sum(monkeypatch):
+    calls, fused = [], jax.nn.dot_product_attention
+
+    def portable(*arrays, implementation, **options):
+        calls.append(implementation)
+        return fused(*arrays, implementation="xla", **options)
+
+    monkeypatch.setattr(cache_module.jax.nn, "dot_product_attention", portable)
+    check(Slots(sink=8, window=160, spare=128), sinks=[8, 3], length=700, kernel="cudnn", on_cpu=False)
+    assert calls == ["cudnn"]

@@ -1,0 +1,151 @@
+"""The command, on a random model and on videos that the tests write."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import av
+import cv2
+import numpy as np
+import pytest
+
+from jaxstream import watch
+from jaxstream.data.video import probe, write_video
+from jaxstream.weights import converted
+from tests.test_session import HEADS, QUERY, tiny_source
+
+QUICK = ["--window", "32", "--max-reply-tokens", "6", "--chunk", "4"]
+
+
+def write_model(folder, heads=tuple(HEADS)):
+    source = tiny_source(heads)
+    converted.write(source, converted.tensors_of(source), folder)
+    return folder
+
+
+def write_noise(path, frames, fps=4):
+    write_video(path, np.random.default_rng(0).integers(0, 256, (frames, 36, 48, 3), np.uint8), fps)
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def video(tmp_path_factory):
+    return write_noise(tmp_path_factory.mktemp("video") / "noise.mp4", 41)
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            watch.main([*QUICK, *map(str, arguments)])
+        out, err = capsys.readouterr()
+        return stop.value.code or 0, [json.loads(line) for line in out.splitlines()], err
+
+    return command
+
+
+def test_lines_plot_and_reel(run, model, video, tmp_path):
+    outputs = ["--plot", tmp_path / "a" / "plot.png", "--reel", tmp_path / "reel.mp4", "--reel-seconds", 3]
+    status, lines, err = run(model, video, "--query", QUERY, "--trigger", "total", "--threshold", 2, *outputs)
+    assert status == 0 and [line["time"] for line in lines] == [index / 2 for index in range(21)]
+    assert {tuple(line) for line in lines} == {("time", *HEADS, "score"), ("time", *HEADS, "score", "reply")}
+    for stated in ("2 a second, shared layout", "Watch.", "running total of informative is above 2"):
+        assert stated in err
+    assert cv2.imread(str(tmp_path / "a" / "plot.png")).std() > 0
+    assert probe(tmp_path / "reel.mp4").duration == 3
+
+
+def test_several_queries_name_their_lines(run, model, video, tmp_path):
+    out = tmp_path / "out.jsonl"
+    _, alone, _ = run(model, video, "--query", QUERY, "--no-replies")
+    assert run(model, video, "--query", "blue", "--query", QUERY, "--no-replies", "--out", out)[:2] == (0, [])
+    lines = [line for line in map(json.loads, out.read_text().splitlines()) if line.pop("query") == QUERY]
+    assert lines == [pytest.approx(line, abs=1e-4) for line in alone]
+
+
+def test_a_clip_shorter_than_one_step(run, model, tmp_path):
+    clip = write_noise(tmp_path / "clip.mp4", 1, fps=25)
+    status, lines, _ = run(
+        model, clip, "--query", QUERY, "--reel", tmp_path / "r.mp4", "--plot", tmp_path / "p.png"
+    )
+    assert (status, len(lines), probe(tmp_path / "r.mp4").duration) == (0, 1, probe(clip).duration)
+
+
+def test_a_video_that_breaks_keeps_its_output(run, model, tmp_path):
+    whole = tmp_path / "whole.mkv"
+    remux(write_noise(tmp_path / "noise.mp4", 80), whole)
+    cut = tmp_path / "cut.mkv"
+    cut.write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
+    status, lines, err = run(model, cut, "--query", QUERY, "--reel", tmp_path / "reel.mp4")
+    assert status == 1 and 10 < len(lines) < 30 and probe(tmp_path / "reel.mp4").duration > 5
+    assert f"Stopped at {lines[-1]['time']:.1f} s" in err and f"error: {cut}: breaks at" in err
+
+
+def remux(source, target, form=None):
+    with av.open(source) as old, av.open(target, "w", form) as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for packet in old.demux():
+            if packet.size:
+                packet.stream = stream
+                new.mux(packet)
+
+
+def test_ctrl_c_keeps_its_output(model, video, tmp_path):
+    # A test run in the background inherits a SIGINT that is ignored.
+    code = "import signal as s, jaxstream.watch as w; s.signal(s.SIGINT, s.default_int_handler); w.main()"
+    command = [sys.executable, "-c", code, model, video, *QUICK, "--query", QUERY]
+    command += ["--fps", "1000", "--plot", tmp_path / "plot.png"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        first = process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        lines, err = [first, *process.stdout], process.stderr.read()
+    assert process.returncode == 130 and "Stopped at" in err and "Traceback" not in err
+    assert all("score" in json.loads(line) for line in lines) and (tmp_path / "plot.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["empty.mp4"], "empty.mp4: empty"),
+        (["notes.txt"], "notes.txt: not a video"),
+        (["absent.mp4"], "absent.mp4: absent"),
+        (["VIDEO", "--query", "long " * 50, "--out", "notes.txt"], "and the cache holds 32"),
+        (["VIDEO", "--query", " "], "not empty"),
+        (["VIDEO", "--fps", "0"], "--fps 0: Input should be greater than 0"),
+        (["VIDEO", "--trigger-heads", "motion"], "--trigger-heads needs a trained motion head"),
+        (["VIDEO", "--reel", "VIDEO"], "would overwrite the video"),
+        (["VIDEO", "--reel", "r.mp4", "--reel-seconds", "0"], "a length above 0"),
+        (["VIDEO", "--plot", "plot.svg"], "must end in .png"),
+        (["VIDEO", "--out", "."], "is a folder"),
+        (["camera:99", "--reel", "r.mp4"], "--reel needs a file"),
+    ],
+)
+def test_bad_input(run, model, video, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.mp4").touch()
+    (tmp_path / "notes.txt").write_text("some notes\n")
+    status, lines, err = run(model, *[video if a == "VIDEO" else a for a in arguments], "--query", QUERY)
+    assert (status, lines) == (1, []) and message in err
+    assert (tmp_path / "notes.txt").read_text() == "some notes\n"
+
+
+@pytest.mark.parametrize(("heads", "message"), [((), "has no trained head"), (("motion",), "--reel needs a")])
+def test_a_model_without_the_heads(run, video, tmp_path, heads, message):
+    status, _, err = run(write_model(tmp_path, heads), video, "--query", QUERY, "--reel", tmp_path / "r.mp4")
+    assert status == 1 and message in err
+
+
+def test_help_loads_no_jax():
+    code = "import sys, jaxstream.watch, jaxstream.serve; assert not {'jax', 'gradio'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
