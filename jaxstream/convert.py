@@ -47,6 +47,10 @@ def convert(
     conversion.write(model.cast(dtype) if dtype else model, to, folder, upload or folder.resolve().name)
     cli.say(f"Wrote {folder}")
     if upload:
+        if to == "peft" and not hub.is_hub_id(model.origin.base):
+            cli.say(
+                f"The adapter names a local base, {model.origin.base}; its users must supply their own copy"
+            )
         cli.say(f"Uploaded to {hub.upload(folder, upload, public=public)}")
     return folder
 

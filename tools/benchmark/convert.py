@@ -26,9 +26,9 @@ FULL = SHAPES["7b"]
 
 # getrusage would not do: a child's peak there starts from its parent's.
 _CONVERT = """
-import atexit, pathlib, re, sys
+import atexit, pathlib, sys
 from jaxstream.convert import main
-atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]))
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]))
 main(sys.argv[1:])
 """
 
