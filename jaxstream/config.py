@@ -2,9 +2,10 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -13,8 +14,15 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
 )
-from pydantic import model_validator as validator
 
+
+def _ascending(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+    if pair[0] > pair[1]:
+        raise ValueError("give the lower end first")
+    return pair
+
+
+Ascending = AfterValidator(_ascending)
 Share = Annotated[float, Field(ge=0, le=1)]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Part = Literal["lora", "projector", "heads", "lm_head", "embeddings", "decoder"]
@@ -65,14 +73,8 @@ class Loss(Settings):
     )
     auto: bool = False
     functions: dict[str, str] = Field(default={})
-    log_variance_range: tuple[float, float] = (-math.log(2 * math.pi), 2.0)
+    log_variance_range: Annotated[tuple[float, float], Ascending] = (-math.log(2 * math.pi), 2.0)
     spread_bonus: NonNegativeFloat = 0.0
-
-    @validator(mode="after")
-    def _ordered_range(self) -> Self:
-        if self.log_variance_range[0] > self.log_variance_range[1]:
-            raise ValueError("log_variance_range must give its lower end first")
-        return self
 
 
 class Optimizer(Settings):
@@ -162,7 +164,7 @@ class Config(Settings):
     examples_per_step: PositiveInt = 8
     examples_per_device: PositiveInt = 1
     recompute: Literal["auto", "named", "full"] = "auto"
-    profile_steps: tuple[PositiveInt, PositiveInt] | None = None
+    profile_steps: Annotated[tuple[PositiveInt, PositiveInt], Ascending] | None = None
     model: ModelSettings = ModelSettings()
     loss: Loss = Loss()
     optimizer: Optimizer = Optimizer()

@@ -13,28 +13,21 @@ from jaxstream.errors import UserError
 from jaxstream.files import cache_home
 from jaxstream.hardware import MEMORY_SHARE
 
-_FLAGS = {
-    "XLA_FLAGS": {
-        # Overlap the exchange of weights and gradients with compute.
-        "xla_gpu_enable_latency_hiding_scheduler": "true",
-        # cuBLAS for products, which also spares each shape minutes of autotuning.
-        "xla_gpu_enable_triton_gemm": "false",
-    },
+_XLA_FLAGS = {
+    # Overlap the exchange of weights and gradients with compute.
+    "xla_gpu_enable_latency_hiding_scheduler": "true",
+    # cuBLAS for products, which also spares each shape the autotuning of Triton's.
+    "xla_gpu_enable_triton_gemm": "false",
 }
 _HEARTBEAT_SECONDS = 60
 
 
-def default_flags(variable: str, present: str) -> str:
-    """The variable's value with our flags added, except those that it already sets."""
-    ours = [f"--{flag}={value}" for flag, value in _FLAGS[variable].items() if flag not in present]
-    return " ".join([*ours, present]).strip()
-
-
 def start(cluster: Cluster | None = None) -> None:
     """Call before anything touches a device. Whatever the user's environment sets stays as it is."""
-    for variable in _FLAGS:
-        if os.environ.get(variable, "--").lstrip().startswith("--"):  # otherwise it names a file of flags
-            os.environ[variable] = default_flags(variable, os.environ.get(variable, ""))
+    theirs = os.environ.get("XLA_FLAGS", "").strip()
+    if not theirs or theirs.startswith("--"):  # otherwise it names a file of flags
+        ours = [f"--{flag}={value}" for flag, value in _XLA_FLAGS.items() if flag not in theirs]
+        os.environ["XLA_FLAGS"] = " ".join([*ours, theirs]).strip()
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
     if jax.config.jax_compilation_cache_dir is None:

@@ -7,6 +7,8 @@ import pytest
 # Set before JAX loads. Child processes inherit all of these.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Most tests spend their time in the compiler, on models too small to gain from its work.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAXSTREAM_CACHE"] = str(Path(tempfile.gettempdir()) / f"jaxstream-tests-{os.getuid()}")
 
@@ -19,3 +21,11 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the outside data is not in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """The settings of a small run. Its files are shared, so a test that harms them writes its own."""
+    from tests.small_runs import write_inputs
+
+    return write_inputs(tmp_path_factory.mktemp("small"))

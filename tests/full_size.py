@@ -22,7 +22,8 @@ def arguments(folder):
     learn_tokenizer(["a person cuts an onion"] * 2, 300).save(base)
     write_video(folder / "long.mp4", np.zeros((70, 16, 16, 3), np.uint8), 1)
     captions = [
-        {"text": "a person cuts an onion", "time": t, "timespan": [t - 2, t]} for t in range(2, 65, 2)
+        {"text": f"a person cuts an onion {t % 4}", "time": t, "timespan": [t - 2, t]}
+        for t in range(2, 65, 2)
     ]
     write_json(folder / "captions.json", {"long.mp4": {str(number): captions for number in range(32)}})
     entry = {

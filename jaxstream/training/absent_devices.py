@@ -25,7 +25,6 @@ _H100 = {
     "threads_per_warp": 32,
     "threads_per_block_limit": 1024,
     "threads_per_core_limit": 2048,
-    "max_blocks_per_multiprocessor": 32,
     "block_dim_limit_x": 2**31 - 1,
     "block_dim_limit_y": 2**16 - 1,
     "block_dim_limit_z": 2**16 - 1,
@@ -45,7 +44,7 @@ def h100s(count: int) -> list[Any]:
     description = (
         f'platform_name: "CUDA" device_description_str: "NVIDIA {CARDS["h100"].kinds[0]}" '
         f"dnn_version_info {{ major: {major} minor: {rest // 100} }} "
-        f"gpu_device_info {{ {limits} cuda_compute_capability {{ major: 9 }} }}"
+        f'gpu_device_info {{ {limits} dnn_version: "{major}.{rest // 100}.0" cuda_compute_capability {{ major: 9 }} }}'
     )
     topology = f"1x{-(-count // _PER_HOST)}x{min(count, _PER_HOST)}"
     return topologies.get_topology_desc(

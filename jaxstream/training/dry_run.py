@@ -29,14 +29,18 @@ def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
         capacity = memory.Devices(count, int(CARDS[card].memory * MEMORY_SHARE), CARDS[card].platform)
         devices = absent_devices.h100s(count) if card == "h100" and absent_devices.has_cuda_plugin() else []
     dtype = runtime.compute_dtype(config.model.dtype, capacity.platform)
-    if devices:
-        layout, method = (
-            place(job, objective, dtype, devices, capacity).layout,
-            "the compiler's, for the longest batch",
+    layout = memory.fitting_layouts(job.config, demand_of(job, objective, dtype), capacity)[0]
+    method = "an estimate by arithmetic"
+    try:
+        if devices:
+            layout = place(job, objective, dtype, devices, capacity).layout
+            method = "the compiler's, for the longest batch"
+    except jax.errors.JaxRuntimeError as error:
+        if card is None:
+            raise
+        method += (
+            f", as JAX {jax.__version__} could not compile without the card ({str(error).splitlines()[0]})"
         )
-    else:
-        layout = memory.fitting_layouts(job.config, demand_of(job, objective, dtype), capacity)[0]
-        method = "an estimate by arithmetic"
     left_out = [f"Left out: {', '.join(item.values())}" for item in job.corpus.left_out]
     lines = [*left_out, *report.plan_lines(job), *report.layout_lines(job, layout, capacity, dtype)]
     return "\n".join([*lines, f"The figure for activations is {method}.", "", *_first_example(job)])

@@ -115,7 +115,7 @@ def prepare(
     """Checks the data before the model, whose files may take long to download."""
     config = _with_demo(config, demo_folder)
     corpus = load_corpus(config, pinned)
-    settings = config.model  # RESOLVE
+    settings = opening.resolve(config.model)
     config = config.model_copy(update={"model": settings})
     start = opening.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights)
     source = with_new_parts(start, settings, config.seed)

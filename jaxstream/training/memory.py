@@ -51,8 +51,8 @@ class Memory(NamedTuple):
 
     def __str__(self) -> str:
         parts = "frozen weights", "trained weights and optimiser", "tower and features", "activations"
-        details = ", ".join(f"{part} {size / GIB:.1f}" for part, size in zip(parts, self, strict=True))
-        return f"{sum(self) / GIB:.1f} GiB ({details})"
+        details = ", ".join(f"{part} {size / GIB:.2f}" for part, size in zip(parts, self, strict=True))
+        return f"{sum(self) / GIB:.2f} GiB ({details})"
 
     def compiled(self, step: Any) -> "Memory":
         """With the compiler's own figure for the step in place of the estimate."""

@@ -1,0 +1,40 @@
+"""The command with no arguments, with no network."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.small_runs import history
+
+
+def python(*arguments, folder):
+    settings = {"JAX_NUM_CPU_DEVICES": "1", "HF_HUB_OFFLINE": "1", "XLA_FLAGS": ""}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=os.environ | settings, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def default(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("default")
+    return folder, python("-m", "jaxstream.train", folder=folder).stderr
+
+
+def test_it_learns_to_read_the_query(default):
+    run_dir = default[0] / "runs" / "default"
+    assert history(run_dir, "eval_relevance_ap")[-1][1] >= 0.9
+    # A query's colour shows in a fifth of the frames, and random scores give an AP near 0.3.
+    assert history(run_dir, "eval_relevance_ap_shuffled_queries")[-1][1] <= 0.35
+
+
+def test_the_command_that_it_prints_works(default):
+    folder, screen = default
+    frames = python(*shlex.split(screen.splitlines()[-1])[1:], folder=folder).stdout.splitlines()
+    relevance = [json.loads(line)["relevance"] for line in frames]
+    assert len(relevance) == 24 and 4 <= sum(value > 0.5 for value in relevance) <= 6

@@ -1,0 +1,188 @@
+"""The command as a process: killed, signalled, doubled, starved of disk, and spread over two hosts."""
+
+import json
+import os
+import random
+import resource
+import signal
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from jaxstream.errors import UserError
+from jaxstream.files import write_json
+from jaxstream.train import train
+from jaxstream.training import owner
+from jaxstream.weights import checkpoints
+from tests import small_runs
+from tests.small_runs import curve, finish, history, launch, launch_hosts, wait_until
+
+KILLS = int(os.environ.get("JAXSTREAM_KILLS", 3))
+STEPS = 12 * KILLS + 24
+
+
+@pytest.fixture(scope="module")
+def settings(small):
+    validation = ["validation.share=0.2", "validation.every_steps=10", "validation.pictures=0"]
+    return [*small, *validation, f"steps={STEPS}", "optimizer.learning_rate=1e-3", "checkpoint.every_steps=4"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert finish(launch([*settings, f"run_dir={folder}"], folder / "log")) == [0], (
+        folder / "log"
+    ).read_text()
+    return folder
+
+
+def saved_step(run_dir):
+    markers = (run_dir / "checkpoints").glob(f"*/{checkpoints.MARKER}")
+    return max((int(marker.parent.name[5:]) for marker in markers), default=0)
+
+
+def assert_same_run(run_dir, unbroken):
+    small_runs.assert_same_arrays(run_dir, unbroken)
+    for key in ("loss", "tokens", "eval_loss"):
+        assert history(run_dir, key) == history(unbroken, key)
+    assert [step for step, _ in history(run_dir)] == list(range(1, STEPS + 1))
+    for tag in ("train/loss", "validation/loss"):
+        assert curve(run_dir, tag) == curve(unbroken, tag)
+
+
+def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(settings, unbroken, tmp_path):
+    run_dir, chance, during_a_save = tmp_path / "run", random.Random(0), 0
+    command = [*settings, f"run_dir={run_dir}", f"cache.dir={tmp_path / 'cache'}", "cache.gigabytes=1"]
+    for kill in range(KILLS):
+        process, target = launch(command, tmp_path / "log"), saved_step(run_dir) + 4
+        if kill % 2:
+            target += 4
+            wait_until(lambda step=target: saved_step(run_dir) >= step - 4, process)
+            wait_until(checkpoints.folder_of(run_dir, target).exists, process)
+            time.sleep(chance.uniform(0, 0.01))
+        else:
+            wait_until(lambda step=target: saved_step(run_dir) >= step, process)
+            time.sleep(chance.uniform(0, 0.1))
+        os.killpg(process.pid, signal.SIGKILL)
+        assert finish(process) == [-signal.SIGKILL], (tmp_path / "log").read_text()
+        during_a_save += any(
+            not (folder / checkpoints.MARKER).exists() for folder in (run_dir / "checkpoints").iterdir()
+        )
+    assert during_a_save
+    assert finish(launch(command, tmp_path / "log")) == [0], (tmp_path / "log").read_text()
+    assert_same_run(run_dir, unbroken)
+
+
+def workers_of(process):
+    return [
+        child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())
+    ]
+
+
+def test_a_dead_worker_and_a_signal_to_the_whole_group_lose_nothing(settings, unbroken, tmp_path):
+    run_dir, log = tmp_path / "run", tmp_path / "log"
+    process = launch([*settings, f"run_dir={run_dir}", "loader.workers=1"], log)
+    assert wait_until(lambda: saved_step(run_dir), process), log.read_text()
+    sockets = psutil.Process(process.pid).net_connections("inet")
+    (worker,) = workers_of(process)
+    worker.kill()
+    assert wait_until(lambda: saved_step(run_dir) >= 16, process), log.read_text()
+    workers = workers_of(process)
+    os.killpg(process.pid, signal.SIGINT)
+    assert finish(process) == [130], log.read_text()
+    assert f"stopped by SIGINT and saved at step {history(run_dir)[-1][0]}" in log.read_text()
+    assert saved_step(run_dir) == history(run_dir)[-1][0]
+    assert (
+        log.read_text().count("Starting the data workers again") == 1 and "Traceback" not in log.read_text()
+    )
+    assert not sockets and not any(worker.is_running() for worker in workers)
+    assert finish(launch([*settings, f"run_dir={run_dir}"], log)) == [0], log.read_text()
+    assert_same_run(run_dir, unbroken)
+
+
+def test_a_signal_during_validation_saves_and_the_validation_is_done_on_resume(small, tmp_path, monkeypatch):
+    from jaxstream.training.batches import BatchSource
+
+    command = [
+        *small,
+        "validation.share=0.2",
+        "validation.every_steps=2",
+        "validation.pictures=0",
+        f"run_dir={tmp_path}",
+    ]
+    validation = BatchSource.validation
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            BatchSource,
+            "validation",
+            lambda *given: (signal.raise_signal(signal.SIGTERM), validation(*given))[1],
+        )
+        with pytest.raises(UserError, match="SIGTERM and saved at step 2"):
+            train(*command)
+    assert history(tmp_path, "eval_loss") == []
+    train(*command)
+    assert [step for step, _ in history(tmp_path, "eval_loss")] == [2, 4, 6]
+
+
+def test_a_full_disk_stops_the_run_and_harms_no_checkpoint(settings, unbroken, tmp_path):
+    run_dir, log = tmp_path / "run", tmp_path / "log"
+    process = launch([*settings, f"run_dir={run_dir}"], log)
+    assert wait_until(lambda: saved_step(run_dir), process), log.read_text()
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))  # less than a checkpoint
+    assert finish(process) == [1], log.read_text()
+    assert "could not be written" in log.read_text() and "Traceback" not in log.read_text()
+    assert finish(launch([*settings, f"run_dir={run_dir}"], log)) == [0], log.read_text()
+    assert_same_run(run_dir, unbroken)
+
+
+def test_a_run_moves_from_eight_devices_to_two_hosts_to_one_device(settings, unbroken, tmp_path):
+    run_dir, log = tmp_path / "run", tmp_path / "log"
+    command = [*settings, f"run_dir={run_dir}"]
+    process = launch([*command, "mesh.fsdp=4", "mesh.tensor=2"], log, devices=8)
+    assert wait_until(lambda: saved_step(run_dir), process), log.read_text()
+    process.terminate()
+    assert finish(process) == [143], log.read_text()
+
+    first = saved_step(run_dir)
+    hosts = launch_hosts([*command, "mesh.fsdp=4"], log)
+    assert wait_until(lambda: saved_step(run_dir) > first + 10, hosts[0]), log.with_suffix(".0").read_text()
+    hosts[1].terminate()  # one host's signal stops both
+    assert finish(*hosts) == [143, 143], log.with_suffix(".0").read_text()
+    assert f"from step {first}" in log.with_suffix(".0").read_text()
+    assert "Training" not in log.with_suffix(".1").read_text()
+
+    second = saved_step(run_dir)
+    hosts = launch_hosts([*command, "mesh.tensor=2"], log)
+    assert wait_until(lambda: saved_step(run_dir) > second, hosts[0]), log.with_suffix(".0").read_text()
+    hosts[1].kill()  # and a dead host does not leave the other waiting
+    assert finish(*hosts)[0] != 0
+
+    assert finish(launch(command, log)) == [0], log.read_text()
+    assert history(run_dir, "tokens") == history(unbroken, "tokens")
+    np.testing.assert_allclose(history(run_dir), history(unbroken), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(
+        history(run_dir, "eval_loss"), history(unbroken, "eval_loss"), rtol=0, atol=1e-5
+    )
+
+
+def test_a_folder_in_use_is_refused(small, tmp_path):
+    with owner.Owner(tmp_path), pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
+        train(*small, f"run_dir={tmp_path}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_another_hosts_run_is_refused_only_while_it_lives(tmp_path, monkeypatch):
+    monkeypatch.setattr(owner, "BEAT_SECONDS", 0.2)
+    path, other = tmp_path / owner.FILE, {"host": "elsewhere", "pid": os.getpid(), "token": "theirs"}
+    write_json(path, other)
+    beat = threading.Timer(0.5, write_json, (path, other | {"time": 1}))
+    beat.start()
+    with pytest.raises(UserError, match="on elsewhere"), owner.Owner(tmp_path):
+        pass
+    beat.join()
+    monkeypatch.setattr(owner, "SILENCE_SECONDS", 0.2)
+    with owner.Owner(tmp_path):
+        assert json.loads(path.read_text())["token"] != "theirs"

@@ -1,0 +1,55 @@
+import os
+import subprocess
+from pathlib import Path
+
+import jax
+import pytest
+
+from jaxstream import runtime
+from jaxstream.config import Cluster
+
+SCRIPT = Path(__file__).parents[1] / "tools" / "train.sbatch"
+
+
+@pytest.mark.parametrize(
+    ("srun", "status", "requeued"),
+    [
+        ("exit 0", 0, False),
+        ("exit 1", 1, False),
+        ("exit 143", 143, True),
+        ("kill -TERM $PPID; exit 143", 143, False),
+    ],
+)
+def test_the_sbatch_file_requeues_only_at_the_time_limit(tmp_path, srun, status, requeued):
+    for name, ending in (("srun", srun), ("scontrol", "")):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\n{ending}\n')
+        (tmp_path / name).chmod(0o755)
+    slurm = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "2"}
+    done = subprocess.run(["bash", SCRIPT, "aha", "seed=1"], env=slurm, capture_output=True, text=True)
+    assert "jaxstream.train aha seed=1 cluster.launcher=slurm" in done.stdout
+    assert (done.returncode, "scontrol requeue 7" in done.stdout) == (status, requeued)
+
+
+@pytest.mark.parametrize(("tasks", "gpus"), [("2", [0, 1, 2]), ("6", None)])
+def test_a_slurm_task_alone_on_its_node_takes_all_its_gpus(monkeypatch, tasks, gpus):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
+    slurm = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": tasks}
+    for name, value in (slurm | {"CUDA_VISIBLE_DEVICES": "4,5,6"}).items():
+        monkeypatch.setenv(name, value)
+    runtime.start(Cluster())
+    assert not calls  # being inside a Slurm job starts nothing by itself
+    runtime.start(Cluster(launcher="slurm"))
+    assert (calls[0]["local_device_ids"], calls[0]["cluster_detection_method"]) == (gpus, "slurm")
+
+
+def test_the_users_flags_win(monkeypatch):
+    jax.devices()  # so that these flags reach no backend
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    runtime.start()
+    assert os.environ["XLA_FLAGS"].split() == [
+        "--xla_gpu_enable_latency_hiding_scheduler=true",
+        "--xla_gpu_enable_triton_gemm=true",
+    ]
+    assert os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.5"

@@ -1,0 +1,105 @@
+import math
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxstream import recipes
+from jaxstream.__main__ import COMMANDS
+from jaxstream.config import Config
+from jaxstream.errors import UserError
+from jaxstream.recipes import load_config
+
+
+def test_reference_recipes_hold_the_published_values():
+    aha, paper, mmduet = (load_config(name) for name in ("aha", "aha-paper", "mmduet"))
+    assert [c.examples_per_step for c in (aha, paper, mmduet)] == [8, 8, 128]
+    assert [
+        (c.model.lora.rank, c.model.lora.alpha, len(c.model.lora.targets)) for c in (aha, paper, mmduet)
+    ] == [
+        (8, 16, 4),
+        (16, 32, 7),
+        (16, 32, 7),
+    ]
+    assert list(aha.loss.weights.values()) == [0.2, 0.5, 6.0, 0.05, 0.3]
+    assert list(paper.loss.weights.values()) == [0.2, 0.5, 8.0, 0.05, 0.1]
+    assert aha.loss.log_variance_range == pytest.approx((math.log(1 / (2 * math.pi)), 2))
+    assert (paper.loss.log_variance_range, paper.loss.spread_bonus) == ((-4, 1.5), 1e-3)
+    assert {name: weight for name, weight in mmduet.loss.weights.items() if weight} == {"text": 1, "joint": 1}
+    assert mmduet.model.heads == {"informative": "softmax", "relevance": "softmax", "uncertainty": None}
+    assert "lm_head" in paper.model.train and "lm_head" not in mmduet.model.train
+    assert not any(c.loader.group_by_length for c in (aha, paper, mmduet))
+
+
+@pytest.mark.parametrize("name", recipes.names())
+def test_a_resolved_config_loads_as_itself(name, tmp_path):
+    config = load_config(name, "seed=3")
+    (tmp_path / "config.yaml").write_text(recipes.to_yaml(config))
+    assert load_config(str(tmp_path / "config.yaml")) == config
+
+
+def test_a_file_extends_a_recipe_and_arguments_win(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "\ufeffextends: aha\r\nseed: 5\r\nmodel.lora.rank: 4\r\noptimizer: {learning_rate: 1e-4}"
+    )
+    config = load_config(str(tmp_path / "mine.yaml"), "seed=6", "run_dir=007", "prompts.system=no: [really")
+    assert (config.seed, config.model.lora.rank, config.model.lora.alpha) == (6, 4, 16)
+    assert (config.optimizer.learning_rate, str(config.run_dir), config.prompts.system) == (
+        1e-4,
+        "007",
+        "no: [really",
+    )
+
+
+def test_a_sweep_gets_separate_folders_and_new_hardware_keeps_its_own():
+    folders = {
+        load_config("aha", *more).run_dir for more in ([], ["seed=1"], ["seed=2"], ["data=a/b"], ["data=a_b"])
+    }
+    assert len(folders) == 5
+    moved = load_config("aha", "mesh.fsdp=2", "seed=1", "loader.workers=3", "cluster.process_id=1")
+    assert moved.run_dir == load_config("aha", "seed=1").run_dir
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["optimizer.learning_rte=1"], "did you mean optimizer.learning_rate"),
+        (["learning_rate=1"], "did you mean optimizer.learning_rate"),
+        (["modle.base=x"], "did you mean model.base"),
+        (["steps=many"], "steps='many'.*integer"),
+        (["steps=0"], "steps='0'.*greater than 0"),
+        (["optimizer.learning_rate=nan"], "finite"),
+        (["model.train=lora"], r"model.train='lora': should be a list"),
+        (["model.train=[lora"], "model.train=\\[lora, line 1"),
+        (["profile_steps=[5,2]"], "first"),
+        (["ahaa"], "did you mean aha"),
+        (["aha", "small"], "key=value"),
+        (["absent.yaml"], "absent.yaml: No such file"),
+    ],
+)
+def test_bad_settings_are_named(arguments, message):
+    with pytest.raises(UserError, match=message):
+        load_config(*arguments)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_loads_nothing_heavy(command):
+    shown = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "jaxstream", command, "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert shown.returncode == 0 and "usage:" in shown.stdout
+    loaded = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
+    assert not loaded & {"jax", "torch", "transformers", "gradio", "sklearn", "matplotlib"}
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
+    keys = {
+        re.sub(r"^(model\.heads|loss\.weights)\..*", r"\1", key)
+        for key, _ in recipes.flatten(Config().model_dump())
+    }
+    assert not {key for key in keys if f"`{key}`" not in manual}

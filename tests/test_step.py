@@ -1,0 +1,93 @@
+"""A step's result must not depend on how it is cut into batches or spread over devices."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxstream.sharding import MeshShape
+from jaxstream.training.batches import BatchSource
+from jaxstream.training.job import prepare
+from jaxstream.training.memory import Layout
+from jaxstream.training.placement import make_stepper
+from jaxstream.training.supervised import Supervised
+from tests import small_runs
+
+EVERYTHING = "model.train=[lora,projector,heads,lm_head,embeddings,decoder]"
+
+
+def first_step(settings, mesh=(1, 1, 1), rows=8, recompute="named", dtype="float32"):
+    """The stepper, the state and the sums of the first step, with LoRA's B moved off zero."""
+    config = small_runs.config(settings, EVERYTHING, "examples_per_step=16", f"examples_per_device={rows}")
+    job = prepare(config, config.run_dir)
+    if rows == 1 and mesh == (1, 1, 1):  # short examples get less padding here than in the whole step
+        job = replace(
+            job, buckets=(replace(job.buckets[0], tokens=int(np.median(job.sizes[:, 0]))), *job.buckets)
+        )
+    objective, mesh = Supervised(job), MeshShape(*mesh)
+    devices = jax.devices()[: np.prod(mesh)]
+    stepper = make_stepper(job, objective, Layout(mesh, recompute, None), jnp.dtype(dtype), devices)
+    frozen, trained = job.source.load(stepper.frozen), job.source.load(stepper.state.trained)
+    trained = {name: x + 0.03 * name.endswith("lora_B") for name, x in trained.items()}
+    sums, labelled = stepper.zero_sums(), []
+    with closing(BatchSource(job, stepper.execution, None, 0, False)) as source:
+        for batch in source.training(1):
+            sums, _ = stepper.accumulate(sums, trained, frozen, batch.arrays)
+            counts = sum(np.isfinite(labels).sum(axis=1) for labels in batch.arrays["labels"].values())
+            labelled += counts[batch.examples >= 0].tolist()
+    assert {0, 1} < set(labelled)
+    return stepper, stepper.fresh_state(trained), sums
+
+
+@pytest.fixture(scope="module")
+def whole(small):
+    return jax.device_get(first_step(small, rows=16)[2])
+
+
+def assert_close(sums, whole, tolerance):
+    assert sums.weight == 16
+    assert float(sums.loss) == pytest.approx(whole.loss, rel=tolerance)
+    for name, gradient in whole.gradients.items():
+        assert np.abs(gradient).max() > 0, name
+        assert (
+            np.abs(np.asarray(sums.gradients[name]) - gradient).max() <= tolerance * np.abs(gradient).max()
+        ), name
+
+
+@pytest.mark.parametrize(
+    ("mesh", "rows", "recompute"),
+    [
+        ((1, 1, 1), 1, "named"),
+        ((8, 1, 1), 1, "full"),
+        ((1, 8, 1), 2, "named"),
+        ((4, 1, 2), 1, "named"),
+        ((2, 2, 2), 1, "full"),
+        ((3, 2, 1), 1, "named"),  # six devices, which leave slots spare
+    ],
+)
+def test_loss_and_gradient_equal_the_whole_steps(small, whole, mesh, rows, recompute):
+    assert_close(first_step(small, mesh, rows, recompute)[2], whole, 1e-5)
+
+
+def test_bfloat16_stays_close_and_keeps_float32_gradients(small, whole):
+    sums = first_step(small, rows=16, dtype="bfloat16")[2]
+    assert {gradient.dtype for gradient in sums.gradients.values()} == {np.dtype("float32")}
+    assert_close(sums, whole, 0.15)
+
+
+def test_dropout_is_on(small, whole):
+    assert abs(first_step([*small, "model.lora.dropout=0"], rows=16)[2].loss / whole.loss - 1) > 1e-4
+
+
+def test_an_update_that_is_not_finite_changes_nothing(small):
+    stepper, state, sums = first_step(small, rows=16)
+    before = jax.tree.map(np.array, state)
+    gradients = dict(sums.gradients)
+    gradients["lm_head.weight"] = gradients["lm_head.weight"].at[0, 0].set(np.inf)
+    state, emptied, result = stepper.update(state, sums._replace(gradients=gradients), np.float32(1))
+    assert not result["finite"]
+    jax.tree.map(np.testing.assert_array_equal, jax.device_get(state), before)
+    assert not any(np.any(x) for x in jax.tree.leaves(emptied))

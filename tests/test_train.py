@@ -1,0 +1,214 @@
+"""Whole runs in this process, on eight virtual devices."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+
+from jaxstream.data import rows
+from jaxstream.errors import UserError
+from jaxstream.train import train
+from jaxstream.training import dry_run, supervised
+from jaxstream.training.job import prepare
+from jaxstream.training.loop import Loop
+from jaxstream.weights import checkpoints
+from tests import small_runs
+from tests.small_runs import curve, history
+
+VALIDATED = [
+    "validation.share=0.2",
+    "validation.every_steps=2",
+    "checkpoint.every_steps=1",
+    "validation.pictures=2",
+]
+
+
+@pytest.fixture(scope="module")
+def finished(small, tmp_path_factory):
+    return train(*small, *VALIDATED, "profile_steps=[2,3]", f"run_dir={tmp_path_factory.mktemp('run')}")
+
+
+def test_the_run_folder_describes_the_run(finished):
+    state = json.loads((finished / "trainer_state.json").read_text())
+    assert (state["global_step"], state["max_steps"], state["epoch"]) == (6, 6, 2)
+    assert {"step", "loss", "grad_norm", "learning_rate", "epoch"} <= set(state["log_history"][0])
+    rates = [1e-2 * (1 + math.cos(math.pi * done / 5)) / 2 for done in range(6)]
+    assert [rate for _, rate in history(finished, "learning_rate")] == pytest.approx(rates)
+    assert [step for step, _ in history(finished, "eval_loss")] == [2, 4, 6]
+    assert yaml.safe_load((finished / "config.yaml").read_text())["model"]["lora"]["rank"] == 8
+    usage = json.loads((finished / "model.json").read_text())["usage"]
+    assert (usage["fps"], usage["layout"], usage["system"]) == (1, "shared", small_runs.SYSTEM)
+    assert usage["heads"] == ["informative", "relevance", "uncertainty"]
+    assert list((finished / "tensorboard").rglob("*.xplane.pb"))
+
+
+def test_tensorboard_holds_terms_speed_validation_and_pictures(finished):
+    values = [value for _, value in small_runs.events(finished)]
+    tags = {value.tag for value in values}
+    assert {"config", "_hparams_/session_start_info", "train/grad_norm", "train/learning_rate"} <= tags
+    assert {
+        f"speed/{name}"
+        for name in ("frames_per_second", "tokens_per_second", "utilisation", "data_wait_seconds")
+    } <= tags
+    assert {"train_grounding/loss_relevance", "train_captions/loss_text", "validation/relevance_ap"} <= tags
+    assert "train_grounding/loss_text" not in tags
+    assert sum(value.image.encoded_image_string.startswith(b"\x89PNG") for value in values) == 3 * 2
+    terms = [np.array(curve(finished, tag))[:, 1] for tag in tags if tag.startswith("train/loss_")]
+    assert len(terms) == 5
+    np.testing.assert_allclose(sum(terms), [loss for _, loss in history(finished)], rtol=1e-5)
+
+
+def test_checkpoints_are_the_last_and_the_best_and_hold_no_frozen_weight(finished):
+    best = min(history(finished, "eval_loss"), key=lambda entry: entry[1])[0]
+    assert {folder.name for folder in (finished / "checkpoints").iterdir()} == {
+        f"step-{n:06d}" for n in (best, 5, 6)
+    }
+    names = [name.partition("/")[2] for name in small_runs.last_arrays(finished)]
+    assert all(".lora_" in name or name.startswith(("projector.", "heads.", "lm_head.")) for name in names)
+
+
+def test_best_is_low_for_losses_and_high_for_the_rest():
+    saved = [
+        checkpoints.Progress(step=n, validation={"loss": x, "a/loss_text": x, "relevance_ap": x})
+        for n, x in enumerate((2, 1, 3))
+    ]
+    assert [checkpoints.best(saved, name).step for name in ("loss", "a/loss_text", "relevance_ap")] == [
+        1,
+        1,
+        2,
+    ]
+
+
+def test_a_finished_run_is_left_alone_and_a_changed_one_is_refused(small, finished, tmp_path):
+    again = [*small, *VALIDATED, f"run_dir={finished}"]
+    before = (finished / "trainer_state.json").read_bytes()
+    train(*again, "loader.workers=2", "mesh.fsdp=2", "checkpoint.keep=1")
+    with pytest.raises(
+        UserError, match=r"seed was 0, and is now 1\n.*learning_rate was 0.01, and is now 0.5"
+    ):
+        train(*again, "seed=1", "optimizer.learning_rate=0.5")
+
+    moved = small_runs.write_inputs(tmp_path)
+    train(*moved, *VALIDATED, f"run_dir={finished}")
+    path = tmp_path / "grounding.json"
+    path.write_text(path.read_text().replace("thing", "other"))
+    with pytest.raises(UserError, match="the examples of grounding are not the same"):
+        train(*moved, *VALIDATED, f"run_dir={finished}")
+    assert (finished / "trainer_state.json").read_bytes() == before
+    train(*again)  # and its record names the first base again
+
+
+def test_a_folder_of_other_work_is_not_overwritten(small, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UserError, match="not a jaxstream run"):
+        train(*small, f"run_dir={tmp_path}")
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_the_cache_changes_no_bit_and_spares_all_decoding(small, finished, tmp_path, monkeypatch, capsys):
+    cached = [*small, *VALIDATED, f"cache.dir={tmp_path / 'cache'}", "cache.gigabytes=1"]
+    small_runs.assert_same_arrays(finished, train(*cached, f"run_dir={tmp_path / 'filling'}"))
+    assert f"Feature cache: {tmp_path / 'cache'}" in capsys.readouterr().err
+    monkeypatch.delattr(rows, "read_clip")
+    small_runs.assert_same_arrays(finished, train(*cached, f"run_dir={tmp_path / 'full'}"))
+
+
+def remove_videos_once_running(monkeypatch, paths):
+    run = Loop.run
+    monkeypatch.setattr(rows, "_RETRY_SECONDS", ())
+    monkeypatch.setattr(Loop, "run", lambda *arguments: ([path.unlink() for path in paths], run(*arguments)))
+
+
+def test_a_video_that_fails_in_mid_run_is_listed_and_too_many_stop_the_run(tmp_path, monkeypatch):
+    settings = [*small_runs.write_inputs(tmp_path), "steps=8"]
+    video = tmp_path / "videos" / "4.mp4"
+    shutil.copy(video, tmp_path / "kept.mp4")
+    remove_videos_once_running(monkeypatch, [video])
+    run_dir = train(*settings, "loader.max_failed_share=0.2", f"run_dir={tmp_path / 'tolerant'}")
+    listed = [json.loads(line) for line in (run_dir / "failed-examples-0.jsonl").read_text().splitlines()]
+    assert len(listed) == history(run_dir, "failed_examples")[-1][1] > 1
+    assert all("4.mp4" in entry["cause"] for entry in listed)
+    assert np.isfinite(history(run_dir)).all()
+
+    shutil.copy(tmp_path / "kept.mp4", video)
+    with pytest.raises(UserError, match=r"examples have failed, past loader\.max_failed_share"):
+        train(*settings, f"run_dir={tmp_path / 'strict'}")
+
+
+def test_a_read_that_fails_once_is_tried_again(small, monkeypatch):
+    job = prepare(small_runs.config(small), small_runs.config(small).run_dir)
+    read_clip, failures = rows.read_clip, [OSError(5, "Input/output error")]
+
+    def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        return read_clip(*arguments)
+
+    monkeypatch.setattr(rows, "read_clip", flaky)
+    row = rows.RowReader(job.examples, job.encoder, 32, (4, 48), np.dtype("u4"), None)(1)
+    assert not failures and row.error is None and len(row.frames) == 4
+
+
+def test_steps_that_are_not_finite_are_named_and_then_stop_the_run(small, tmp_path, capsys):
+    (tmp_path / "terms.py").write_text(
+        "def poison(example, _):\n    return 0.0 / (example.labelled['relevance'].sum() != 6)\n"
+    )
+    poisoned = [*small, f"loss.functions.poison={tmp_path / 'terms.py'}:poison", "examples_per_step=32"]
+    with pytest.raises(UserError, match="3 steps in a row were not finite"):
+        train(*poisoned, "checkpoint.every_steps=2", f"run_dir={tmp_path / 'run'}")
+    named = next(line for line in capsys.readouterr().err.splitlines() if "Step 1 is not finite" in line)
+    assert "grounding" in named and "captions" not in named
+    assert history(tmp_path / "run", "bad_steps") == [(1, 1), (2, 2), (3, 3)]
+    assert not any(
+        x.any() for name, x in small_runs.last_arrays(tmp_path / "run").items() if "lora_B" in name
+    )
+
+
+def test_a_head_without_labels_counts_as_untrained(small):
+    entries = json.loads(small_runs.config(small).data.read_text())
+    for chosen, heads in ((0, {"relevance", "uncertainty"}), (1, {"informative"})):
+        config = small_runs.config(small, f"data={json.dumps([entries[chosen]])}")
+        assert supervised.Supervised(prepare(config, config.run_dir)).trained_heads == heads
+
+
+def test_a_dry_run_reports_and_writes_nothing(small, tmp_path):
+    report = dry_run.dry_run(small_runs.config(small, f"run_dir={tmp_path / 'run'}"))
+    for part in (
+        "grounding: 12 examples, 44 frames",
+        "6 steps of 8 examples",
+        "Trained values: ",
+        "mesh.data=8",
+    ):
+        assert part in report
+    assert (
+        f"<|im_start|>system\n{small_runs.SYSTEM}<|im_end|>" in report and "Memory for each device" in report
+    )
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            ["mesh.tensor=4"],
+            r"mesh.tensor=4 does not divide the model's 2 key heads(.|\n)*mesh.data=8 mesh.fsdp=1",
+        ),
+        (
+            ["mesh.data=8", "examples_per_step=4"],
+            r"takes 8 examples at once(.|\n)*mesh.data=4 mesh.fsdp=1 mesh.tensor=2",
+        ),
+        (["examples_per_step=2"], r"a step has 2(.|\n)*examples_per_step=8 mesh.data=8"),
+        (["mesh.data=3"], "must be 8, the number of devices"),
+        (["checkpoint.best=relevance_pa"], "did you mean relevance_ap"),
+        (["loss.weights.txt=1"], "did you mean text"),
+        (["model.heads.relevance=null"], "needs the relevance head"),
+        (["model.base=/no/such/folder"], "neither a folder nor a hub id"),
+        (["cluster.processes=2"], "cluster.coordinator"),
+    ],
+)
+def test_a_run_that_cannot_work_says_why(small, tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        train(*small, *settings, f"run_dir={tmp_path}")
