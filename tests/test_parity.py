@@ -31,6 +31,7 @@ from tests.closeness import assert_close, error
 from tools.reference.loss import example_loss, loss_terms, probability
 from tools.reference.model import StreamingModel
 from tools.reference.trainer import Trainer, as_example, planned_examples, set_trained
+from tools.reference.tuned import TunedModel
 
 
 @pytest.fixture(scope="module")
@@ -188,14 +189,14 @@ def test_ten_optimiser_steps(recipe, settings, data, tmp_path):
     # Each example thrice, so that an epoch fills a step of eight, one for each virtual device.
     listed = json.loads(data[recipe].read_text())
     (tmp_path / "data.json").write_text(json.dumps([entry | {"weight": 3} for entry in listed]))
-    settings = [*settings, f"data={tmp_path / 'data.json'}"]
+    settings = [*settings, f"data={tmp_path / 'data.json'}", "model.pool_stride=14"]
     run = [f"run_dir={tmp_path / 'run'}", "steps=10", "examples_per_step=8", "optimizer.learning_rate=1e-3"]
     everything = [*arguments(recipe, data, saved), *run, *settings, "optimizer.warmup_share=0.15"]
     history = json.loads((train(*everything) / "trainer_state.json").read_text())["log_history"]
 
     config = load_config(*everything)
     model = reference_for(base, config, new_parts(prepare(config, tmp_path), saved))
-    trainer, (conversations, encoder), errors = Trainer(model, config, 10), planned_examples(config, 49), {}
+    trainer, (conversations, encoder), errors = Trainer(model, config, 10), planned_examples(config, 4), {}
     assert len(history) == 10
     for step, entry in enumerate(history):
         loss, norm = trainer.step(inputs_of(model, each, encoder) for each in conversations[8 * step :][:8])
@@ -203,3 +204,25 @@ def test_ten_optimiser_steps(recipe, settings, data, tmp_path):
         errors["gradient norm", step] = error(entry["grad_norm"], norm)
     assert max(entry["grad_norm"] for entry in history) > config.optimizer.clip_norm
     assert_close(f"ten steps of {recipe}", errors)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)])
+def test_tuned_pytorch_computes_what_the_reference_does(dtype, tolerance, data, tmp_path):
+    saved = hf_models.save(hf_models.random_model(), tmp_path)
+    config = load_config(*arguments("aha", data, saved), "examples_per_step=6")
+    start, (conversations, encoder) = (
+        new_parts(prepare(config, tmp_path), saved),
+        planned_examples(config, 49),
+    )
+    results = []
+    for kind, precision in ((StreamingModel, torch.float32), (TunedModel, dtype)):
+        model = kind.load(saved.base, config.model, precision)
+        model.adapt()
+        set_trained(model, by_file_name(start))
+        if kind is TunedModel:
+            model.speed_up(compiled=False)
+        trainer = Trainer(model, config, 1, fused=kind is TunedModel)
+        results.append(trainer.step(inputs_of(model, each, encoder) for each in conversations))
+    (loss, norm), tuned = results
+    errors = {("loss",): error(tuned[0], loss), ("gradient norm",): error(tuned[1], norm)}
+    assert_close(f"tuned PyTorch in {dtype}", errors, tolerance)

@@ -45,7 +45,7 @@ def measure(task: Task) -> Measurement:
     history = read_json(load_config(*task.arguments).run_dir / STATE)["log_history"]
     timed = history[task.warmup_steps :]
     return Measurement(
-        losses=[entry["loss"] for entry in history],
+        losses=tuple(entry["loss"] for entry in history),
         frames=sum(entry["frames"] for entry in timed),
         seconds=sum(entry["seconds"] for entry in timed),
         warm_at=ended[task.warmup_steps],

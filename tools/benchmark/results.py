@@ -19,7 +19,7 @@ CHECKED_STEPS = 2
 """The first update has rate 0, so LoRA's B is 0 for two steps, and dropout changes neither's loss."""
 
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
-_OPENCV_TOLERANCE = 5e-3  # it rounds colours differently from PyAV, so the recipe sees other pixels
+_OPENCV_TOLERANCE = 1e-3  # its FFmpeg may round colours differently from PyAV's
 
 
 class Result(Settings):

@@ -95,7 +95,7 @@ def measure(task: Task) -> Measurement:
                     writes.append(writer.submit(_store, features, entry))
             yield as_example(conversations[number], encoder, device), features
 
-    stream, losses = examples(), []
+    stream, losses = examples(), list[Tensor]()
 
     def run(steps: int) -> float:
         began = time.perf_counter()
@@ -110,7 +110,7 @@ def measure(task: Task) -> Measurement:
     for write in writes:
         write.result()
     return Measurement(
-        losses=[loss.item() for loss in losses],
+        losses=tuple(loss.item() for loss in losses),
         frames=sum(clip.count for clip in clips.clips[task.warmup_steps * width : task.last_step * width]),
         seconds=seconds,
         warm_at=warm_at,

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -33,7 +34,7 @@ from tools.benchmark.results import Result
 from tools.benchmark.sides import ROOT, SIDES, Machine, Task, find_machine, run_side
 from tools.benchmark.workload import CODECS, Files, Workload, write_data, write_weights
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "gpu": {"shape": "7b", "resolution": [360, 720], "frames": 88, "examples_per_step": 8, "steps": 4},
     "cpu": {"shape": "quarter", "resolution": [720], "frames": 32, "examples_per_step": 2, "steps": 2},
 }
@@ -42,7 +43,7 @@ _DEFAULTS = {
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark training", description=__doc__)
 
-    def add(name: str, text: str, **options: object) -> None:
+    def add(name: str, text: str, **options: Any) -> None:
         gpu, cpu = (defaults[name] for defaults in _DEFAULTS.values())
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, help=f"{text} (default: {gpu} on a GPU, {cpu} on a CPU)", **options)

@@ -104,7 +104,7 @@ class StreamingModel(nn.Module):
         whole = {"projector": ["mm_projector"], "lm_head": ["lm_head"], "heads": heads}
         config = peft.LoraConfig(
             r=lora.rank,
-            lora_alpha=lora.alpha,
+            lora_alpha=lora.alpha,  # type: ignore[arg-type]
             lora_dropout=lora.dropout,
             target_modules=rf"model\.layers.*\.({'|'.join(lora.targets)})",
             modules_to_save=[module for part in train for module in whole.get(part, [])],

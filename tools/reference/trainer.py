@@ -21,7 +21,7 @@ from tools.reference.model import Example, StreamingModel
 
 def planned_examples(config: Config, tokens_per_frame: int) -> tuple[list[Conversation], Encoder]:
     """Every step's examples, one after another, and what turns them into tokens."""
-    encoder = Encoder(Tokenizer.load(Path(config.model.base)), config.prompts.system, tokens_per_frame)
+    encoder = Encoder(Tokenizer.load(Path(str(config.model.base))), config.prompts.system, tokens_per_frame)
     corpus = load_corpus(config)
     plan = make_plan(corpus, encoder.sizes(corpus.train), config)
     return [corpus.train[index] for index in plan.order.ravel()], encoder
