@@ -83,7 +83,7 @@ BENCHMARKS = {
         (trigger_search(captions.segment_f1),),
         TRIGGER_SETTINGS,
         {"trigger": "total", "threshold": 2},
-        "SODA_c uses METEOR without synonyms or paraphrases, and runs below the Java tool's",
+        "SODA_c uses METEOR without synonyms or paraphrases, so it differs from the Java tool's",
     ),
     "magqa": Benchmark(
         replies.magqa,

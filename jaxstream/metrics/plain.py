@@ -20,7 +20,8 @@ def plain(case: Case, scoring: Scoring) -> Figures:
     else:
         scores = case.prediction.scores
         labels = _with_highlight({head: case.labels(head) for head in case.item.labels if head in scores})
-        figures = frame_metrics(scores | {"highlight": highlights(scores, scoring)}, labels)
+        highlight = {"highlight": highlights(scores, scoring)} if "highlight" in labels else {}
+        figures = frame_metrics(scores | highlight, labels)
         if "relevance" in labels and not labels["relevance"].any():
             figures["negative_peak"] = float(scores["relevance"].max())
     return figures | (timed_replies(case, scoring) if case.item.replies else {})

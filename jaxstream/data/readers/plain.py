@@ -48,7 +48,8 @@ def _items(records: Records, source: Source) -> Iterator[Item]:
             columns = dict.fromkeys(record, place) | columns
         if row := checked(Row, record, place, source.problems):
             stands_alone = row.messages or not row.video
-            groups.setdefault(number if stands_alone else (row.video, row.query), []).append((place, row))
+            key = number if stands_alone else (row.video, (row.query or "").casefold())
+            groups.setdefault(key, []).append((place, row))
     _check_columns(columns, source)
     # With no column for them, rows without spans are unlabelled and not negative.
     has_relevance = bool(columns.keys() & LABEL_COLUMNS)
@@ -104,8 +105,8 @@ def _merged(rows: list[tuple[str, Row]], has_relevance: bool, source: Source) ->
         if both := [head for head in scores if spans.get(head)]:
             source.problems.append(f"{place}: this video and query have both spans and scores for {both[0]}")
             break
-    if has_relevance and first.video and first.query and not (messages or spans or scores):
-        spans[RELEVANCE] = []
+    if has_relevance and first.video and first.query and not messages:
+        spans.setdefault(RELEVANCE, [])
     labels = {head: Spans(list(dict.fromkeys(found))) for head, found in spans.items()} | scores
     id = next((row.id for _, row in rows if row.id is not None), "")
     return Item(first.video, first.query, labels, messages, id, source_fps=exact(rate) if rate else None)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat
@@ -18,7 +18,7 @@ SUMMARY = "summary.json"
 
 
 class Response(Record):
-    role: str
+    role: Literal["system", "user", "assistant"]
     content: str
     time: float | None = None
 

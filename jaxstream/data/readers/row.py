@@ -67,7 +67,7 @@ class Row(Record):
     id: int | str | None = None
     video: Annotated[Name, BeforeValidator(_posix)] | None = None
     source_fps: Rate | None = None
-    query: Text | None = None
+    query: Annotated[Text, AfterValidator(lambda text: " ".join(text.split()))] | None = None
     start: Time | None = None
     end: Time | None = None
     score: Score | None = None
@@ -89,7 +89,7 @@ class Row(Record):
             return record
         row: dict[str, Any] = {"head_spans": {}, "head_scores": {}}
         for name, value in record.items():
-            value = value.strip() if isinstance(value, str) else value
+            value = value.replace("\N{NO-BREAK SPACE}", " ").strip() if isinstance(value, str) else value
             if value is None or value == "":
                 continue
             if head := HEAD_COLUMN.fullmatch(name):

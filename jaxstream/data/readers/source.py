@@ -52,9 +52,10 @@ def ordered(span: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _split(name: Any) -> str:
-    if str(name).lower() not in SPLITS:
+    name = str(name).strip().lower()
+    if name not in SPLITS:
         raise ValueError("should be train, val or test")
-    return SPLITS[name.lower()]
+    return SPLITS[name]
 
 
 def _number(value: Any) -> Any:

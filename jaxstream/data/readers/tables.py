@@ -68,7 +68,7 @@ def open_hdf5(path: Path) -> h5py.File:
     try:
         return h5py.File(path, "r", locking=False)
     except OSError as error:
-        cause = "not a readable HDF5 file" if path.exists() else "No such file or directory"
+        cause = f"not a readable HDF5 file ({error})" if path.exists() else "No such file or directory"
         raise UserError(f"{path}: {cause}") from error
 
 

@@ -27,7 +27,9 @@ def read_tvsum(source: Source) -> Iterator[Item]:
     for id, title, duration, ratings in _matlab(path) if path.suffix.lower() == ".mat" else _pair(source):
         labels = {RELEVANCE: Scores((ratings.mean(axis=0) / TOP_RATING).astype(np.float32), rate=None)}
         video = source.video_named(id)
-        yield Item(video, title.strip(), labels, id=id, duration=duration, extra={"video_uuid": id})
+        # One published title is wrapped in quotes, which a TSV reader takes off.
+        query = re.sub(r'^"(.*)"$', r"\1", title.strip())
+        yield Item(video, query, labels, id=id, duration=duration, extra={"video_uuid": id})
 
 
 def _matlab(path: Path) -> list[tuple[str, str, float, np.ndarray]]:

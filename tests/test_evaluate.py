@@ -1,0 +1,295 @@
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import h5py
+import numpy as np
+import pytest
+
+from jaxstream.config import Usage
+from jaxstream.errors import UserError
+from jaxstream.evaluate import NAMES, evaluate
+from jaxstream.metrics import judge
+from jaxstream.metrics.benchmarks import BENCHMARKS
+from tests.annotations import assistant, user
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        if not isinstance(content, str):
+            content = "\n".join(map(json.dumps, content)) if name.endswith(".jsonl") else json.dumps(content)
+        (tmp_path / name).write_text(content)
+        return tmp_path / name
+
+    return write
+
+
+def scored(id, fps=1, replies=(), **heads):
+    columns = {f"{head}_score": np.asarray(values, float).tolist() for head, values in heads.items()}
+    frames = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    debug = [{"time": round(number / fps, 3)} | frame for number, frame in enumerate(frames)]
+    return {"question_id": id, "model_response_list": list(replies), "debug_data": debug}
+
+
+def values(report):
+    return {name: figure.value for name, figure in report.figures.items()}
+
+
+def test_qvhighlights_gives_the_published_figures(shared):
+    folder = shared / "data/annotations/qvhighlights"
+    report = evaluate(
+        "qvhighlights", folder / "sample_val_preds.jsonl", folder / "highlight_val_release.jsonl"
+    )
+    published = json.loads((folder / "sample_val_preds_metrics_raw.json").read_text())["brief"]
+    assert {name: round(value, 2) for name, value in values(report).items()} == published
+    assert all(one.random < one.interval[0] < one.value < one.interval[1] for one in report.figures.values())
+    # A share of 1,550 queries, nearly all from videos of their own.
+    low, high = report.figures["MR-full-R1@0.5"].interval
+    assert high - low == pytest.approx(2 * 1.96 * 100 * (0.5394 * 0.4606 / 1550) ** 0.5, rel=0.1)
+
+
+def test_a_submission_scores_as_its_predictions_do(write, tmp_path):
+    query = {"qid": 1, "query": "dog", "vid": "v", "duration": 8}
+    labels = {
+        "relevant_windows": [[2, 6]],
+        "relevant_clip_ids": [1, 2],
+        "saliency_scores": [[4, 4, 4], [2, 2, 2]],
+    }
+    truth = write("val.jsonl", [query | labels])
+    predictions = write("p.jsonl", [scored(1, relevance=[0, 0, 0.5, 0.25, 0.5, 0.5, 0.25])])
+    evaluate(
+        "qvhighlights",
+        predictions,
+        write("test.jsonl", [query]),
+        submission=tmp_path / "s.jsonl",
+        smoothing=0,
+    )
+    line = json.loads((tmp_path / "s.jsonl").read_text())
+    assert (line["qid"], line["vid"], line["pred_saliency_scores"]) == (1, "v", [0, 0.75, 1, 0.25])
+    figures = values(evaluate("qvhighlights", predictions, truth, smoothing=0))
+    assert figures == values(evaluate("qvhighlights", tmp_path / "s.jsonl", truth))
+    assert [figures[name] for name in ("HL-min-VeryGood-mAP", "HL-min-Fair-Hit1", "MR-full-mAP")] == [
+        50,
+        100,
+        100,
+    ]
+
+
+def test_tvsum_in_our_form_and_the_references(write):
+    write("tvsum-info.tsv", "video_id\ttitle\tlength\na\tA dog\t0:04\n")
+    truth = write("tvsum-anno.tsv", "a\tVT\t1,5,2,5,3,1,4,1")
+    ours = scored("a", relevance=[0.1, 0.3, 0.2, 0.4])
+    theirs = {"video_uuid": "a", "true_frames_list": [0, 2, 4, 6], "debug_data": ours["debug_data"]}
+    top5 = 100 * (1 + (1 / 2 + 2 / 3) / 2) / 2
+    expected = {
+        "top5_mAP": top5,
+        "mAP@50": 250 / 3,
+        "mAP@15": 100,
+        "F1@15": 100,
+        "spearman": 0.8,
+        "kendall": 2 / 3,
+    }
+    for path in (write("ours.jsonl", [ours]), write("theirs.json", json.dumps([theirs], indent=4))):
+        assert values(evaluate("tvsum", path, truth)) == pytest.approx(expected)
+
+
+def test_mrhisum_shots(write, tmp_path):
+    truth = write("split.json", {"test_keys": ["video_1"]})
+    write("metadata.csv", "video_id,youtube_id\nvideo_1,y\n")
+    with h5py.File(tmp_path / "scores.h5", "w") as file:
+        file["video_1/gtscore"] = np.arange(40) / 40
+    path = write("p.jsonl", [scored("video_1", relevance=np.repeat([0, 1, 2, 3, 4, 5, 7, 6, 9], 5)[:42] / 9)])
+    # Five frames fit the budget of six, and one of them is among the true six.
+    assert values(evaluate("mrhisum", path, truth)) == pytest.approx(
+        {"mAP@50": 100, "mAP@15": 50, "F1": 200 / 11}
+    )
+    assert "shot_seconds=1" in evaluate("mrhisum", path, truth, shot_seconds=1).table()
+
+
+def test_charades_counts_misses_and_reports_them(write):
+    truth = write(
+        "test.txt", "".join(f"{id} 0.5 1.5##sits.\n" for id in ("00607", "50E06", "AAAAA", "BBBBB"))
+    )
+    early = [{"video_time": n / 2, "relevance_score": [1 - x, x]} for n, x in enumerate([0, 1, 1, 1, 0])]
+    rows = [
+        scored("00607#1", 2, relevance=[0.2, 0.2, 0.4, 0.4, 0.35]),
+        {"question_id": "50E06#1", "debug_data": early},
+        {"question_id": "AAAAA#1", "error": "broken"},
+        scored("stray", relevance=[1]),
+    ]
+    write("summary.json", {"options": {"degrade": "blackout"}})
+    report = evaluate("charades", write("generated_predictions.jsonl", rows).parent, truth, smoothing=0)
+    assert values(report) == {"mIoU": 37.5, "R@0.3": 50, "R@0.5": 50, "R@0.7": 25}
+    assert report.missing == {"AAAAA#1": "broken", "BBBBB#1": "not in the file"}
+    for words in ("2 items have no prediction", "such as stray", "degraded by: blackout"):
+        assert words in report.table()
+
+
+def test_youcook2(write):
+    cut, fry = "cut four red onions", "fry them in oil"
+    video = {"duration": 40, "timestamps": [[2, 10], [14, 20]], "sentences": [cut, fry]}
+    replies = [user("Narrate.", 0), assistant(cut, 4), assistant(cut, 10), assistant(fry.title() + "!", 20)]
+    path = write("p.jsonl", [scored("v_abcdefghijk", replies=[*replies, assistant("serve", 30)])])
+    figures = values(evaluate("youcook2", path, write("val.json", {"v_abcdefghijk": video})))
+    # The IoUs are 0.8, 0.6 and 0, so the four thresholds match 2, 2, 1 and 0 of three captions.
+    expected = {
+        "SODA_c": 100 * 2 * 1.4 / 5,
+        "CIDEr": 1000 * 5 / 12,
+        "F1": 100 * 2 * 5 / (12 + 8),
+        "captions": 3,
+    }
+    assert figures == pytest.approx(expected)
+
+
+def test_plain_scores_each_kind_of_row(write):
+    rows = [
+        {"id": 1, "video": "a", "query": "dog", "spans": [[1, 2]], "blur_spans": [[0, 1]]},
+        {"id": 2, "video": "a", "query": "cat"},
+        {"id": 3, "video": "b", "query": "dog", "spans": [[0, 9]]},
+        {"id": 4, "query": "2+2?", "text": "Four."},
+        {"id": 5, "video": "c", "query": "Who?", "text": "Al", "time": 9},
+    ]
+    predictions = [
+        scored(1, relevance=[0.1, 0.5, 0.9], blur=[1, 0, 0]),
+        scored(2, relevance=[0.25, 0, 0]),
+        scored(4, replies=[assistant("four", None)]),
+        scored(5, replies=[assistant("Bo", 1), assistant("Al", 8)]),
+    ]
+    report = evaluate("plain", write("p.jsonl", predictions), write("rows.jsonl", rows))
+    expected = {"highlight_ap": 25, "relevance_ap": 25, "blur_ap": 100, "negative_peak": 0.25}
+    expected |= {"text_match": 100, "text_meteor": 100, "reply_F1": 200 / 3, "reply_meteor": 100}
+    assert values(report) == pytest.approx(expected)
+
+
+def signal_set(write, name, count, signal):
+    """Videos whose informative score follows the label by `signal`. The other scores are noise."""
+    random = np.random.default_rng(count)
+    rows, predictions = [], []
+    for number in range(count):
+        marks = random.permutation(np.arange(24) < 6)
+        rows.append(
+            {"id": number, "video": f"{name}{number}", "query": "dog", "scores": (1.0 * marks).tolist()}
+        )
+        noise = dict(zip(("informative", "relevance", "uncertainty"), random.random((3, 24)), strict=True))
+        predictions.append(scored(number, **noise | {"informative": noise["informative"] + signal * marks}))
+    return write(f"{name}-p.jsonl", predictions), write(f"{name}.jsonl", rows)
+
+
+def test_a_video_is_never_scored_with_settings_fitted_on_it(write):
+    """Each video needs the head that misleads on the other, so only a leak can score well."""
+    good, bad = [0, 0, 1, 1], [1, 1, 0, 0]
+    truth = write(
+        "t.jsonl",
+        [{"id": id, "video": id[0], "query": id, "scores": good} for id in ("a1", "a2", "b1", "b2")],
+    )
+    rows = [scored(id, informative=good, relevance=bad) for id in ("a1", "a2")]
+    rows += [scored(id, informative=bad, relevance=good) for id in ("b1", "b2")]
+    crossed, published = (
+        evaluate("plain", write("p.jsonl", rows), truth, protocol=name, smoothing=0)
+        for name in ("calibrated", "published")
+    )
+    assert (crossed.protocol, values(crossed)["highlight_ap"]) == ("cross-validated", 50)
+    assert values(published)["highlight_ap"] == 75
+    assert "FITTED ON THE TEST SET" in published.table()
+
+
+def test_calibration_is_fitted_on_validation_and_saved(write, tmp_path):
+    test, validation = signal_set(write, "test", 6, signal=2), signal_set(write, "val", 5, signal=2)
+    report = evaluate("plain", *test, validation=validation, save=tmp_path, epsilon=0)
+    assert (report.protocol, values(report)["highlight_ap"]) == ("validation", 100)
+    assert values(evaluate("plain", *test))["highlight_ap"] < 100
+    stored = json.loads((tmp_path / "calibration.json").read_text())
+    usage = Usage(**stored["usage"])
+    assert (stored["format"], usage.epsilon, usage.smoothing, usage.alpha > 0) == (1, 0, 0, True)
+    assert values(evaluate("plain", *test, calibration=tmp_path)) == values(report)
+    with pytest.raises(UserError, match="was fitted on 5 of these videos"):
+        evaluate("plain", *validation, calibration=tmp_path)
+    with pytest.raises(UserError, match="every validation video is also tested"):
+        evaluate("plain", *test, validation=test)
+
+    truth = write("talk.jsonl", [{"id": id, "video": id, "text": "Hi", "start": 1, "end": 1} for id in "ab"])
+    path = write("talk-p.jsonl", [scored(id, informative=[0.13, 0.17, 0.1]) for id in "ab"])
+    assert values(evaluate("plain", path, truth, save=tmp_path))["trigger_F1"] == 100
+    both = Usage(**json.loads((tmp_path / "calibration.json").read_text())["usage"])
+    assert (both.alpha, both.threshold) == (usage.alpha, 0.14)
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    """Rates a reply by its last character, after giving the statuses in `faults`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.asked.append((self.path, self.headers["Authorization"], body["model"]))
+            self.send_response(server.faults.pop() if server.faults else 200)
+            self.end_headers()
+            answer = {"content": "Rating: " + body["messages"][-1]["content"][-1]}
+            self.wfile.write(json.dumps({"choices": [{"message": answer}]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr(judge, "WAITS", (0, 0))
+    monkeypatch.setattr(judge, "THREADS", 1)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv(judge.KEY_VARIABLE, "test-key")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.faults = [], []
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_the_judge_retries_and_keeps_its_verdicts(write, endpoint):
+    answers = [{"content": "A cat.", "time": [0, 4]}, {"content": "A dog.", "time": [8, 9]}]
+    question = {"video": "a.mp4", "conversation": [user("What?", 0)], "answer": answers}
+    truth = write("test.json", [question | {"question_id": id} for id in "ab"])
+    options = {"judge": f"http://127.0.0.1:{endpoint.server_port}/v1", "judge_model": "m", "baseline": False}
+
+    def run(*texts):
+        replies = [assistant(text, 2 * number) for number, text in enumerate(texts)]
+        return values(evaluate("magqa", write("p.jsonl", [scored("a", replies=replies)]), truth, **options))
+
+    endpoint.faults = [429, 503]
+    for _ in range(2):
+        figures = run("is 5", "is 5", "is 2", "late 4")
+        assert (figures["in_span_score"], figures["replies"]) == (((4 + 1) / 2 + 1) / 2, 2)
+        assert endpoint.asked == [("/v1/chat/completions", "Bearer test-key", "m")] * 4
+    with pytest.raises(UserError, match="answered 'Rating: x'"):
+        run("is 3", "is x")
+    endpoint.faults, endpoint.asked = [401], []
+    assert run("is 3")["in_span_score"] == 1.5
+    with pytest.raises(UserError, match=r"HTTP 401.*JAXSTREAM_JUDGE_KEY"):
+        run("is 1")
+    assert len(endpoint.asked) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "cause"),
+    [
+        ([scored("other", relevance=[1])], {}, "predicts no item of"),
+        ([scored("A#1", relevance=[1])] * 2, {}, "line 2: a second prediction for A#1"),
+        ([scored("A#1", informative=[1])], {}, "item A#1 has no relevance_score"),
+        ([scored("A#1", relevance=[np.nan])], {}, "not a finite number"),
+        ([{"question_id": "A#1", "debug_data": [{"relevance_score": 1}]}], {}, "line 1: .* has no time"),
+        ([scored("A#1", relevance=[1])], {"protocol": "calibrated"}, "needs two labelled videos"),
+        ([scored("A#1", relevance=[1])], {"smoothing": -1}, "smoothing is -1"),
+        ([scored("A#1", relevance=[1])], {"shot_seconds": 1}, "does not bear on charades"),
+    ],
+)
+def test_faults(write, rows, options, cause):
+    with pytest.raises(UserError, match=cause):
+        evaluate("charades", write("p.jsonl", rows), write("test.txt", "A 0 1##sits."), **options)
+
+
+def test_the_command_prints_json_without_jax(write):
+    files = [write("p.jsonl", [scored("A#1", relevance=[1, 1, 0])]), write("test.txt", "A 0 1##sits.")]
+    code = "import sys; sys.modules['jax'] = None; from jaxstream.evaluate import main; main()"
+    command = [sys.executable, "-c", code, "charades", *files, "--smoothing", "0", "--json"]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert (report["protocol"], report["figures"]["mIoU"]["value"]) == ("fixed", 100)
+    assert tuple(BENCHMARKS) == NAMES
