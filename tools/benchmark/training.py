@@ -156,7 +156,7 @@ def _benchmark(options: argparse.Namespace, files: Files) -> None:
     if machine.platform not in _DEFAULTS:
         raise UserError(f"the benchmark runs on a GPU or a CPU, and JAX found a {machine.platform}")
     on_gpu, compiled = machine.platform == "gpu", not options.no_compile
-    chosen = _DEFAULTS[machine.platform] | {
+    chosen: dict[str, Any] = _DEFAULTS[machine.platform] | {
         "workers": max(1, results.cores() - 2 if on_gpu else results.cores() // 4)
     }
     chosen |= {name: value for name, value in vars(options).items() if value is not None}
