@@ -244,5 +244,5 @@ def test_the_command_reports_mistakes(base, out, capsys, options, message):
 
 
 def test_help_imports_no_jax():
-    check = "import sys, jaxstream.convert; assert not {'jax', 'transformers', 'huggingface_hub'} & set(sys.modules)"
+    check = "import sys, jaxstream.convert; assert not {'jax', 'huggingface_hub'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -46,10 +46,10 @@ def _table(title: str, rows: Mapping[str, object]) -> str:
 def _in_pytorch(source: Source, kind: Target, name: str) -> list[str]:
     heads = ", ".join(f"`{head}_head`" for head, _ in source.spec.heads)
     if kind == "peft":
-        needs = f"`base` needs bias-free linear modules called {heads}, or PEFT skips them. " * bool(heads)
+        needs = f" `base` needs bias-free linear modules called {heads}, or PEFT skips them." * bool(heads)
         code = f'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base, "{name}")'
         return [
-            f"In PyTorch, {needs}Module names follow the {source.origin.names} layout.",
+            f"In PyTorch, module names follow the {source.origin.names} layout.{needs}",
             f"```python\n{code}\n```",
         ]
     model = "LlavaOnevisionForConditionalGeneration" if source.spec.tower else "AutoModelForCausalLM"
@@ -83,7 +83,7 @@ def _card(source: Source, kind: Target, name: str) -> str:
     if training:
         run = {"recipe": training.recipe, "data": training.data, "step": training.step}
         blocks += [_table("setting", run | training.settings), "## Metrics"]
-        metrics = {metric: f"{value:.4g}" for metric, value in training.metrics.items()}
+        metrics = {metric: f"{value:.4g}" for metric, value in sorted(training.metrics.items())}
         blocks.append(_table("validation", metrics) if metrics else "This checkpoint was not validated.")
     else:
         blocks.append(
