@@ -12,10 +12,10 @@ import numpy as np
 import psutil
 import pytest
 
+from jaxstream import owner
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.train import train
-from jaxstream.training import owner
 from jaxstream.weights import checkpoints
 from tests import small_runs
 from tests.small_runs import curve, finish, history, launch, launch_hosts, wait_until

@@ -25,8 +25,9 @@ SILENCE_SECONDS = 20.0
 
 
 class Owner:
-    def __init__(self, run_dir: Path) -> None:
-        self._path = run_dir / FILE
+    def __init__(self, folder: Path, setting: str = "run_dir") -> None:
+        """`setting` is how the user names the folder."""
+        self._path, self._setting = folder / FILE, setting
         self._me = {"host": socket.gethostname(), "pid": os.getpid(), "started": _start_time(os.getpid())}
         self._token = uuid.uuid4().hex
         self._leaving = threading.Event()
@@ -54,7 +55,9 @@ class Owner:
 
     def _refusal(self, other: dict[str, Any]) -> UserError:
         who = f"process {other.get('pid')} on {other.get('host')}"
-        return UserError(f"{self._path.parent} is in use by {who}; stop that run, or set another run_dir")
+        return UserError(
+            f"{self._path.parent} is in use by {who}; stop that run, or set another {self._setting}"
+        )
 
     def _is_alive(self, other: dict[str, Any]) -> bool:
         if other.get("host") == self._me["host"]:
