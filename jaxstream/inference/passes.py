@@ -1,0 +1,156 @@
+"""A data set's items through one engine, those on one video in one pass, and the line that each becomes."""
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxstream.data.conversation import Degradation
+from jaxstream.data.frames import degrade
+from jaxstream.data.readers.item import Item, Said
+from jaxstream.data.video import probe, read_frames
+from jaxstream.errors import UserError
+from jaxstream.inference.batch import Seen, Task, run_tasks
+from jaxstream.inference.dialogue import Dialogue, Moment
+from jaxstream.inference.engine import Engine
+from jaxstream.inference.loading import LoadedModel
+from jaxstream.inference.settings import frame_rate
+
+Line = dict[str, Any]
+"""An item's entry in the file of predictions."""
+
+
+class View(NamedTuple):
+    """All that decides an item's frames."""
+
+    path: str
+    fps: float
+    source_fps: Fraction | None
+    degradations: tuple[Degradation, ...]
+    max_frames: int | None
+
+
+class Pass(NamedTuple):
+    view: View | None
+    """None for text alone."""
+    items: list[Item]
+
+
+def gathered(items: Iterable[tuple[View | None, Item]]) -> list[Pass]:
+    """Items that see the same frames come together, wherever they stand in the data."""
+    groups: dict[View | Item, Pass] = {}
+    for view, item in items:
+        groups.setdefault(view or item, Pass(view, [])).items.append(item)
+    return list(groups.values())
+
+
+def run_passes(
+    model: LoadedModel, rows: int, passes: Iterable[Pass], stop: threading.Event
+) -> Iterator[Line]:
+    """Each item's line, as it ends. The passes are at the model's rate, with at most `rows` items each."""
+    engine = _Engine(model, rows)
+    refused: list[Line] = []
+    moments: dict[Task, dict[int, list[Moment]]] = defaultdict(lambda: defaultdict(list))
+
+    def fits(item: Item) -> bool:
+        """Asked of each alone, so that a bad query does not fail the others on its video."""
+        try:
+            engine.dialogue(_messages(item))
+        except UserError as error:
+            refused.append(_line(item) | {"error": str(error)})
+            return False
+        return True
+
+    def tasks() -> Iterator[Task]:
+        for view, items in passes:
+            if items := list(filter(fits, items)):
+                # The next task is drawn while others run, so its video is open when its turn comes.
+                opened = opener.submit(_open, view, frame_rate(model.usage)) if view else None
+                yield Task(_frames(opened) if opened else None, list(map(_messages, items)), (items, opened))
+
+    with ThreadPoolExecutor(1) as opener:
+        for event in run_tasks(engine, tasks()):
+            if stop.is_set():
+                return
+            if isinstance(event, Seen):
+                moments[event.task][event.conversation].append(event.moment)
+                continue
+            (items, opened), seen = event.task.key, moments.pop(event.task, {})
+            for number, item in enumerate(items):
+                if event.error:
+                    yield _line(item) | {"error": str(event.error)}
+                else:
+                    yield _line(item) | _outcome(item, seen[number], opened and opened.result().duration)
+    yield from refused
+
+
+class _Opened(NamedTuple):
+    duration: float
+    frames: Iterator[np.ndarray]
+
+
+def _open(view: View, fps: Fraction) -> _Opened:
+    def spoiled() -> Iterator[np.ndarray]:
+        whole = read_frames(view.path, fps, source_fps=view.source_fps)
+        for index, rgb in enumerate(itertools.islice(whole, view.max_frames)):
+            yield degrade(rgb, view.degradations, index, fps)
+
+    duration, frames = float(probe(view.path, view.source_fps).duration), spoiled()
+    return _Opened(duration, itertools.chain(list(itertools.islice(frames, 1)), frames))
+
+
+def _frames(opened: Future[_Opened]) -> Iterator[np.ndarray]:
+    yield from opened.result().frames
+
+
+class _EarlierReply(str):
+    """The assistant's turn in the history of a text-only prompt."""
+
+
+class _Dialogue(Dialogue):
+    def say(self, text: str, time: float = 0) -> None:
+        if isinstance(text, _EarlierReply):
+            self._messages.append((time, self._encoder.message("assistant", str(text))))
+        else:
+            super().say(text, time)
+
+
+class _Engine(Engine):
+    def dialogue(self, messages: Iterable[tuple[float, str]]) -> Dialogue:
+        return _Dialogue(self.model.encoder, self.model.usage, self.model.settings, messages)
+
+
+def _messages(item: Item) -> list[tuple[float, str]]:
+    if item.video is None:
+        return [
+            (0, one.content if one.role == "user" else _EarlierReply(one.content)) for one in item.prompt()
+        ]
+    return [(one.time or 0, one.content) for one in item.prompt()]
+
+
+def _said(message: Said) -> dict[str, Any]:
+    return {"role": message.role, "content": message.content, "time": message.time or 0.0}
+
+
+def _line(item: Item) -> Line:
+    prompt = list(map(_said, item.prompt()))
+    return {"question_id": item.id, **item.extra, "prompt": prompt, "label": item.label()}
+
+
+def _outcome(item: Item, moments: Sequence[Moment], duration: float | None) -> Line:
+    asked = [one for one in item.prompt() if one.role == "user"]
+    replies = [Said("assistant", moment.reply.text, moment.time) for moment in moments if moment.reply]
+    if duration is None:
+        return {"model_response_list": list(map(_said, asked + replies)), "debug_data": []}
+    frames = [
+        {"time": moment.time}
+        | {f"{'highlight' if name == 'score' else name}_score": x for name, x in moment.scores.items()}
+        for moment in moments
+    ]
+    talk = sorted(map(_said, asked + replies), key=lambda message: message["time"])
+    return {"video_duration": duration, "model_response_list": talk, "debug_data": frames}

@@ -1,0 +1,97 @@
+"""Watch every video of a data set, in batches over all devices and hosts. Run it again to resume."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import pydantic
+
+from jaxstream import cli
+from jaxstream.config import Cluster
+from jaxstream.data.conversation import DegradationKind
+from jaxstream.errors import UserError, listing, suggestion
+from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
+
+SOME_FAILED = 3
+"""The exit status of a run that reached its end with failed items."""
+
+
+def predict(
+    model: str | Path,
+    data: str | Path,
+    out: str | Path,
+    *,
+    settings: WatchSettings | None = None,
+    videos: str | Path | None = None,
+    split: Literal["train", "val", "test"] | None = None,
+    degrade: DegradationKind | None = None,
+    max_frames: int | None = None,
+    batch_size: int | None = None,
+    devices: int | None = None,
+    cluster: Cluster | None = None,
+) -> dict[str, Any]:
+    """Predicts as the command does, and returns the summary. Failed items are in it, and raise nothing."""
+    from jaxstream.data.readers import read_items
+
+    for option, count in {
+        "--max-frames": max_frames,
+        "--batch-size": batch_size,
+        "--devices": devices,
+    }.items():
+        if count is not None and count < 1:
+            raise UserError(f"{option} {count}: give 1 or more")
+    if degrade and degrade not in get_args(DegradationKind):
+        raise UserError(f"--degrade {degrade}: {suggestion(degrade, get_args(DegradationKind))}")
+    if Path(out).is_file():
+        raise UserError(f"--out {out}: is a file; give a folder")
+    items = read_items(Path(data), Path(videos) if videos else None, split=split)
+
+    from jaxstream import runtime
+    from jaxstream.inference.predicting import Request, run
+
+    runtime.start(cluster)
+    cli.say(*items.notes)
+    request = Request(str(model), str(data), items.items, settings or WatchSettings(), degrade, max_frames)
+    return run(request, Path(out), batch_size, devices)
+
+
+def _cluster(options: argparse.Namespace) -> Cluster:
+    try:
+        return Cluster(**{name: getattr(options, f"cluster.{name}") for name in Cluster.model_fields})
+    except pydantic.ValidationError as error:
+        problems = (f"--cluster.{p['loc'][0]} {p['input']}: {p['msg']}" for p in error.errors())
+        raise UserError(listing("bad options:", problems)) from None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="jaxstream predict", description=__doc__)
+    add_arguments(parser)
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a file in the plain format, a release, or a JSON list of data sets")
+    add("--out", required=True, metavar="DIR", help="the folder for the predictions and their summary")
+    add("--videos", metavar="DIR", help="the folder of videos (default: that of DATA)")
+    add("--split", choices=("train", "val", "test"), help="of a file with several (default: test, or val)")
+    add("--degrade", choices=get_args(DegradationKind), help="spoil every frame in this way")
+    add("--max-frames", type=int, metavar="N", help="of each video (default: the benchmark's limit, or all)")
+    add("--batch-size", type=int, metavar="N", help="items at once on a device (default: to suit the data)")
+    add("--devices", type=int, metavar="N", help="the most to use on each host (default: all)")
+
+    add = parser.add_argument_group("several hosts", "As for train. All hosts must share DIR.").add_argument
+    add("--cluster.launcher", metavar="NAME", help="slurm or tpu, in place of the next three")
+    add("--cluster.coordinator", metavar="HOST:PORT", help="the first host's address")
+    add("--cluster.processes", metavar="N", help="how many hosts there are")
+    add("--cluster.process_id", metavar="N", help="this host's number, from 0")
+    options = parser.parse_args(argv)
+    passed_on = ("model", "data", "out", "videos", "split", "degrade", "max_frames", "batch_size", "devices")
+
+    def command() -> int:
+        given = {name: getattr(options, name) for name in passed_on}
+        summary = predict(settings=from_arguments(options), cluster=_cluster(options), **given)
+        return SOME_FAILED if summary["failures"] else 0
+
+    cli.run(command)
+
+
+if __name__ == "__main__":
+    main()
