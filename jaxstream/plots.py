@@ -4,13 +4,19 @@ import io
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 THUMBNAILS = 12
 """How many frames a strip shows."""
+
+_REPLY_LINES = 3
+_LINE_HEIGHT, _LETTER_WIDTH = 0.1, 0.0075
+"""Of a reply's text, as shares of the axes."""
 
 COLOURS = {"relevance": "#0072B2", "informative": "#E69F00", "uncertainty": "#999999", "score": "#009E73"}
 
@@ -24,6 +30,33 @@ def thumbnail_places(frames: int) -> np.ndarray:
     """The frames that stand for equal stretches of a video."""
     count = min(frames, THUMBNAILS)
     return (2 * np.arange(count) + 1) * frames // (2 * count)
+
+
+def _mark_replies(axes: Axes, replies: Sequence[tuple[float, str]], span: tuple[float, float]) -> int:
+    """Marks every reply, and writes out those that are new and have room. Returns the lines that takes."""
+    ends, last = [-1.0] * _REPLY_LINES, None
+    marks: dict[str, Any] = {
+        "transform": axes.get_xaxis_transform(),
+        "color": "black",
+        "linewidth": 0.6,
+        "linestyle": ":",
+    }
+    axes.vlines([time for time, _ in replies], 0, 1, **marks)
+    for time, text in replies:
+        label = textwrap.shorten(text, 40, placeholder="…")
+        width = len(label) * _LETTER_WIDTH
+        left = min((time - span[0]) / (span[1] - span[0]) + _LETTER_WIDTH / 2, 1 - width)
+        line = next((line for line, end in enumerate(ends) if end < left), None)
+        if text != last and line is not None:
+            ends[line], last = left + width, text
+            style: dict[str, Any] = {
+                "size": 9,
+                "va": "top",
+                "bbox": {"color": "white", "pad": 0.5},
+                "parse_math": False,
+            }
+            axes.text(left, 0.99 - line * _LINE_HEIGHT, label, transform=axes.transAxes, **style)
+    return sum(end > -1 for end in ends)
 
 
 def score_picture(
@@ -48,15 +81,10 @@ def score_picture(
         if labels and name in labels:
             shade = {"step": "mid", "color": colour(name, number), "alpha": 0.18, "linewidth": 0}
             curves.fill_between(times, labels[name], label=f"{name} label", **shade)
-    for time, text in replies:
-        curves.axvline(time, color="black", linewidth=0.6, linestyle=":")
-        if len(replies) <= THUMBNAILS:
-            place = {"xycoords": ("data", "axes fraction"), "ha": "right", "va": "top", "rotation": 90}
-            curves.annotate(
-                textwrap.shorten(text, 34, placeholder="…"), (time, 0.98), size=8, parse_math=False, **place
-            )
     low, high = curves.get_ylim()
-    curves.set(ylim=(min(low, -0.03), max(high, 1.03)), ylabel="score")
+    low, high = min(low, -0.03), max(high, 1.03)
+    lines = _mark_replies(curves, replies, span)
+    curves.set(ylim=(low, low + (high - low) / (1 - _LINE_HEIGHT * lines)), ylabel="score")
     curves.set_title(textwrap.shorten(title, 110, placeholder="…"), loc="left", size=11, parse_math=False)
     curves.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=6, frameon=False)

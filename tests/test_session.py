@@ -31,7 +31,7 @@ from tests.test_cache import plain_attention
 HEADS = {"informative": "softmax", "relevance": "sigmoid", "uncertainty": "log_variance"}
 QUERY = "the red shape"
 FRAMES = np.random.default_rng(0).integers(0, 256, (60, 32, 32, 3), np.uint8)
-TALKATIVE = {"trigger": "total", "threshold": 2.5}
+TALKATIVE = {"trigger": "total", "threshold": 2.5, "keep_replies": True}
 
 
 @functools.cache
@@ -136,7 +136,7 @@ def test_past_the_window_scores_equal_a_plain_cache(memory):
 
 @pytest.mark.parametrize("keep_replies", [True, False])
 def test_chunks_give_what_frame_by_frame_gives(keep_replies):
-    model = load(**TALKATIVE, keep_replies=keep_replies)
+    model = load(**TALKATIVE | {"keep_replies": keep_replies})
     session = Session(model, QUERY)
     session.say("a message of two steps", 9.2)
     one_by_one = [session.push(frame)[0] for frame in FRAMES]
@@ -214,6 +214,11 @@ def test_a_model_with_no_tower_answers_text_and_refuses_video():
     assert answer.reply.tokens == watched(load(window=512), None, prompt)[0].reply.tokens
     (ended,) = run_tasks(Engine(model), [Task(FRAMES, [prompt])])
     assert "no vision tower" in str(ended.error)
+
+
+def test_bfloat16_stays_near_float32():
+    found, wanted = (table(watched(load(replies=False, dtype=dtype))) for dtype in ("bfloat16", "float32"))
+    np.testing.assert_allclose(found, wanted, atol=0.03, rtol=0.1)
 
 
 def test_only_trained_heads_give_scores():

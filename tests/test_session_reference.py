@@ -45,8 +45,8 @@ def pair(tmp_path_factory):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"layout": "shared"},
-        {"layout": "per-frame", "repetition_penalty": 1.5, "reply_gap": 2},
+        {"layout": "shared", "keep_replies": True},
+        {"layout": "per-frame", "repetition_penalty": 1.5, "reply_gap": 2, "keep_replies": True},
         {"layout": "per-frame", "keep_replies": False},
         {"layout": "published", "keep_replies": False},
     ],

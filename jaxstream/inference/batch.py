@@ -46,7 +46,8 @@ class Ended(NamedTuple):
 
 def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Iterator[Seen | Ended]:
     """Each conversation's moments come in order. Tasks start in order, and may end in any."""
-    waiting, running = iter(tasks), []
+    waiting = iter(tasks)
+    running: list[_Running] = []
     task = next(waiting, None)
     try:
         while task or running:

@@ -42,7 +42,8 @@ class WatchSettings(Settings):
     threshold: float | None = Field(default=None, description="what the sum must pass")
     reply_gap: float = Field(default=0, ge=0, description="least seconds between replies")
     max_reply_tokens: int = Field(default=200, gt=0, le=2**15, description="longest reply")
-    keep_replies: bool = Field(default=True, description="whether replies stay in the context")
+    # Training never scores relevance after a reply, and a model may take its own words for a new query.
+    keep_replies: bool = Field(default=False, description="whether replies stay in the context")
     repetition_penalty: float = Field(default=1, gt=0, description="on the tokens of earlier replies")
     alpha: float | None = Field(default=None, description="weight of informative in the score")
     beta: float | None = Field(default=None, description="weight of relevance in the score")

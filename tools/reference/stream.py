@@ -1,5 +1,6 @@
 """Watching in PyTorch, a frame at a time, as the reference runs it. It lays out its own turns."""
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -29,6 +30,8 @@ class Stream:
         self.model, self.tokenizer, self.usage, self.settings = model, tokenizer, usage, settings
         self.device = model.model.device
         self.cache = DynamicCache()
+        takes = inspect.signature(model.model.forward).parameters  # transformers has renamed it
+        self.cache_argument = "cache" if "cache" in takes else "past_key_values"
         self.sink: int | None = None
         self.system = [tokenizer.start, *tokenizer.encode(f"system\n{usage.system}"), tokenizer.end]
         self.waiting = [] if usage.layout == "published" else list(self.system)
@@ -50,7 +53,9 @@ class Stream:
 
     def _read(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The last hidden state and its logits. The reference computes logits at every position."""
-        outputs = self.model.model(inputs_embeds=inputs[None], past_key_values=self.cache, use_cache=True)
+        outputs = self.model.model(
+            inputs_embeds=inputs[None], use_cache=True, **{self.cache_argument: self.cache}
+        )
         hidden = outputs.last_hidden_state[0]
         return hidden[-1], self.model.lm_head(hidden).float()[-1]
 

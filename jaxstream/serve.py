@@ -1,0 +1,58 @@
+"""Watch uploaded videos or a webcam in a web page on this machine."""
+
+import argparse
+import importlib.util
+import os
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxstream import cli
+from jaxstream.errors import UserError
+from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
+
+HOST = "127.0.0.1"
+
+
+def serve(model: str | Path, settings: WatchSettings | None = None, port: int = 7860) -> None:
+    """Serves until it is interrupted, and then deletes all uploads and results. Port 0 is any free one."""
+    if importlib.util.find_spec("gradio") is None:
+        raise UserError("the page needs Gradio: pip install 'jaxstream[serve]'")
+    try:
+        with socket.create_server((HOST, port)) as trial:
+            port = trial.getsockname()[1]
+    except (OSError, OverflowError) as error:
+        raise UserError(f"--port {port} cannot be used: {error}") from None
+
+    from jaxstream.inference.watching import load_to_watch
+
+    loaded = load_to_watch(model, settings)
+    with tempfile.TemporaryDirectory(prefix="jaxstream-page-") as folder:
+        # Gradio serves every file in its folder, so it gets one of its own, and no other.
+        os.environ.update(GRADIO_TEMP_DIR=folder, GRADIO_ALLOWED_PATHS="", GRADIO_ANALYTICS_ENABLED="False")
+        from jaxstream.inference.page import launch
+
+        page = launch(loaded, Path(folder), HOST, port)
+        try:
+            cli.say(f"Open http://{HOST}:{port}")
+            threading.Event().wait()
+        finally:
+            page.close(verbose=False)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="jaxstream serve", description=__doc__)
+    add_arguments(parser)
+    parser.add_argument(
+        "--port", type=int, default=7860, metavar="N", help="0 for any free one (default: 7860)"
+    )
+    options = parser.parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that uploads are deleted then too
+    cli.run(lambda: serve(options.model, from_arguments(options), options.port))
+
+
+if __name__ == "__main__":
+    main()
