@@ -34,6 +34,9 @@ Data = Path | tuple[dict[str, Any], ...] | None
 DEMO = "demo"
 """As `data` or `model.base`: the set of moving shapes, or the tiny model, that a run makes for itself."""
 
+COUNTDOWN = "countdown"
+"""As `data`: the number puzzles that a run makes for itself."""
+
 SYSTEM_TEXT = (
     "A multimodal AI assistant is helping users with some activities. Below is their conversation, "
     "interleaved with the list of video frames received by the assistant."
@@ -75,6 +78,17 @@ class Loss(Settings):
     functions: dict[str, str] = Field(default={})
     log_variance_range: Annotated[tuple[float, float], Ascending] = (-math.log(2 * math.pi), 2.0)
     spread_bonus: NonNegativeFloat = 0.0
+
+
+class Grpo(Settings):
+    group: Annotated[int, Field(ge=2, le=256)] = 8
+    temperature: PositiveFloat = 1.0
+    clip: PositiveFloat = 0.2
+    kl: NonNegativeFloat = 0.04
+    max_reply_tokens: Annotated[int, Field(ge=1, le=2**15)] = 64
+    max_replies: PositiveInt = 16
+    rewards: dict[str, float] = Field(default={})
+    functions: dict[str, str] = Field(default={})
 
 
 class Optimizer(Settings):
@@ -166,7 +180,9 @@ class Config(Settings):
     recompute: Literal["auto", "named", "full"] = "auto"
     profile_steps: Annotated[tuple[PositiveInt, PositiveInt], Ascending] | None = None
     model: ModelSettings = ModelSettings()
+    objective: Literal["supervised", "grpo"] = "supervised"
     loss: Loss = Loss()
+    grpo: Grpo = Grpo()
     optimizer: Optimizer = Optimizer()
     prompts: Prompts = Prompts()
     validation: Validation = Validation()

@@ -44,6 +44,8 @@ class Message:
     text: str
     learn: bool = True
     """Whether an assistant's text counts in the loss."""
+    span: tuple[float, float] | None = None
+    """The seconds of the video that a reply tells of."""
 
 
 @dataclass(frozen=True, slots=True)

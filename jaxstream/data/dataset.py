@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxstream.config import Config
 from jaxstream.data.catalog import Finding, survey
-from jaxstream.data.conversation import Clip, Conversation, Message
+from jaxstream.data.conversation import Clip, Conversation, Message, Stream
 from jaxstream.data.prompts import Wordings, draw
 from jaxstream.data.readers import Annotations
 from jaxstream.data.readers.item import Item
@@ -145,7 +145,7 @@ class Dataset:
         """A hash of some of this set's examples and of their videos, with no folder in it."""
         digest = hashlib.sha256()
         for example in examples:
-            facts: list[object] = [example.id, example.turns]
+            facts: list[object] = [example.id, *map(_facts, example.turns)]
             if clip := example.clip:
                 video = tuple(self.videos[clip.name])
                 facts += [clip.name, video, str(clip.fps), clip.first, clip.count, clip.degradations]
@@ -154,6 +154,13 @@ class Dataset:
             for head, values in sorted(example.labels.items()):
                 digest.update(head.encode() + values.tobytes())
         return digest.digest()
+
+
+def _facts(turn: Message | Stream) -> tuple[object, ...]:
+    """Spelled out, so that a field added later does not stop earlier runs from resuming."""
+    if isinstance(turn, Stream):
+        return turn.frames, turn.per_frame
+    return turn.role, turn.text, turn.learn, turn.span
 
 
 def _ids(items: Sequence[Item]) -> list[str]:

@@ -5,12 +5,14 @@ unsharded. Weights keep PyTorch's [output, input] order, so files load and save 
 Modules inside a layer stack carry a leading axis, given as `stack`.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 Weights = Mapping[str, jax.Array]
 """Arrays by dotted parameter name, such as `decoder.layers.q_proj.weight`."""
@@ -35,29 +37,21 @@ def bind(module: Module, weights: Weights, prefix: str = "") -> Module:
     return module
 
 
-def product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def product(x: jax.Array, weight: jax.Array, result: DTypeLike | None = None) -> jax.Array:
+    """`x @ weight.T` in the precision of `x`, which is also the result's unless `result` is given."""
+    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=result)
 
 
-@jax.custom_vjp
-def float32_product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """A product in the precision of `x` with a float32 result.
-
-    Plain autodiff would multiply by the float32 cotangent, and so leave the bf16 tensor cores.
-    """
-    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=jnp.float32)
-
-
-def _float32_product_backward(saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _product_backward(_: object, saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Plain autodiff would round a float32 weight's gradient to bf16, or else leave the bf16 tensor cores."""
     x, weight = saved
     g = g.astype(x.dtype)
     weight_gradient = jnp.einsum("...o,...i->oi", g, x, preferred_element_type=weight.dtype)
     return jnp.einsum("...o,oi->...i", g, weight.astype(x.dtype)), weight_gradient
 
 
-float32_product.defvjp(
-    lambda x, weight: (float32_product.fun(x, weight), (x, weight)), _float32_product_backward
-)
+product.defvjp(lambda x, weight, result: (product.fun(x, weight, result), (x, weight)), _product_backward)
 
 
 class Linear(nnx.Module):

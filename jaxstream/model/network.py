@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxstream.model import heads
 from jaxstream.model.attention import Kernel
 from jaxstream.model.decoder import Decoder
-from jaxstream.model.layers import Shape, Weights, bind, float32_product, named_parameters
+from jaxstream.model.layers import Shape, Weights, bind, named_parameters, product
 from jaxstream.model.projector import Projector
 from jaxstream.model.siglip import Tower
 from jaxstream.model.spec import ModelSpec
@@ -48,7 +48,7 @@ class Model(nnx.Module):
         return {name: heads.score(kind, values[name]) for name, kind in self.spec.heads}
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return float32_product(hidden, (self.lm_head or self.decoder.embed_tokens).weight[...])
+        return product(hidden, (self.lm_head or self.decoder.embed_tokens).weight[...], jnp.float32)
 
 
 def select(states: jax.Array, positions: jax.Array) -> jax.Array:

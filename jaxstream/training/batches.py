@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxstream import cli, sharding
 from jaxstream.data import schedule
@@ -34,8 +35,27 @@ def row_count(job: Job, execution: Execution) -> int:
     return sharding.MeshShape(**execution.mesh.shape).slots * job.config.examples_per_device
 
 
-def _empty_rows(job: Job, bucket: Bucket, rows: int) -> dict[str, Any]:
-    """Everything in a batch but its features."""
+def described(
+    empty_rows: Callable[[Bucket, int], dict[str, Any]], job: Job, bucket: Bucket, execution: Execution
+) -> Arrays:
+    """The shapes and shardings of a batch that holds such rows, and their features."""
+    rows, placement = row_count(job, execution), sharding.by_rows(execution.mesh)
+    arrays = empty_rows(bucket, rows)
+    if bucket.frames:
+        shape = (rows, bucket.frames, *job.source.spec.feature_shape)
+        arrays["features"] = jax.ShapeDtypeStruct(shape, execution.dtype)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), arrays)
+
+
+def spread_rows(local: dict[str, Any], mesh: Mesh, rows: int) -> Arrays:
+    """Puts this host's share of a batch's `rows` on its devices."""
+    placement = sharding.by_rows(mesh)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(placement, x, (rows, *x.shape[1:])), local
+    )
+
+
+def empty_examples(job: Job, bucket: Bucket, rows: int) -> dict[str, Any]:
     return {
         "tokens": np.zeros((rows, bucket.tokens), np.int32),
         "frame_ends": np.zeros((rows, bucket.frames), np.int32),
@@ -47,16 +67,6 @@ def _empty_rows(job: Job, bucket: Bucket, rows: int) -> dict[str, Any]:
         "weight": np.zeros(rows, np.float32),
         "identity": np.zeros((rows, 2), np.uint32),  # the step and the example, which seed dropout
     }
-
-
-def describe_batch(job: Job, bucket: Bucket, execution: Execution) -> Arrays:
-    rows, placement = row_count(job, execution), sharding.by_rows(execution.mesh)
-    arrays = _empty_rows(job, bucket, rows)
-    if bucket.frames:
-        arrays["features"] = jax.ShapeDtypeStruct(
-            (rows, bucket.frames, *job.source.spec.feature_shape), execution.dtype
-        )
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), arrays)
 
 
 def _default_workers() -> int:
@@ -111,11 +121,7 @@ class BatchSource:
     def _load(self, examples: np.ndarray, bucket: Bucket, step: int) -> Batch:
         numbers = examples[self._local].tolist()
         rows = [self.loader.next(self.while_waiting) for _ in numbers]
-        placement = sharding.by_rows(self._execution.mesh)
-        arrays = jax.tree.map(
-            lambda x: jax.make_array_from_process_local_data(placement, x, (self._rows, *x.shape[1:])),
-            self._fill(numbers, rows, bucket, step),
-        )
+        arrays = spread_rows(self._fill(numbers, rows, bucket, step), self._execution.mesh, self._rows)
         if self._stage and bucket.frames:
             self._encoded += sum(len(row.missing) for row in rows if row.missing is not None)
             clips = (None if number == SPARE else self._job.examples[number].clip for number in numbers)
@@ -125,7 +131,7 @@ class BatchSource:
         return Batch(arrays, examples, bucket)
 
     def _fill(self, numbers: Sequence[int], rows: Sequence[Row], bucket: Bucket, step: int) -> dict[str, Any]:
-        arrays = _empty_rows(self._job, bucket, len(rows))
+        arrays = empty_examples(self._job, bucket, len(rows))
         for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
             if row.error and number != SPARE:
                 self._list_failure(number, step, row.error)

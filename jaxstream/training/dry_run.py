@@ -10,8 +10,8 @@ from jaxstream import runtime
 from jaxstream.config import Config
 from jaxstream.data.encoding import PLACEHOLDER
 from jaxstream.hardware import CARDS, MEMORY_SHARE
-from jaxstream.training import absent_devices, memory, report
-from jaxstream.training.job import Job, make_demo, prepare
+from jaxstream.training import absent_devices, embedded, memory, report
+from jaxstream.training.job import Job, prepare
 from jaxstream.training.placement import demand_of, place
 from jaxstream.training.run import choose_objective
 
@@ -20,7 +20,7 @@ def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
     """The report, for this machine's devices or else for `count` of a card in `hardware.CARDS`."""
     runtime.start(None if card else config.cluster)
     with tempfile.TemporaryDirectory() as folder:
-        make_demo(config, Path(folder))
+        embedded.make(config, Path(folder))
         job = prepare(config, Path(folder), weights=False)
     objective = choose_objective(job)
     if card is None:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream.config import DEMO, Config, Usage
-from jaxstream.data import demo, prompts
+from jaxstream.config import Config, Usage
 from jaxstream.data.controls import with_shuffled_queries
 from jaxstream.data.conversation import Conversation, Stream
 from jaxstream.data.corpus import Corpus, load_corpus
@@ -18,9 +17,9 @@ from jaxstream.data.plan import Bucket, Plan, fit_buckets, make_plan
 from jaxstream.errors import UserError
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import TOWER, parameter_shapes
-from jaxstream.model.spec import SHAPES
+from jaxstream.training import embedded
 from jaxstream.weights import opening
-from jaxstream.weights.initial import with_new_parts, write_random_base
+from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.names import part_of
 from jaxstream.weights.source import Source
 
@@ -89,31 +88,11 @@ class Job:
         return start.model_copy(update=update)
 
 
-def make_demo(config: Config, folder: Path) -> None:
-    """Writes the videos and the tiny base that `demo` stands for, unless they are there."""
-    if config.data == Path(DEMO):
-        demo.render(folder.absolute())
-    if config.model.base == DEMO and not (folder / "base" / "config.json").exists():
-        texts = [config.prompts.system, *demo.texts(), *prompts.INSTRUCTIONS, *prompts.QUERY_WORDINGS]
-        write_random_base(folder / "base", SHAPES["tiny"], texts * 2 + demo.texts() * 20)
-
-
-def _with_demo(config: Config, folder: Path) -> Config:
-    if config.data == Path(DEMO):
-        held_out = {"data": config.validation.data or demo.datasets(folder, "validation")}
-        validation = config.validation.model_copy(update=held_out)
-        config = config.model_copy(update={"data": demo.datasets(folder, "train"), "validation": validation})
-    if config.model.base == DEMO:
-        model = config.model.model_copy(update={"base": str(folder / "base")})
-        config = config.model_copy(update={"model": model})
-    return config
-
-
 def prepare(
     config: Config, demo_folder: Path, pinned: Mapping[str, Any] | None = None, *, weights: bool = True
 ) -> Job:
     """Checks the data before the model, whose files may take long to download."""
-    config = _with_demo(config, demo_folder)
+    config = embedded.expanded(config, demo_folder)
     corpus = load_corpus(config, pinned)
     settings = opening.resolve(config.model)
     config = config.model_copy(update={"model": settings})

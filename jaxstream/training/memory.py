@@ -79,6 +79,7 @@ class Demand:
     rows: int
     """On each device."""
     value_bytes: int
+    extra_values: int
 
     def estimate(self, mesh: MeshShape, recompute: Recompute, platform: str) -> Memory:
         decoder, size, rows = self.spec.decoder, self.value_bytes, self.rows
@@ -112,7 +113,10 @@ class Demand:
                 * (2 * vision.mlp_width + 6 * vision.width)
             )
         return Memory(
-            size * (sum(held.values()) - tower - trained), 16 * trained, size * (tower + features), int(step)
+            size * (sum(held.values()) - tower - trained + self.extra_values),
+            16 * trained,
+            size * (tower + features),
+            int(step),
         )
 
 

@@ -1,6 +1,7 @@
 """What the loop asks of an objective."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -33,6 +34,10 @@ class Objective(Protocol):
     largest: Bucket
     """The longest row of a step."""
 
+    @property
+    def extra_values(self) -> int:
+        """What the objective itself keeps on each device, in the precision of products."""
+
     def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
         """The shapes and shardings of what `batches` gives for examples in this bucket."""
 
@@ -55,3 +60,10 @@ def outcomes_of(batch_examples: Sequence[int], report: Arrays) -> list[Outcome]:
     rows = [(row, int(number)) for row, number in enumerate(batch_examples) if number >= 0]
     leaves, structure = jax.tree.flatten(report)
     return [Outcome(number, structure.unflatten([leaf[row] for leaf in leaves])) for row, number in rows]
+
+
+def means(pairs: Iterable[tuple[str, Any]]) -> dict[str, float]:
+    groups = defaultdict(list)
+    for name, value in pairs:
+        groups[name].append(float(value))
+    return {name: sum(values) / len(values) for name, values in groups.items()}

@@ -32,6 +32,7 @@ def demand_of(job: Job, objective: Objective, dtype: np.dtype) -> memory.Demand:
         objective.largest,
         config.examples_per_device,
         dtype.itemsize,
+        objective.extra_values,
     )
 
 

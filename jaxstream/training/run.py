@@ -9,10 +9,11 @@ from jaxstream import cli, runtime
 from jaxstream.config import DEMO, Config
 from jaxstream.errors import UserError, suggestion
 from jaxstream.owner import Owner
-from jaxstream.training import memory, report, run_folder
+from jaxstream.training import embedded, memory, report, run_folder
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.features import open_cache
-from jaxstream.training.job import Job, make_demo, prepare
+from jaxstream.training.grpo.objective import Grpo
+from jaxstream.training.job import Job, prepare
 from jaxstream.training.loop import Loop
 from jaxstream.training.monitor import Monitor
 from jaxstream.training.objective import Objective
@@ -25,7 +26,7 @@ from jaxstream.weights.checkpoints import Progress
 
 
 def choose_objective(job: Job) -> Objective:
-    objective = Supervised(job)
+    objective = Grpo(job) if job.config.objective == "grpo" else Supervised(job)
     metric = job.config.checkpoint.best
     if metric and metric.split("/")[-1] not in objective.metric_names:
         raise UserError(
@@ -44,7 +45,7 @@ def run(config: Config) -> None:
             stack.enter_context(owner)
             run_folder.claim(run_dir)
             checkpoints.remove_unfinished(run_dir)
-            make_demo(config, run_dir / DEMO)
+            embedded.make(config, run_dir / DEMO)
             saved = checkpoints.saved(run_dir)
         last_saved = runtime.first_hosts(saved[-1].step if saved else -1)
         resuming = last_saved >= 0

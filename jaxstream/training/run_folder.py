@@ -23,7 +23,15 @@ VIDEOS = "videos.json"
 LEFT_OUT = "left-out.jsonl"
 
 # These may move. What they hold is compared by fingerprint.
-_PATHS = ("data", "validation.data", "model.base", "model.tower", "model.adapter", "loss.functions.")
+_PATHS = (
+    "data",
+    "validation.data",
+    "model.base",
+    "model.tower",
+    "model.adapter",
+    "loss.functions.",
+    "grpo.functions.",
+)
 
 
 def claim(run_dir: Path) -> None:

@@ -1,8 +1,7 @@
 """The supervised objective: its loss over a batch, what it logs, and its validation."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,12 +15,12 @@ from jaxstream.errors import UserError
 from jaxstream.metrics.frames import frame_metric_names, frame_metrics
 from jaxstream.model.layers import Weights, bind
 from jaxstream.model.network import Model, select
-from jaxstream.training.batches import Batch, BatchSource, describe_batch
+from jaxstream.training.batches import Batch, BatchSource, described, empty_examples
 from jaxstream.training.flight import Flight
 from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
 from jaxstream.training.job import Job
 from jaxstream.training.loss import TERMS, Example, weighted_terms
-from jaxstream.training.objective import Outcome, Summary, outcomes_of
+from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
 from jaxstream.training.pictures import validation_pictures
 from jaxstream.training.step import Arrays
 from jaxstream.training.work import step_operations
@@ -30,6 +29,8 @@ _CONTROL = "_shuffled_queries"
 
 
 class Supervised:
+    extra_values = 0
+
     def __init__(self, job: Job) -> None:
         self._job = job
         heads = dict(job.source.spec.heads)
@@ -61,7 +62,7 @@ class Supervised:
         return label in labels and not np.isnan(labels[label]).all()
 
     def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
-        return describe_batch(self._job, bucket, execution)
+        return described(functools.partial(empty_examples, self._job), self._job, bucket, execution)
 
     def loss(
         self, weights: Weights, batch: Arrays, execution: Execution, *, training: bool = True
@@ -118,12 +119,12 @@ class Supervised:
     def summarize(self, outcomes: Sequence[Outcome]) -> Summary:
         numbers = np.array([outcome.number for outcome in outcomes], int)
         tokens, frames, _ = self._job.sizes[numbers].sum(axis=0).tolist()
-        weighted = _means(
+        weighted = means(
             (f"loss_{name}", weight * report["terms"][name])
             for _, report in outcomes
             for name, (_, weight) in self._terms.items()
         )
-        by_dataset = _means(
+        by_dataset = means(
             (f"{self._job.examples[outcome.number].dataset}/{name}", value)
             for outcome in outcomes
             for name, value in self._own_terms(outcome).items()
@@ -177,7 +178,7 @@ class Supervised:
                 *((f"{example.dataset}/{name}", value) for name, value in metrics.items()),
             ]
         return Summary(
-            _means(values), validation_pictures(self._job, scores) if runtime.is_first_host() else {}
+            means(values), validation_pictures(self._job, scores) if runtime.is_first_host() else {}
         )
 
 
@@ -194,10 +195,3 @@ def _suited(settings: Loss, heads: Mapping[str, HeadKind]) -> Loss:
 def _dropout_key(seed: int, identity: jax.Array) -> jax.Array:
     key = jax.random.key(seed, impl="threefry2x32")
     return jax.random.fold_in(jax.random.fold_in(key, identity[0]), identity[1])
-
-
-def _means(pairs: Iterable[tuple[str, Any]]) -> dict[str, float]:
-    groups = defaultdict(list)
-    for name, value in pairs:
-        groups[name].append(float(value))
-    return {name: sum(values) / len(values) for name, values in groups.items()}

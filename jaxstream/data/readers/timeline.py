@@ -105,7 +105,7 @@ class Timeline:
             informative = min(max(math.trunc(due - middle) + 1, 0), until - self.now)
         self.watch_quietly(until)
         self.label(INFORMATIVE, until - informative, until, 1)
-        self._turns.append(Message("assistant", text, learn))
+        self._turns.append(Message("assistant", text, learn, (span[0], span[1]) if span else None))
 
     def cut(self, limit: int) -> Cut | None:
         """Ends the example in the stream turn that reaches `limit` frames. None if that loses nothing."""

@@ -1,0 +1,37 @@
+"""The data and the base that a run makes for itself: `data=demo`, `data=countdown` and `model.base=demo`."""
+
+from pathlib import Path
+
+from jaxstream.config import COUNTDOWN, DEMO, Config
+from jaxstream.data import countdown, demo, prompts
+from jaxstream.model.spec import SHAPES
+from jaxstream.weights.initial import write_random_base
+
+
+def make(config: Config, folder: Path) -> None:
+    """Writes what the config asks for. What is there already stays as it is."""
+    if config.data == Path(DEMO):
+        demo.render(folder.absolute())
+    if config.data == Path(COUNTDOWN):
+        countdown.render(folder)
+    if config.model.base == DEMO and not (folder / "base" / "config.json").exists():
+        texts = [config.prompts.system, *demo.texts(), *prompts.INSTRUCTIONS, *prompts.QUERY_WORDINGS]
+        write_random_base(folder / "base", SHAPES["tiny"], texts * 2 + demo.texts() * 20)
+
+
+def expanded(config: Config, folder: Path) -> Config:
+    """The config with the files in `folder` in place of those names."""
+    if config.data in (Path(DEMO), Path(COUNTDOWN)):
+        datasets = demo.datasets if config.data == Path(DEMO) else countdown.datasets
+        # The demo's grounding set has no replies to reward.
+        unwanted = "grounding" if config.objective == "grpo" else None
+        train, held_out = (
+            tuple(entry for entry in entries if entry["name"] != unwanted)
+            for entries in (datasets(folder, "train"), datasets(folder, "validation"))
+        )
+        validation = config.validation.model_copy(update={"data": config.validation.data or held_out})
+        config = config.model_copy(update={"data": train, "validation": validation})
+    if config.model.base == DEMO:
+        model = config.model.model_copy(update={"base": str(folder / "base")})
+        config = config.model_copy(update={"model": model})
+    return config

@@ -1,0 +1,1 @@
+"""Learning from rewards with GRPO: a second objective for the same loop."""

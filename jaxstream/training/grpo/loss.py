@@ -1,0 +1,44 @@
+"""The policy's log-probabilities of its actions, and GRPO's loss over them."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxstream.config import Grpo
+from jaxstream.model.layers import Weights, bind
+from jaxstream.model.network import Model, select
+from jaxstream.model.spec import ModelSpec
+from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
+from jaxstream.training.step import Arrays
+
+
+def action_log_probabilities(
+    spec: ModelSpec, temperature: float, execution: Execution, weights: Weights, batch: Arrays
+) -> jax.Array:
+    """[rows, actions]: first each frame's choice to speak or not, then each reply token. There is no dropout."""
+    model = bind(Model(spec), weights)
+    hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"))
+    frames = batch["speaks"].shape[1]
+    at_frames, at_tokens = jnp.split(batch["positions"], [frames], axis=1)
+    words = next_token_log_probabilities(model, execution, hidden / temperature, batch["tokens"], at_tokens)
+    if not frames:
+        return words
+    log_odds = model.head_values(select(hidden, at_frames))["informative"]
+    return jnp.concatenate(
+        [jax.nn.log_sigmoid(jnp.where(batch["speaks"], log_odds, -log_odds)), words], axis=1
+    )
+
+
+def policy_loss(settings: Grpo, log_probabilities: jax.Array, batch: Arrays) -> tuple[jax.Array, Arrays]:
+    """Each rollout's mean over its actions of the clipped objective and the KL penalty."""
+    taken = batch["taken"]
+
+    def mean(x: jax.Array) -> jax.Array:
+        return jnp.sum(x * taken, axis=1) / jnp.maximum(taken.sum(axis=1), 1)
+
+    from_sampler = jnp.where(taken, log_probabilities - batch["sampled"], 0)
+    to_start = jnp.where(taken, batch["reference"] - log_probabilities, 0)
+    ratio, advantage = jnp.exp(from_sampler), batch["advantage"][:, None]
+    gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - settings.clip, 1 + settings.clip) * advantage)
+    # Weighted by the ratio, so that its gradient too is that of the true divergence.
+    kl = ratio * (jnp.expm1(to_start) - to_start)
+    return mean(settings.kl * kl - gain), {"kl": mean(kl), "sampler_gap": mean(jnp.abs(from_sampler))}

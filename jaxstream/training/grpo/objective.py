@@ -1,0 +1,213 @@
+"""GRPO as an objective: each batch of prompts becomes a batch of rollouts for each member of the group."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstream import sharding
+from jaxstream.data.plan import Bucket
+from jaxstream.errors import UserError
+from jaxstream.model.layers import Weights
+from jaxstream.training.batches import Batch, BatchSource, described, spread_rows
+from jaxstream.training.flight import Flight
+from jaxstream.training.forward import Execution
+from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
+from jaxstream.training.grpo.players import Players, window
+from jaxstream.training.grpo.rewards import Rewards, Rollout, advantages, reply_f1
+from jaxstream.training.grpo.rollouts import Episode
+from jaxstream.training.job import Job
+from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
+from jaxstream.training.step import Arrays
+from jaxstream.training.work import step_operations
+
+_SAMPLES = 4
+_SAMPLES_EVERY_STEPS = 10
+
+
+class Grpo:
+    def __init__(self, job: Job) -> None:
+        self._job, self._settings = job, job.config.grpo
+        self._rewards = Rewards(self._settings)
+        self._watches = bool(job.sizes[:, 1].any())
+        if self._watches and "informative" not in dict(job.source.spec.heads):
+            raise UserError(
+                "GRPO on videos samples when to speak from the informative head, and this model has none"
+            )
+        self.trained_heads = {"informative"} if self._watches else set()
+        rewards = [f"reward_{name}" for name in self._rewards.weights]
+        self.metric_names = ["reward", *rewards, "reply_tokens", *["replies", "reply_f1"] * self._watches]
+        self.largest = self._with_replies(job.buckets[-1])
+        self._longest = max(
+            self._with_replies(bucket).tokens for bucket in (*job.buckets, *job.validation_buckets)
+        )
+        self._log_probabilities = functools.partial(
+            action_log_probabilities, job.source.spec, self._settings.temperature
+        )
+        self._samples: dict[str, str] = {}
+
+    def _with_replies(self, bucket: Bucket) -> Bucket:
+        encoder, settings = self._job.encoder, self._settings
+        replies = max(1, min(bucket.frames, settings.max_replies))
+        around = len(encoder.open_turn("assistant") + encoder.open_turn("stream") + 2 * encoder.close_turn())
+        tokens = bucket.tokens + replies * (settings.max_reply_tokens + around)
+        return Bucket(16 * math.ceil(tokens / 16), bucket.frames, replies * settings.max_reply_tokens)
+
+    @property
+    def extra_values(self) -> int:
+        """The sampler's weights and cache, and the starting model's trained weights."""
+        job, decoder = self._job, self._job.source.spec.decoder
+        weights = sum(
+            math.prod(shape) * (1 + (name in job.trained)) for name, shape in job.step_shapes.items()
+        )
+        slots = job.config.examples_per_device * self._settings.group * window(job, self._longest)
+        return weights + 2 * slots * decoder.layers * decoder.key_heads * decoder.head_size
+
+    def _empty_rows(self, bucket: Bucket, rows: int) -> dict[str, Any]:
+        size = self._with_replies(bucket)
+        actions = (rows, size.frames + size.text)
+        return {
+            "tokens": np.zeros((rows, size.tokens), np.int32),
+            "positions": np.zeros(actions, np.int32),
+            "speaks": np.zeros((rows, size.frames), bool),
+            "taken": np.zeros(actions, bool),
+            "sampled": np.zeros(actions, np.float32),
+            "reference": np.zeros(actions, np.float32),
+            "advantage": np.zeros(rows, np.float32),
+            "weight": np.zeros(rows, np.float32),
+            "sizes": np.zeros((rows, 3), np.int32),
+            "metrics": {name: np.zeros(rows, np.float32) for name in (*self.metric_names, "reward_spread")},
+        }
+
+    def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
+        return described(self._empty_rows, self._job, bucket, execution)
+
+    def loss(self, weights: Weights, batch: Arrays, execution: Execution) -> tuple[jax.Array, Arrays]:
+        losses, metrics = policy_loss(
+            self._settings, self._log_probabilities(execution, weights, batch), batch
+        )
+        return losses, {"metrics": batch["metrics"] | metrics, "sizes": batch["sizes"]}
+
+    def start(self, source: BatchSource, execution: Execution, weights: Weights) -> None:
+        job, mesh = self._job, execution.mesh
+        self._source, self._mesh = source, mesh
+        self._players = Players(job, job.usage(self.trained_heads), execution, self._longest, weights)
+        like = {
+            n: jax.ShapeDtypeStruct(weights[n].shape, execution.dtype, sharding=weights[n].sharding)
+            for n in job.trained
+        }
+        self._starting_weights = {**weights, **job.source.load(like)}
+        reference = jax.jit(
+            functools.partial(self._log_probabilities, execution), out_shardings=sharding.by_rows(mesh)
+        )
+        self._reference = {
+            bucket: reference.lower(self._starting_weights, self.describe_batch(bucket, execution)).compile()
+            for bucket in source.steps.used_buckets()
+        }
+        self._to_all_hosts = jax.jit(lambda arrays: arrays, out_shardings=sharding.replicated(mesh))
+
+    def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
+        self._players.adopt(weights)
+        for number, prompts in enumerate(self._source.training(step)):
+            (groups,) = self._players.play([prompts], step, self._source.while_waiting)
+            if number == 0 and step % _SAMPLES_EVERY_STEPS == 1:
+                self._samples = {"rollouts/train": self._shown(groups[0])}
+            for rows in self._members(groups, prompts.bucket, self._settings.group):
+                arrays = spread_rows(rows, self._mesh, len(prompts.examples))
+                if prompts.bucket.frames:
+                    arrays["features"] = prompts.arrays["features"]
+                arrays["reference"] = self._reference[prompts.bucket](self._starting_weights, arrays)
+                yield prompts._replace(arrays=arrays)
+
+    def _members(
+        self, groups: Sequence[Sequence[Episode]], bucket: Bucket, count: int
+    ) -> list[dict[str, Any]]:
+        """This host's rows of `count` batches, in which row r of batch m is member m of group r."""
+        batches = [self._empty_rows(bucket, len(groups)) for _ in range(count)]
+        for row, group in enumerate(groups):
+            metrics = [self._measure(episode) for episode in group]
+            rewards = [measured["reward"] for measured in metrics]
+            spread = {"reward_spread": np.std(rewards, ddof=1)} if len(group) > 1 else {}
+            for arrays, episode, measured, advantage in zip(
+                batches, group, metrics, advantages(rewards or [0]), strict=False
+            ):
+                arrays["tokens"][row, : len(episode.tokens)] = episode.tokens
+                arrays["speaks"][row, : len(episode.frame_choices)] = [
+                    c.speaks for c in episode.frame_choices
+                ]
+                for first, choices in ((0, episode.frame_choices), (bucket.frames, episode.token_choices)):
+                    at = row, slice(first, first + len(choices))
+                    arrays["positions"][at] = [choice.position for choice in choices]
+                    arrays["sampled"][at] = [choice.log_probability for choice in choices]
+                    arrays["taken"][at] = True
+                frames = sum(token < 0 for token in episode.tokens) // self._job.encoder.tokens_per_frame
+                arrays["sizes"][row] = len(episode.tokens), frames, len(episode.token_choices)
+                arrays["advantage"][row], arrays["weight"][row] = advantage, 1
+                for name, value in (measured | spread).items():
+                    arrays["metrics"][name][row] = value
+        return batches
+
+    def _measure(self, episode: Episode) -> dict[str, float]:
+        rollout = episode.rollout()
+        measured = self._rewards(rollout) | {
+            "reply_tokens": len(episode.token_choices) / max(1, len(rollout.replies))
+        }
+        return measured | (
+            {"replies": len(rollout.replies), "reply_f1": reply_f1(rollout)} if self._watches else {}
+        )
+
+    def _shown(self, episodes: Sequence[Episode]) -> str:
+        rollouts = [episode.rollout() for episode in episodes[:_SAMPLES]]
+        return "\n\n".join(_transcript(rollout, self._rewards(rollout)["reward"]) for rollout in rollouts)
+
+    def summarize(self, outcomes: Sequence[Outcome]) -> Summary:
+        sizes = np.array([report["sizes"] for _, report in outcomes]).reshape(-1, 3)
+        spec = self._job.source.spec
+        # Sampling and the starting model are a forward pass each: together, a step that trains nothing.
+        operations = step_operations(spec, self._job.config.model.train, sizes) + step_operations(
+            spec, (), sizes
+        )
+        work = {
+            "tokens": int(sizes[:, 0].sum()),
+            "frames": int(sizes[:, 1].sum()),
+            "operations": float(operations.sum()),
+        }
+        samples, self._samples = self._samples, {}
+        return Summary(
+            means(item for _, report in outcomes for item in report["metrics"].items()) | work, texts=samples
+        )
+
+    def validate(self, step: int, weights: Weights, flight: Flight) -> Summary:
+        """One greedy rollout for each held-out prompt, as `watch` would give it."""
+        values: list[tuple[str, Any]] = []
+        shown: list[Episode] = []
+
+        def collect(examples: Sequence[int], report: Arrays) -> None:
+            for number, row in outcomes_of(examples, report):
+                for prefix in ("", f"{self._job.examples[number].dataset}/") if row["weight"] else ():
+                    values.extend((prefix + name, row["metrics"][name]) for name in self.metric_names)
+
+        self._players.adopt(weights)
+        batches = self._source.validation(step)
+        while some := list(itertools.islice(batches, self._settings.group)):  # as many as fill the engines
+            for batch, groups in zip(
+                some, self._players.play(some, None, self._source.while_waiting), strict=True
+            ):
+                (rows,) = self._members(groups, batch.bucket, 1)
+                report = spread_rows(
+                    {key: rows[key] for key in ("metrics", "weight")}, self._mesh, len(batch.examples)
+                )
+                flight.add(self._to_all_hosts(report), functools.partial(collect, batch.examples))
+                shown = [*shown, *itertools.chain(*groups)][:_SAMPLES]
+        flight.drain()
+        return Summary(means(values), texts={"rollouts/validation": self._shown(shown)})
+
+
+def _transcript(rollout: Rollout, reward: float) -> str:
+    wanted = [f"wanted {answer.start:g}-{answer.end:g} s: {answer.text}" for answer in rollout.answers]
+    said = [f"said at {reply.time:g} s: {reply.text}" for reply in rollout.replies]
+    return "\n".join([f"{rollout.dataset} {rollout.id}, reward {reward:.3f}", rollout.prompt, *wanted, *said])

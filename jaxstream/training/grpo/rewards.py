@@ -1,0 +1,168 @@
+"""What a rollout earns. A reward is a function from a `Rollout` to a number."""
+
+import math
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstream.config import Grpo
+from jaxstream.data import countdown
+from jaxstream.errors import UserError, suggestion
+from jaxstream.plugins import load_function
+
+
+class Said(NamedTuple):
+    time: float
+    """That of the frame before it, in the video's seconds."""
+    text: str
+
+
+class Answer(NamedTuple):
+    """A reply in the data, and the seconds in which it is wanted."""
+
+    text: str
+    start: float
+    end: float
+
+    def covers(self, reply: Said) -> bool:
+        return self.start <= reply.time <= self.end
+
+
+@dataclass(frozen=True)
+class Rollout:
+    dataset: str
+    id: str
+    prompt: str
+    """The user's messages, one to a line."""
+    replies: tuple[Said, ...]
+    answers: tuple[Answer, ...]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(reply.text for reply in self.replies)
+
+
+def _word_f1(first: str, second: str) -> float:
+    a, b = (Counter(re.findall(r"\w+", text.lower())) for text in (first, second))
+    return 2 * (a & b).total() / max(1, a.total() + b.total())
+
+
+def timely(rollout: Rollout) -> float:
+    """For each answer, its best reply: more for being right, and half as much at its span's end as at its start."""
+
+    def worth(reply: Said, answer: Answer) -> float:
+        lateness = (reply.time - answer.start) / (answer.end - answer.start or 1)
+        return max(0, 2 * _word_f1(reply.text, answer.text) - 1) * (1 - lateness / 2)
+
+    best = (
+        max((worth(r, answer) for r in rollout.replies if answer.covers(r)), default=0)
+        for answer in rollout.answers
+    )
+    return sum(best) / max(1, len(rollout.answers))
+
+
+def stray(rollout: Rollout) -> float:
+    """Minus the replies outside every span, for each answer."""
+    outside = [
+        reply for reply in rollout.replies if not any(answer.covers(reply) for answer in rollout.answers)
+    ]
+    return -len(outside) / max(1, len(rollout.answers))
+
+
+def repeats(rollout: Rollout) -> float:
+    """Minus the replies that say the one before again, or come to no span without a reply, for each answer."""
+    answered: set[Answer] = set()
+    count, last = 0, None
+    for reply in rollout.replies:
+        spans = [answer for answer in rollout.answers if answer.covers(reply)]
+        fresh = [answer for answer in spans if answer not in answered]
+        count += reply.text == last or bool(spans and not fresh)
+        answered.update(fresh[:1])
+        last = reply.text
+    return -count / max(1, len(rollout.answers))
+
+
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_FORM = re.compile(r"\s*<think>.*</think>\s*<answer>.*</answer>\s*", re.DOTALL)
+
+
+def form(rollout: Rollout) -> float:
+    """1 for `<think>…</think><answer>…</answer>`. Each tag used once earns an eighth, which gives a weak model a start."""
+    once = sum(rollout.text.count(tag) == 1 for tag in _TAGS)
+    return 1.0 if once == len(_TAGS) and _FORM.fullmatch(rollout.text) else once / 8
+
+
+def equation(rollout: Rollout) -> float:
+    """1 if the last `<answer>` has the numbers and the value of the data's solution."""
+    _, opened, rest = rollout.text.rpartition("<answer>")
+    given, closed, _ = rest.partition("</answer>")
+    found = countdown.parse(given) if opened and closed else None
+    return float(
+        found is not None and any(found == countdown.parse(answer.text) for answer in rollout.answers)
+    )
+
+
+def reply_f1(rollout: Rollout) -> float:
+    """A hit is a reply in an answer's span with a word F1 of 0.8 or more. Each reply and answer has one at most."""
+    waiting = list(rollout.answers)
+    for reply in rollout.replies:
+        if hit := next((a for a in waiting if a.covers(reply) and _word_f1(reply.text, a.text) >= 0.8), None):
+            waiting.remove(hit)
+    both = len(rollout.replies) + len(rollout.answers)
+    return 2 * (len(rollout.answers) - len(waiting)) / both if both else 1.0
+
+
+REWARDS: dict[str, Callable[[Rollout], float]] = {
+    reward.__name__: reward for reward in (timely, stray, repeats, form, equation)
+}
+
+
+class Rewards:
+    def __init__(self, settings: Grpo) -> None:
+        own = {
+            name: load_function(path, f"grpo.functions.{name}") for name, path in settings.functions.items()
+        }
+        self._functions = REWARDS | own
+        weights = dict.fromkeys(own, 1.0) | settings.rewards
+        for name in weights:
+            if name not in self._functions:
+                raise UserError(
+                    f"grpo.rewards.{name}: there is no such reward; {suggestion(name, self._functions)}"
+                )
+        self.weights = {name: weight for name, weight in weights.items() if weight}
+        if not self.weights:
+            raise UserError(
+                f"grpo.rewards gives no reward a weight; choose from {', '.join(self._functions)}"
+            )
+
+    def __call__(self, rollout: Rollout) -> dict[str, float]:
+        """Each reward unweighted, as `reward_NAME`, and their weighted sum as `reward`."""
+        earned = {name: self._one(name, rollout) for name in self.weights}
+        total = sum(self.weights[name] * value for name, value in earned.items())
+        return {"reward": total} | {f"reward_{name}": value for name, value in earned.items()}
+
+    def _one(self, name: str, rollout: Rollout) -> float:
+        try:
+            value = float(self._functions[name](rollout))
+            if math.isfinite(value):
+                return value
+            fault = f"returned {value}"
+        except Exception as error:
+            fault = f"raised {type(error).__name__}: {error}"
+        shown = reprlib.Repr()
+        shown.maxstring = 500
+        raise UserError(
+            f"reward {name} {fault}\n  example: {rollout.dataset} {rollout.id}\n"
+            f"  prompt: {shown.repr(rollout.prompt)}\n  replies: {shown.repr([*map(tuple, rollout.replies)])}"
+        )
+
+
+def advantages(rewards: Sequence[float]) -> np.ndarray:
+    """A group's rewards, less their mean, over their spread. Equal rewards give exactly 0."""
+    values = np.array(rewards, float)
+    return (values - values.mean()) / (values.std(ddof=1) + 1e-4) if np.ptp(values) else np.zeros(len(values))
