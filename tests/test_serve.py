@@ -13,7 +13,9 @@ import psutil
 import pytest
 
 pytest.importorskip("gradio")
-playwright = pytest.importorskip("playwright.sync_api")
+pytest.importorskip("playwright")
+
+from playwright.sync_api import expect, sync_playwright
 
 from jaxstream.data.video import probe
 from jaxstream.errors import UserError
@@ -23,7 +25,6 @@ from tests.test_watch import QUICK, write_model
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
-expect = playwright.expect
 expect.set_options(timeout=180_000)
 
 
@@ -60,7 +61,7 @@ def browser():
         "--disable-gpu",
     ]
     flags += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
-    with playwright.sync_playwright() as driver:
+    with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=CHROMIUM, args=flags)
 
 

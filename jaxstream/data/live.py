@@ -167,5 +167,7 @@ def _open(source: str) -> Any:
             return av.open(f"video={name}", format="dshow")
         return av.open(f"/dev/video{name}", format="v4l2")
     # What FFmpeg reads to learn the format is delay that the stream starts with.
-    options = {"protocol_whitelist": _PROTOCOLS, "analyzeduration": "500000", "rtsp_flags": "prefer_tcp"}
+    options = {"protocol_whitelist": _PROTOCOLS, "analyzeduration": "500000"}
+    if source.lower().startswith("rtsp"):
+        options["rtsp_flags"] = "prefer_tcp"
     return av.open(source, container_options=options, timeout=_SILENCE_SECONDS)

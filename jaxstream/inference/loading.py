@@ -72,7 +72,7 @@ class LoadedModel:
 
 def _read(source: Source, dtype: np.dtype, device: Any) -> dict[str, Any]:
     """Each decoder layer gets arrays of its own, because every step would copy its slice out of a stack."""
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.device_put(np.zeros(()), device).sharding
 
     def place(tensor: Stored) -> jax.Array:
         like = jax.ShapeDtypeStruct(tensor.shape, dtype, sharding=sharding)

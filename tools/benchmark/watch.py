@@ -5,6 +5,7 @@ python -m tools.benchmark.watch [--shape quarter|7b|tiny] [--frames N] [--long-f
 
 import argparse
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -125,6 +126,7 @@ def ours(work: Work) -> Measured:
 
 def theirs(work: Work) -> Measured:
     import torch
+    import transformers
     from safetensors.numpy import load_file
 
     from jaxstream.data.tokenizer import Tokenizer
@@ -136,6 +138,7 @@ def theirs(work: Work) -> Measured:
     dtype, device = getattr(torch, work.dtype), "cpu" if work.dtype == "float32" else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError("JAX has an accelerator and PyTorch has none; install PyTorch with CUDA")
+    transformers.logging.set_verbosity_error()
     model = StreamingModel.load(work.folder / "base", ModelSettings(), dtype, device)
     model.adapt()
     set_trained(model, load_file(work.folder / "new.safetensors"))
@@ -214,7 +217,7 @@ def report(work: Work, machine: sides.Machine, jax_side: Measured, torch_side: M
         *(f"| {title} | {a:.1f} | {b:.1f} | {a / b:.2f}× |" for title, a, b in rows),
         "",
         "The loop watches the file once for each query, so its rate for eight is its rate for one.",
-        f"Loading and compiling, to the first scores: {jax_side.startup:.0f} s and {torch_side.startup:.0f} s.",
+        f"Start-up, to the first scores: {jax_side.startup:.0f} s and {torch_side.startup:.0f} s.",
     ]
 
 
@@ -225,6 +228,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--long-frames", type=int, default=50_000, help="of the tiny model; 0 skips it")
     parser.add_argument("--cpu-seconds", action="store_true", help="time by CPU use, on a busy machine")
     options = parser.parse_args(argv)
+
+    if options.cpu_seconds:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # PyTorch's threads would count their spinning
 
     def command() -> None:
         with tempfile.TemporaryDirectory() as folder:
