@@ -31,7 +31,7 @@ def progress(items: Iterable | None = None, **options: Any) -> tqdm:
 def run(command: Callable[[], int | None]) -> NoReturn:
     """Runs a command and exits with its status."""
     try:
-        status = command()
+        sys.exit(command())
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         status = error.status
@@ -46,4 +46,6 @@ def run(command: Callable[[], int | None]) -> NoReturn:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         status = 130
+    # The cause is told. Background writes that it cut short would each print a traceback as they unwind.
+    sys.excepthook = sys.unraisablehook = lambda *_: None
     sys.exit(status)
