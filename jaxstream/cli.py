@@ -47,5 +47,5 @@ def run(command: Callable[[], int | None]) -> NoReturn:
         print("interrupted", file=sys.stderr)
         status = 130
     # The cause is told. Background writes that it cut short would each print a traceback as they unwind.
-    sys.excepthook = sys.unraisablehook = lambda *_: None
+    sys.excepthook, sys.unraisablehook = lambda *_: None, lambda _: None
     sys.exit(status)

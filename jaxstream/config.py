@@ -117,6 +117,8 @@ class Usage(Settings):
     trigger: Literal["threshold", "total"] = "threshold"
     trigger_heads: tuple[str, ...] = ("informative",)
     threshold: float = 0.5
+    reply_gap: NonNegativeFloat = 0
+    keep_replies: bool = False
     alpha: float = 0.7
     beta: float = 1.0
     epsilon: float = -2.9

@@ -30,7 +30,7 @@ def start(cluster: Cluster | None = None) -> None:
         os.environ["XLA_FLAGS"] = " ".join([*ours, theirs]).strip()
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if cluster and cluster != Cluster() and not jax.distributed.is_initialized():

@@ -20,7 +20,7 @@ HOST = "127.0.0.1"
 def serve(model: str | Path, settings: WatchSettings | None = None, port: int = 7860) -> None:
     """Serves until it is interrupted, and then deletes all uploads and results. Port 0 is any free one."""
     if importlib.util.find_spec("gradio") is None:
-        raise UserError("the page needs Gradio: pip install 'jaxstream[serve]'")
+        raise UserError("the page needs Gradio: in the checkout, run pip install '.[serve]'")
     try:
         with socket.create_server((HOST, port)) as trial:
             port = trial.getsockname()[1]

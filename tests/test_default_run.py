@@ -8,6 +8,12 @@ import sys
 
 import pytest
 
+from jaxstream.data.made import VIDEO_FOLDER
+from jaxstream.data.prompts import INSTRUCTIONS
+from jaxstream.files import read_json
+from jaxstream.inference.batch import Seen, Task, run_tasks
+from jaxstream.inference.engine import Engine
+from jaxstream.inference.loading import LoadedModel
 from tests.small_runs import history
 
 
@@ -38,3 +44,31 @@ def test_the_command_that_it_prints_works(default):
     frames = python(*shlex.split(screen.splitlines()[-1])[1:], folder=folder).stdout.splitlines()
     relevance = [json.loads(line)["relevance"] for line in frames]
     assert len(relevance) == 24 and 4 <= sum(value > 0.5 for value in relevance) <= 6
+
+
+def caption_counts(run_dir):
+    """The events that get their caption inside their span, all events, and all replies."""
+    demo = run_dir / "demo"
+    tasks = [
+        Task(demo / VIDEO_FOLDER / name, [[(0, INSTRUCTIONS[number % len(INSTRUCTIONS)])]], key=events["0"])
+        for number, (name, events) in enumerate(read_json(demo / "validation-captions.json").items())
+    ]
+    seen = run_tasks(Engine(LoadedModel.load(run_dir), rows=8), tasks)
+    replies = [(e.task, e.moment) for e in seen if isinstance(e, Seen) and e.moment.reply]
+    hits = [
+        any(
+            of is task
+            and said.reply.text == event["text"]
+            and event["timespan"][0] <= said.time <= event["timespan"][1]
+            for of, said in replies
+        )
+        for task in tasks
+        for event in task.key
+    ]
+    return sum(hits), len(hits), len(replies)
+
+
+def test_most_events_get_their_caption_inside_their_span_and_few_twice(default):
+    hits, events, replies = caption_counts(default[0] / "runs" / "default")
+    print(f"{hits} of {events} events, from {replies} replies")
+    assert hits >= 0.8 * events and replies <= 1.5 * events

@@ -57,7 +57,9 @@ class _Feed:
             with contextlib.closing(iter(self._dataset)) as rows:
                 for row in rows:
                     # Copied out of shared memory, which is scarce, and which nothing frees once we exit.
-                    if not self._offer(Row(*(np.array(x) if isinstance(x, np.ndarray) else x for x in row))):
+                    if not self._offer(
+                        Row._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
+                    ):
                         break
         except Exception as error:
             self._offer(error)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxstream.data.video import letterbox, read_frames
 from jaxstream.errors import UserError
-from jaxstream.inference.dialogue import Dialogue, Moment
+from jaxstream.inference.dialogue import Dialogue, Moment, TimedText
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.settings import frame_rate
 
@@ -25,7 +25,7 @@ class Task:
 
     video: str | Path | Iterable[np.ndarray] | None
     """A file, or RGB frames at the model's rate. With None, each conversation is a prompt to answer once."""
-    conversations: Sequence[Sequence[tuple[float, str]]]
+    conversations: Sequence[Sequence[TimedText]]
     """For each, the user's messages as (seconds, text). There may be no more than the engine has rows."""
     key: Any = None
     """The caller's name for it."""

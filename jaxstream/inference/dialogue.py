@@ -14,6 +14,9 @@ from jaxstream.inference.highlights import has_highlight_score
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.metrics.scores import highlight_score, trigger_step
 
+TimedText = tuple[float, str] | tuple[float, str, str]
+"""A message's seconds and text, and its role if that is not the user's."""
+
 _ROUNDING = 1e-9
 
 
@@ -41,15 +44,15 @@ class Moment:
 class Trigger:
     """Decides, once for each frame and in order, whether to reply."""
 
-    def __init__(self, usage: Usage, gap: float) -> None:
-        self._usage, self._gap = usage, gap
+    def __init__(self, usage: Usage) -> None:
+        self._usage = usage
         self._total, self._last = 0.0, -math.inf
 
     def __call__(self, time: float, scores: Mapping[str, float]) -> bool:
         usage = self._usage
         signal = sum(scores[head] for head in usage.trigger_heads)
         # Within the gap nothing fires, and a running total goes on growing.
-        may_speak = usage.trigger_heads and time - self._last >= self._gap - _ROUNDING
+        may_speak = usage.trigger_heads and time - self._last >= usage.reply_gap - _ROUNDING
         threshold = usage.threshold if may_speak else math.inf
         fires, total = trigger_step(self._total, signal, usage.trigger, threshold)
         self._total, self._last = float(total), time if fires else self._last
@@ -68,10 +71,10 @@ class Dialogue:
     """A user's message, (seconds, text), enters before the first frame at or after its time."""
 
     def __init__(
-        self, encoder: Encoder, usage: Usage, settings: WatchSettings, messages: Iterable[tuple[float, str]]
+        self, encoder: Encoder, usage: Usage, settings: WatchSettings, messages: Iterable[TimedText]
     ) -> None:
         self._encoder, self._usage, self._settings = encoder, usage, settings
-        self.trigger = Trigger(usage, settings.reply_gap)
+        self.trigger = Trigger(usage)
         self.frames: deque[tuple[float, Any]] = deque()
         """The time and features of each frame that is still to be read."""
         self.length = self.sink = 0
@@ -81,8 +84,8 @@ class Dialogue:
         self._messages: list[tuple[float, list[int]]] = []
         self._started = self._in_stream = self._after_frame = False
         self._replying: Moment | None = None
-        for time, text in messages:
-            self.say(text, time)
+        for time, text, *role in messages:
+            self.say(text, time, *role)
         self._check_fits(self.opening_length())
 
     def opening_length(self) -> int:
@@ -90,12 +93,12 @@ class Dialogue:
         opening = self._encoder.system_turn() + self._encoder.open_turn("stream")
         return len(opening) + sum(len(ids) for time, ids in self._messages if time <= 0)
 
-    def say(self, text: str, time: float = -math.inf) -> None:
+    def say(self, text: str, time: float = -math.inf, role: str = "user") -> None:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"character {error.start} of the query is not valid text") from None
-        ids = self._encoder.message("user", text)
+        ids = self._encoder.message(role, text)
         self._check_fits(len(ids))
         bisect.insort(self._messages, (time, ids), key=lambda message: message[0])
 
@@ -193,7 +196,7 @@ class Dialogue:
         body = tokens[:-1] if tokens[-1:] == closing else tokens
         moment.reply = Reply(self._encoder.tokenizer.decode(body), tuple(tokens), tuple(log_probabilities))
         self.spoken.update(body)
-        if self._settings.keep_replies:
+        if self._usage.keep_replies:
             self.length += len(prompt) + len(tokens) - 1
             self._text = (body + closing)[len(tokens) - 1 :]
             self._in_stream = self._after_frame = False

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstream.inference import programs
-from jaxstream.inference.dialogue import Dialogue, Moment, Offer, between_frames
+from jaxstream.inference.dialogue import Dialogue, Moment, Offer, TimedText, between_frames
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.model.attention import choose_kernel
 from jaxstream.model.cache import Cache, Cursor, Slots
@@ -45,7 +45,7 @@ class Engine:
         self._prompt_room = len(encoder.close_turn() + encoder.open_turn("assistant"))
         # A reply that is not kept is taken back whole.
         self._reach = max(self._room, self._prompt_room + settings.max_reply_tokens)
-        spare = max(self._room, self._prompt_room) if settings.keep_replies else self._reach
+        spare = max(self._room, self._prompt_room) if model.usage.keep_replies else self._reach
         slots = Slots(0, settings.window, _round_up(settings.window + spare, 16) - settings.window)
         self._setup = programs.Setup(
             spec, slots, model.dtype, choose_kernel(model.device, model.dtype), on_cpu
@@ -56,7 +56,7 @@ class Engine:
     def _zeros(self, shape: Sequence[int]) -> jax.Array:
         return jnp.zeros(shape, self.model.dtype, device=self.model.device)
 
-    def dialogue(self, messages: Iterable[tuple[float, str]]) -> Dialogue:
+    def dialogue(self, messages: Iterable[TimedText]) -> Dialogue:
         return Dialogue(self.model.encoder, self.model.usage, self.model.settings, messages)
 
     @property

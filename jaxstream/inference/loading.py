@@ -1,6 +1,6 @@
 """A model on one device, with the settings it watches by. Any number of engines may share it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -47,7 +47,7 @@ class LoadedModel:
             raise UserError(f"this model has no {missing[0]}; train it first")
         device = device or jax.local_devices()[0]
         dtype = runtime.compute_dtype(settings.dtype, device.platform)
-        weights = _read(source, dtype, device)
+        weights = read_weights(source, parameter_shapes(source.spec), dtype, device)
         tower = {name: weights.pop(name) for name in list(weights) if name.startswith(TOWER)}
         encoder = Encoder(source.tokenizer, usage.system, source.spec.tokens_per_frame)
         return cls(source.spec, weights, tower, encoder, settings, usage, dtype, device)
@@ -70,7 +70,7 @@ class LoadedModel:
         return features
 
 
-def _read(source: Source, dtype: np.dtype, device: Any) -> dict[str, Any]:
+def read_weights(source: Source, names: Iterable[str], dtype: np.dtype, device: Any) -> dict[str, Any]:
     """Each decoder layer gets arrays of its own, because every step would copy its slice out of a stack."""
     sharding = jax.device_put(np.zeros(()), device).sharding
 
@@ -83,5 +83,5 @@ def _read(source: Source, dtype: np.dtype, device: Any) -> dict[str, Any]:
 
     return {
         name: (place_layers if name.startswith(programs.LAYERS) else place)(source.tensors[name])
-        for name in parameter_shapes(source.spec)
+        for name in names
     }

@@ -16,7 +16,7 @@ from jaxstream.data.readers.item import Item, Said
 from jaxstream.data.video import probe, read_frames
 from jaxstream.errors import UserError
 from jaxstream.inference.batch import Seen, Task, run_tasks
-from jaxstream.inference.dialogue import Dialogue, Moment
+from jaxstream.inference.dialogue import Moment, TimedText
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import frame_rate
@@ -53,7 +53,7 @@ def run_passes(
     model: LoadedModel, rows: int, passes: Iterable[Pass], stop: threading.Event
 ) -> Iterator[Line]:
     """Each item's line, as it ends. The passes are at the model's rate, with at most `rows` items each."""
-    engine = _Engine(model, rows)
+    engine = Engine(model, rows)
     refused: list[Line] = []
     moments: dict[Task, dict[int, list[Moment]]] = defaultdict(lambda: defaultdict(list))
 
@@ -108,29 +108,8 @@ def _frames(opened: Future[_Opened]) -> Iterator[np.ndarray]:
     yield from opened.result().frames
 
 
-class _EarlierReply(str):
-    """The assistant's turn in the history of a text-only prompt."""
-
-
-class _Dialogue(Dialogue):
-    def say(self, text: str, time: float = 0) -> None:
-        if isinstance(text, _EarlierReply):
-            self._messages.append((time, self._encoder.message("assistant", str(text))))
-        else:
-            super().say(text, time)
-
-
-class _Engine(Engine):
-    def dialogue(self, messages: Iterable[tuple[float, str]]) -> Dialogue:
-        return _Dialogue(self.model.encoder, self.model.usage, self.model.settings, messages)
-
-
-def _messages(item: Item) -> list[tuple[float, str]]:
-    if item.video is None:
-        return [
-            (0, one.content if one.role == "user" else _EarlierReply(one.content)) for one in item.prompt()
-        ]
-    return [(one.time or 0, one.content) for one in item.prompt()]
+def _messages(item: Item) -> list[TimedText]:
+    return [((one.time or 0) if item.video else 0, one.content, one.role) for one in item.prompt()]
 
 
 def _said(message: Said) -> dict[str, Any]:

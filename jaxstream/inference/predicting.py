@@ -24,7 +24,7 @@ from jaxstream.files import read_json, write_json
 from jaxstream.inference.journal import Journal
 from jaxstream.inference.passes import Line, Pass, View, gathered
 from jaxstream.inference.replicas import run_replicas, suited_rows
-from jaxstream.inference.settings import WatchSettings, describe
+from jaxstream.inference.settings import WatchSettings, check_can_score, describe
 from jaxstream.owner import Owner
 from jaxstream.weights.opening import open_model
 from jaxstream.weights.source import Source
@@ -89,9 +89,7 @@ def run(request: Request, out: Path, batch_size: int | None, most_devices: int |
     options = request.options(usage)
     inputs = request.inputs(source, options)
     if watched := next((item for item in request.items if item.video), None):
-        if source.spec.tower is None or not usage.heads:
-            lacks = "trained head" if source.spec.tower else "vision tower"
-            raise UserError(f"{request.model} has no {lacks}, so it cannot score {watched.path}")
+        check_can_score(request.model, bool(source.spec.tower), usage)
         view = request.view(watched, usage)
         cli.say(*describe(usage.model_copy(update={"fps": view and view.fps}), request.settings))
 

@@ -40,10 +40,10 @@ class WatchSettings(Settings):
         default=None, min_length=1, description="the heads in that sum"
     )
     threshold: float | None = Field(default=None, description="what the sum must pass")
-    reply_gap: float = Field(default=0, ge=0, description="least seconds between replies")
+    reply_gap: float | None = Field(default=None, ge=0, description="least seconds between replies")
     max_reply_tokens: int = Field(default=200, gt=0, le=2**15, description="longest reply")
     # Training never scores relevance after a reply, and a model may take its own words for a new query.
-    keep_replies: bool = Field(default=False, description="whether replies stay in the context")
+    keep_replies: bool | None = Field(default=None, description="whether replies stay in the context")
     repetition_penalty: float = Field(default=1, gt=0, description="on the tokens of earlier replies")
     alpha: float | None = Field(default=None, description="weight of informative in the score")
     beta: float | None = Field(default=None, description="weight of relevance in the score")
@@ -74,6 +74,12 @@ def missing_head(needed_by: str, head: str, usage: Usage) -> UserError:
     )
 
 
+def check_can_score(model: object, has_tower: bool, usage: Usage) -> None:
+    if not has_tower or not usage.heads:
+        lacks = "trained head" if has_tower else "vision tower"
+        raise UserError(f"{model} has no {lacks}, so it cannot score a video; give a model trained on videos")
+
+
 def frame_rate(usage: Usage) -> Fraction:
     """The rate as it was written, so that 0.1 is exactly a tenth."""
     return Fraction(str(usage.fps))
@@ -84,12 +90,14 @@ def describe(usage: Usage, settings: WatchSettings) -> list[str]:
     memory = {"sink": "the query and the last {:,} tokens", "window": "the last {:,} tokens"}
     summed = " + ".join(usage.trigger_heads)
     watched = f"the running total of {summed}" if usage.trigger == "total" else summed
+    manner = f", at least {usage.reply_gap:g} s apart" * bool(usage.reply_gap)
+    manner += ", kept in the context" * usage.keep_replies
     return [
         f"Frames:  {usage.fps:g} a second, {usage.layout} layout",
         f"System:  {usage.system}",
         f"Memory:  {memory.get(settings.memory, 'unbounded').format(settings.window)}",
         f"Heads:   {', '.join(usage.heads) or 'none'}",
-        f"Replies: when {watched} is above {usage.threshold:g}" if summed else "Replies: none",
+        f"Replies: when {watched} is above {usage.threshold:g}{manner}" if summed else "Replies: none",
     ]
 
 

@@ -22,7 +22,7 @@ from jaxstream.inference.engine import Engine
 from jaxstream.inference.highlights import has_highlight_score
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
-from jaxstream.inference.settings import WatchSettings, describe, frame_rate, missing_head
+from jaxstream.inference.settings import WatchSettings, check_can_score, describe, frame_rate, missing_head
 from jaxstream.inference.timeline import Thumbnails, Timeline
 from jaxstream.weights.opening import open_model
 
@@ -36,9 +36,7 @@ def load_to_watch(model: str | Path, settings: WatchSettings | None, for_reel: b
     settings = settings or WatchSettings()
     source = open_model(model, settings.checkpoint)
     usage = settings.applied_to(source.usage)
-    if source.spec.tower is None or not usage.heads:
-        lacks = "trained head" if source.spec.tower else "vision tower"
-        raise UserError(f"{model} has no {lacks}, so it cannot score a video; give a model trained on videos")
+    check_can_score(model, bool(source.spec.tower), usage)
     if for_reel and not has_highlight_score(usage):
         raise missing_head("--reel", "informative or relevance", usage)
     cli.say(*describe(usage, settings))

@@ -119,7 +119,7 @@ def _block_scores(q: jax.Array, k: jax.Array, i: jax.Array, j: jax.Array) -> jax
 def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """Online softmax over the blocks on and below the diagonal."""
 
-    def visit(carry: tuple[jax.Array, ...], pair: tuple[jax.Array, ...]) -> tuple[Any, None]:
+    def visit(carry: tuple[jax.Array, ...], pair: Any) -> tuple[Any, None]:
         (out, peak, total), (i, j) = carry, pair
         scores = _block_scores(q, k, i, j)
         new_peak = jnp.maximum(peak[i], scores.max(axis=-1, keepdims=True))
@@ -139,7 +139,7 @@ def _flash_backward(saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[jax.Arr
     q, k, v, out, log_total = saved
     baseline = jnp.sum(g.astype(jnp.float32) * out, axis=-1, keepdims=True)
 
-    def visit(carry: tuple[jax.Array, ...], pair: tuple[jax.Array, ...]) -> tuple[Any, None]:
+    def visit(carry: tuple[jax.Array, ...], pair: Any) -> tuple[Any, None]:
         (dq, dk, dv), (i, j) = carry, pair
         weights = jnp.exp(_block_scores(q, k, i, j) - log_total[i])
         dscores = (weights * (_contract("bqd,bkd->bqk", g[i], v[j]) - baseline[i])).astype(q.dtype)

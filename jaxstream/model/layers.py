@@ -69,6 +69,10 @@ class Embedding(nnx.Module):
         self.weight = parameter(rows, width)
 
 
+def _unit_rms(x: jax.Array, eps: float) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
 class LayerNorm(nnx.Module):
     def __init__(self, width: int, eps: float, stack: Shape = ()) -> None:
         self.eps = eps
@@ -76,8 +80,10 @@ class LayerNorm(nnx.Module):
         self.bias = parameter(*stack, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        normed = jax.nn.standardize(x.astype(jnp.float32), epsilon=self.eps, algorithm="stable")
-        return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
+        wide = x.astype(jnp.float32)
+        return (
+            _unit_rms(wide - wide.mean(axis=-1, keepdims=True), self.eps) * self.weight[...] + self.bias[...]
+        ).astype(x.dtype)
 
 
 class RMSNorm(nnx.Module):
@@ -86,6 +92,4 @@ class RMSNorm(nnx.Module):
         self.weight = parameter(*stack, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (normed * self.weight[...]).astype(x.dtype)
+        return (_unit_rms(x.astype(jnp.float32), self.eps) * self.weight[...]).astype(x.dtype)

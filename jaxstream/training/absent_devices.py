@@ -39,13 +39,16 @@ def h100s(count: int) -> list[Any]:
     """Devices that a step can be compiled for, but not run on. Needs the CUDA extra."""
     from jax._src.lib import cuda_versions
 
+    assert cuda_versions is not None
     major, rest = divmod(cuda_versions.cudnn_get_version(), 10_000)
+    minor = rest // 100
     limits = " ".join(f"{name}: {value}" for name, value in _H100.items())
-    description = (
-        f'platform_name: "CUDA" device_description_str: "NVIDIA {CARDS["h100"].kinds[0]}" '
-        f"dnn_version_info {{ major: {major} minor: {rest // 100} }} "
-        f'gpu_device_info {{ {limits} dnn_version: "{major}.{rest // 100}.0" cuda_compute_capability {{ major: 9 }} }}'
-    )
+    description = f"""
+        platform_name: "CUDA"
+        device_description_str: "NVIDIA {CARDS["h100"].kinds[0]}"
+        dnn_version_info {{ major: {major} minor: {minor} }}
+        gpu_device_info {{ {limits} dnn_version: "{major}.{minor}.0" cuda_compute_capability {{ major: 9 }} }}
+    """
     topology = f"1x{-(-count // _PER_HOST)}x{min(count, _PER_HOST)}"
     return topologies.get_topology_desc(
         platform="cuda", topology=topology, target_config=description

@@ -1,5 +1,6 @@
 """All that is known of a run before it touches a device: the model's files, the examples and the plan."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -71,20 +72,39 @@ class Job:
         return due and bool(self.corpus.validation)
 
     def usage(self, trained_heads: set[str]) -> Usage:
-        """The model watches as most of its training frames were laid out."""
-        start, rates, layouts = self.source.usage, Counter[float](), Counter[Any]()
+        """The model watches as most of its training frames were laid out, and speaks no more often than its data."""
+        start, rates, layouts, gaps = self.source.usage, Counter[float](), Counter[str](), []
         for example in self.corpus.train:
-            for turn in example.turns:
-                if isinstance(turn, Stream) and example.clip:
-                    rates[float(example.clip.fps)] += turn.frames
+            fps, frame, replies = float(example.clip.fps) if example.clip else 0, 0, []
+            for turn in example.turns if fps else ():
+                if isinstance(turn, Stream):
+                    frame += turn.frames
+                    rates[fps] += turn.frames
                     layouts["per-frame" if turn.per_frame else "shared"] += turn.frames
+                elif turn.role == "assistant":
+                    replies.append(frame / fps)
+            gaps += [later - earlier for earlier, later in itertools.pairwise(replies)]
         heads = tuple(name for name, _ in self.source.spec.heads if name in {*trained_heads, *start.heads})
-        update = {"system": self.encoder.system, "heads": heads}
-        update["trigger_heads"] = tuple(name for name in start.trigger_heads if name in heads)
+        rewarded = self.config.objective == "grpo"
+        update: dict[str, Any] = {
+            "system": self.encoder.system,
+            "heads": heads,
+            "trigger_heads": tuple(name for name in start.trigger_heads or ["informative"] if name in heads),
+            # Relevance is never labelled after a reply, so a kept reply can be taken for a new query.
+            "keep_replies": rewarded or "relevance" not in heads,
+        }
         if rates:
-            return start.model_copy(
-                update=update | {"fps": rates.most_common(1)[0][0], "layout": layouts.most_common(1)[0][0]}
-            )
+            update |= {"fps": rates.most_common(1)[0][0], "layout": layouts.most_common(1)[0][0]}
+        if update["keep_replies"]:
+            update["reply_gap"] = 0
+        elif gaps:
+            update["reply_gap"] = round(float(np.quantile(gaps, 0.05, method="lower")), 3)
+        if rewarded:
+            update |= {
+                "trigger": "threshold",
+                "threshold": 0.5,
+                "trigger_heads": ("informative",) * bool(rates),
+            }
         return start.model_copy(update=update)
 
 

@@ -99,7 +99,7 @@ class Loop:
 
     _profiling = False
 
-    def _collect(self, examples: Sequence[int], report: dict[str, Any]) -> None:
+    def _collect(self, examples: np.ndarray, report: dict[str, Any]) -> None:
         self._outcomes += outcomes_of(examples, report)
 
     def _finish(self, step: int, result: dict[str, Any]) -> None:

@@ -24,7 +24,8 @@ from jaxstream.weights.names import part_of
 _BATCHES_IN_FLIGHT = 3
 
 
-class Devices(NamedTuple):
+@dataclass(frozen=True)
+class Devices:
     count: int
     memory: int
     """What JAX may use of each."""
@@ -210,7 +211,7 @@ def _remedies(config: Config, demand: Demand, devices: Devices) -> list[str]:
 
     if found := first_fit(*options[0]):
         return found
-    more = [devices._replace(count=count) for count in (2, 4, 8, 16, 32, 64) if count > devices.count]
+    more = [replace(devices, count=count) for count in (2, 4, 8, 16, 32, 64) if count > devices.count]
     larger = [
         line for many in more for line in first_fit(f"{many.count} such devices, with ", free, demand, many)
     ]

@@ -1,10 +1,12 @@
 """What the loop asks of an objective."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import numpy as np
 
 from jaxstream.data.plan import Bucket
 from jaxstream.model.layers import Weights
@@ -55,11 +57,10 @@ class Objective(Protocol):
     def validate(self, step: int, weights: Weights, flight: Flight) -> Summary: ...
 
 
-def outcomes_of(batch_examples: Sequence[int], report: Arrays) -> list[Outcome]:
+def outcomes_of(batch_examples: np.ndarray, report: Arrays) -> list[Outcome]:
     """Splits a fetched report by row. Spare slots are left out, and failed ones have weight 0."""
     rows = [(row, int(number)) for row, number in enumerate(batch_examples) if number >= 0]
-    leaves, structure = jax.tree.flatten(report)
-    return [Outcome(number, structure.unflatten([leaf[row] for leaf in leaves])) for row, number in rows]
+    return [Outcome(number, jax.tree.map(operator.itemgetter(row), report)) for row, number in rows]
 
 
 def means(pairs: Iterable[tuple[str, Any]]) -> dict[str, float]:

@@ -88,7 +88,7 @@ def run(config: Config) -> None:
         if resuming:
             state = State(**checkpoints.restore(run_dir, progress.step, stepper.state._asdict()))
         else:
-            state = stepper.fresh_state(job.source.load(stepper.state.trained, loading))
+            state = stepper.fresh_state(job.source.load(stepper.trained, loading))
         objective.start(source, execution, {**frozen, **state.trained})
 
         with closing(Monitor(job, progress)) as monitor:

@@ -70,6 +70,7 @@ class Stepper:
 
         weights: Any = {name: described(name, jnp.float32) for name in trained}
         self.frozen = {name: described(name, execution.dtype) for name in shapes if name not in trained}
+        self.trained = weights
         self.state = State(weights, weights, weights, scalar(jnp.int32))
         self.sums = Sums(weights, scalar(jnp.float32), scalar(jnp.float32))
         state_at, sums_at = jax.tree.map(lambda leaf: leaf.sharding, (self.state, self.sums))
@@ -86,7 +87,7 @@ class Stepper:
         )
 
     def lower(self, batch: Arrays) -> jax.stages.Lowered:
-        return self.accumulate.lower(self.sums, self.state.trained, self.frozen, batch)
+        return self.accumulate.lower(self.sums, self.trained, self.frozen, batch)
 
     def _accumulate(
         self, sums: Sums, trained: Weights, frozen: Weights, batch: Arrays

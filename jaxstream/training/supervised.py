@@ -143,7 +143,7 @@ class Supervised:
     def validate(self, step: int, weights: Weights, flight: Flight) -> Summary:
         outcomes: list[Outcome] = []
 
-        def collect(examples: Sequence[int], report: Arrays) -> None:
+        def collect(examples: np.ndarray, report: Arrays) -> None:
             outcomes.extend(outcome for outcome in outcomes_of(examples, report) if outcome.report["weight"])
 
         batches = self._source.validation(step)

@@ -90,7 +90,7 @@ class Stream:
 
         signal = sum(scores[name] for name in usage.trigger_heads)
         self.total = self.total + signal if usage.trigger == "total" else signal
-        may_speak = usage.trigger_heads and time - self.last_reply >= self.settings.reply_gap
+        may_speak = usage.trigger_heads and time - self.last_reply >= usage.reply_gap
         if may_speak and self.total > usage.threshold:
             self.total, self.last_reply = 0.0, time
             return {**scores, "reply": self.reply()}
@@ -109,7 +109,7 @@ class Stream:
             ids = [int(logits.argmax())]
             tokens += ids
         self.spoken += [token for token in tokens if token != end]
-        if self.settings.keep_replies:
+        if self.usage.keep_replies:
             self.waiting, self.turn_is_open = ids if ids == [end] else [*ids, end], False
         else:
             for layer in self.cache.layers:

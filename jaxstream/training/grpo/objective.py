@@ -186,7 +186,7 @@ class Grpo:
         values: list[tuple[str, Any]] = []
         shown: list[Episode] = []
 
-        def collect(examples: Sequence[int], report: Arrays) -> None:
+        def collect(examples: np.ndarray, report: Arrays) -> None:
             for number, row in outcomes_of(examples, report):
                 for prefix in ("", f"{self._job.examples[number].dataset}/") if row["weight"] else ():
                     values.extend((prefix + name, row["metrics"][name]) for name in self.metric_names)

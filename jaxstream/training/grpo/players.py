@@ -11,7 +11,7 @@ import numpy as np
 from jaxstream import sharding
 from jaxstream.config import Usage
 from jaxstream.data.rows import SPARE
-from jaxstream.inference.loading import LoadedModel, _read
+from jaxstream.inference.loading import LoadedModel, read_weights
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.layers import Weights
 from jaxstream.training.batches import Batch, row_count
@@ -53,7 +53,7 @@ class Players:
         self._rows = sharding.local_rows(execution.mesh, row_count(job, execution))
         self._engines = []
         for device, *_ in self._rows.values():
-            own = {n: x for n, x in _read(job.source, dtype, device).items() if n in frozen}
+            own = read_weights(job.source, frozen, dtype, device)
             model = LoadedModel(job.source.spec, own, {}, job.encoder, watching, usage, dtype, device)
             self._engines.append(
                 SamplingEngine(model, job.config.examples_per_device * settings.group, _FRAMES_A_STEP)

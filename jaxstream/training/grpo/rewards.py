@@ -92,7 +92,7 @@ _FORM = re.compile(r"\s*<think>.*</think>\s*<answer>.*</answer>\s*", re.DOTALL)
 
 
 def form(rollout: Rollout) -> float:
-    """1 for `<think>…</think><answer>…</answer>`. Each tag used once earns an eighth, which gives a weak model a start."""
+    """1 for `<think>…</think><answer>…</answer>`. Each tag used once earns ⅛, to give a weak model a start."""
     once = sum(rollout.text.count(tag) == 1 for tag in _TAGS)
     return 1.0 if once == len(_TAGS) and _FORM.fullmatch(rollout.text) else once / 8
 
