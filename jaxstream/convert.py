@@ -41,7 +41,8 @@ def convert(
     from jaxstream.weights import conversion, opening
 
     model = opening.open_model(source, checkpoint, tower=tower, adapter=adapter)
-    destination.check_free(folder, overwrite, [model.origin.base, model.origin.tower, model.companions])
+    needed = [model.origin.base, model.origin.tower, model.companions, *model.additions]
+    destination.check_free(folder, overwrite, needed)
     if names:
         model = replace(model, origin=model.origin.model_copy(update={"names": names}))
     conversion.write(model.cast(dtype) if dtype else model, to, folder, upload or folder.resolve().name)

@@ -41,7 +41,7 @@ def evaluate(
 ) -> Report:
     """Scores as the command does. `settings` such as `smoothing=2` are used as given, and never fitted."""
     from jaxstream.data.readers.predictions import predictions_file, read_degradation
-    from jaxstream.metrics import evaluation, moments
+    from jaxstream.metrics import calibration_file, evaluation, moments
     from jaxstream.metrics import protocol as protocols
     from jaxstream.metrics.benchmarks import BENCHMARKS
     from jaxstream.metrics.judge import Judge
@@ -62,6 +62,9 @@ def evaluate(
     if fault := next((fault for fault, found in faults.items() if found), None):
         raise UserError(fault)
     rules, file = BENCHMARKS[benchmark], predictions_file(Path(predictions))
+    inputs = [file, truth, *(predictions_file(Path(place)) for place in validation or ())]
+    if submission and Path(submission).resolve() in {Path(place).resolve() for place in inputs}:
+        raise UserError(f"--submission {submission} is one of the files to be read; name another")
     if unused := [name for name in settings if name not in rules.settings]:
         raise UserError(
             f"{unused[0]} does not bear on {benchmark}; its settings are {', '.join(rules.settings)}"
@@ -92,7 +95,7 @@ def evaluate(
         protocols.save(
             chosen, Path(save), {"benchmark": benchmark, "data": Path((validation or [truth])[-1]).name}
         )
-        cli.say(f"Saved the settings in {Path(save) / protocols.CALIBRATION}")
+        cli.say(f"Saved the settings in {Path(save) / calibration_file.NAME}")
     if submission:
         lines = (json.dumps(moments.submission(case, chosen.of(case))) + "\n" for case in cases)
         write_text(Path(submission), "".join(lines))

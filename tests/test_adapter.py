@@ -299,9 +299,12 @@ def test_a_run_is_exported_and_continued(base, run, tmp_path):
 
 def test_finetune_takes_its_model_from_a_published_adapter(base, run, tmp_path):
     settings = MMDUET.model_copy(update={"lora": Lora(rank=3, alpha=5, targets=("v_proj", "up_proj"))})
-    saved_by_peft(tmp_path / "adapter", base, settings)
-    tuned = run("finetune", tmp_path / "run", f"model.adapter={tmp_path / 'adapter'}")
-    assert open_model(tuned).spec == open_model(tmp_path / "adapter").spec
+    adapter = convert(base, tmp_path / "earlier", to="hf") / "adapter"
+    saved_by_peft(adapter, base, settings)
+    tuned = run("finetune", tmp_path / "run", f"model.adapter={adapter}")
+    assert open_model(tuned).spec == open_model(adapter).spec
+    with pytest.raises(UserError, match="adapter, which this model comes from"):
+        convert(tuned, adapter.parent, to="peft", overwrite=True)
     assert_same_outputs(open_model(tuned), with_peft(convert(tuned, tmp_path / "out", to="peft"), settings))
 
 

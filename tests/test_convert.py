@@ -76,6 +76,11 @@ def test_shards_are_read_from_a_converted_folder(base, out, monkeypatch):
     )
 
 
+def test_a_random_base_has_every_tensor_of_an_export(base, out):
+    assert "image_newline" in open_folder(base)
+    assert bits(open_folder(base)) == bits(open_folder(convert(base, out, to="hf")))
+
+
 def test_dtype_casts_every_weight(base, out):
     convert(base, out, to="hf", dtype="float32")
     assert json.loads((out / "config.json").read_text())["dtype"] == "float32"
@@ -221,7 +226,7 @@ def test_uploading_is_explicit_and_private(base, out, api):
 @pytest.mark.parametrize(("private", "message"), [(False, "--public"), (True, "--overwrite")])
 def test_an_upload_neither_publishes_nor_replaces_unasked(base, out, api, private, message):
     api.repo_exists.return_value = True
-    api.repo_info.return_value = SimpleNamespace(private=private, siblings=[SimpleNamespace(rfilename="a")])
+    api.model_info.return_value = SimpleNamespace(private=private, siblings=[SimpleNamespace(rfilename="a")])
     with pytest.raises(UserError, match=message):
         convert(base, out, to="hf", upload="me/model")
     assert not out.exists() and not api.upload_folder.called

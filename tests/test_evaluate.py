@@ -78,6 +78,14 @@ def test_a_submission_scores_as_its_predictions_do(write, tmp_path):
     ]
 
 
+def test_a_submission_replaces_no_input(write):
+    truth = write("test.jsonl", [{"qid": 1, "query": "dog", "vid": "v", "duration": 8}])
+    predictions = write("generated_predictions.jsonl", [scored(1, relevance=[0, 1])])
+    for path in (truth, predictions):
+        with pytest.raises(UserError, match="one of the files to be read"):
+            evaluate("qvhighlights", predictions.parent, truth, submission=path)
+
+
 def test_tvsum_in_our_form_and_the_references(write):
     write("tvsum-info.tsv", "video_id\ttitle\tlength\na\tA dog\t0:04\n")
     truth = write("tvsum-anno.tsv", "a\tVT\t1,5,2,5,3,1,4,1")
@@ -94,6 +102,17 @@ def test_tvsum_in_our_form_and_the_references(write):
     }
     for path in (write("ours.jsonl", [ours]), write("theirs.json", json.dumps([theirs], indent=4))):
         assert values(evaluate("tvsum", path, truth)) == pytest.approx(expected)
+
+
+def test_tvsum_ratings_are_taken_at_the_sampled_frames(write):
+    """At 25 fps these are frames 0, 25 and 50, whichever way the duration was rounded to a float."""
+    write("tvsum-info.tsv", "video_id\ttitle\tlength\na\tA dog\t0:02\n")
+    for count in range(52, 60):
+        ratings = ["1"] * count
+        ratings[0], ratings[25], ratings[50] = "235"
+        truth = write("tvsum-anno.tsv", "a\tVT\t" + ",".join(ratings))
+        path = write("p.jsonl", [scored("a", relevance=[0.1, 0.2, 0.3]) | {"video_duration": count / 25}])
+        assert values(evaluate("tvsum", path, truth))["spearman"] == pytest.approx(1)
 
 
 def test_mrhisum_shots(write, tmp_path):
@@ -162,6 +181,28 @@ def test_plain_scores_each_kind_of_row(write):
     expected = {"highlight_ap": 25, "relevance_ap": 25, "blur_ap": 100, "negative_peak": 0.25}
     expected |= {"text_match": 100, "text_meteor": 100, "reply_F1": 200 / 3, "reply_meteor": 100}
     assert values(report) == pytest.approx(expected)
+
+
+def test_what_the_frames_did_not_reach_is_noted(write):
+    rows = [
+        {"id": 1, "video": "a", "query": "dog", "spans": [[1.2, 1.7]]},
+        {"id": 2, "video": "a", "query": "cat", "spans": [[0, 1, 0]]},
+        {"id": 3, "video": "b", "query": "Who?", "text": "Al", "time": 90},
+    ]
+    predictions = [scored(id, relevance=[0, peak, 0]) for id, peak in [(1, 1), (2, 0.25), (3, 0)]]
+    report = evaluate("plain", write("p.jsonl", predictions), write("rows.jsonl", rows))
+    assert values(report)["negative_peak"] == 0.25
+    assert report.notes == [
+        "1 items have no relevance figures: their moments cover no predicted frame",
+        "the frames of 1 predictions end before their labels do",
+    ]
+
+
+@pytest.mark.parametrize("stored", [[], {"usage": []}, {"usage": {}, "fits": [{"videos": []}]}])
+def test_a_malformed_calibration_is_named(write, tmp_path, stored):
+    write("calibration.json", stored and {"format": 1} | stored)
+    with pytest.raises(UserError, match=r"calibration\.json.* should"):
+        evaluate("plain", *signal_set(write, "test", 2, signal=2), calibration=tmp_path)
 
 
 def signal_set(write, name, count, signal):

@@ -138,6 +138,31 @@ def test_scores_graded_spans_and_another_head(folder):
     assert "no such head" not in "".join(load(entry, model={"heads": heads}).report())
 
 
+def test_labels_are_not_called_unused_where_the_adapter_brings_the_heads(folder):
+    folder.videos(a=4)
+    row = {"video": "a.mp4", "query": "cat", "spans": [[0, 2]]}
+
+    def notes(row, **model):
+        entry = folder.entry("plain", lines(row), "rows.jsonl")
+        return load(entry, model={"heads": {"relevance": None}, **model}).report()[1:]
+
+    assert notes(row, adapter="owner/adapter") == []
+    assert notes(row | {"blur_spans": []}, adapter="owner/adapter") == [
+        "  labels unused, unless the adapter has their head: blur"
+    ]
+    assert notes(row) == ["  labels unused, unless the base has their head: relevance"]
+
+
+def test_a_json_file_trains_without_a_list(folder):
+    folder.videos(a=2)
+    rows = [{"video": "videos/a.mp4", "query": "dog", "spans": [[0, 1]]}]
+    (example,) = load_corpus(Config(data=written(folder.path, json.dumps(rows), "rows.json"))).train
+    assert marks(example, "relevance") == "1100"
+    release = {"a": {"duration": 2, "timestamps": [[0, 2]], "sentences": ["Cut"]}}
+    (example,) = load_corpus(Config(data=written(folder.path, json.dumps(release), "train.json"))).train
+    assert outline(example)[1:] == [1, "Cut"]
+
+
 def test_timed_messages_and_text_alone(folder):
     folder.videos(a=9, b=9)
     sheet = (

@@ -12,7 +12,7 @@ from jaxstream.data.conversation import Clip, Conversation, Message, Stream
 from jaxstream.data.prompts import Wordings, draw
 from jaxstream.data.readers import Annotations
 from jaxstream.data.readers.item import Item
-from jaxstream.data.readers.timeline import Cut, Timeline, Unusable, exact
+from jaxstream.data.readers.timeline import INFORMATIVE, RELEVANCE, Cut, Timeline, Unusable, exact
 from jaxstream.errors import listing
 
 MIN_SAMPLE = 256
@@ -123,9 +123,7 @@ class Dataset:
                 f"max_num_frames={self.entry.max_num_frames} split {self._windowed:,} long examples "
                 f"into {windows:,} windows"
             )
-        heads = {head for example in self.examples for head in example.labels}
-        if unknown := sorted(head for head in heads if not self._config.model.heads.get(head)):
-            lines.append(f"labels unused, as model.heads has no such head: {', '.join(unknown)}")
+        lines += self._headless_labels()
         if missing := self._missing():
             causes = _counted(Counter(cause.partition(":")[0] for cause in missing.values()))
             lines.append(f"videos left out: {len(missing):,} of {len(self.videos):,} ({causes})")
@@ -140,6 +138,17 @@ class Dataset:
                 f"{lost.frames:,} frames, {lost.labels:,} labels above 0 and {lost.replies:,} replies"
             )
         return lines
+
+    def _headless_labels(self) -> list[str]:
+        """The data are read before the model, whose own heads are therefore not known yet."""
+        model = self._config.model
+        named = {head for head, kind in model.heads.items() if kind}
+        expected = named | {INFORMATIVE, RELEVANCE} if model.adapter else named
+        unknown = sorted({head for example in self.examples for head in example.labels} - expected)
+        cause = "as model.heads has no such head"
+        if model.adapter or not named:
+            cause = f"unless the {'adapter' if model.adapter else 'base'} has their head"
+        return [f"labels unused, {cause}: {', '.join(unknown)}"] if unknown else []
 
     def fingerprint(self, examples: Sequence[Conversation]) -> bytes:
         """A hash of some of this set's examples and of their videos, with no folder in it."""

@@ -51,7 +51,17 @@ class Case:
         values = getattr(track, "values", None)
         if values is not None and prediction.source_frames and getattr(track, "rate", 1) is None:
             return values[np.minimum(prediction.source_frames[:count], len(values) - 1)]
-        return track.on_frames(count, fps, Fraction(prediction.duration or self.item.duration or count / fps))
+        # A float a hair short of the true duration would move every sample to the file's next frame.
+        duration = Fraction(prediction.duration or self.item.duration or count / fps).limit_denominator(10**6)
+        return track.on_frames(count, fps, duration)
+
+    @property
+    def is_negative(self) -> bool:
+        """Whether the annotations find nothing relevant. The predicted frames may miss what they do find."""
+        track = self.item.labels["relevance"]
+        if (values := getattr(track, "values", None)) is not None:
+            return not (values > 0).any()
+        return not any(len(span) < 3 or span[2] for span in getattr(track, "spans", ()))
 
     def spans(self) -> np.ndarray:
         """The start and end of each relevant moment."""

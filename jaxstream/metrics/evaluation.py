@@ -97,13 +97,18 @@ def check_scores(name: str, cases: Sequence[Case], origin: object) -> None:
 
 def _shortfalls(name: str, cases: Sequence[Case]) -> list[str]:
     """What the predictions leave uncovered, which the figures alone would not show."""
-    notes, short, unscored = [], 0, set()
+    notes, short, unseen, unscored = [], 0, 0, set()
     for case in (case for case in cases if not case.missed):
         prediction, labels = case.prediction, case.item.labels
         unscored |= labels.keys() - prediction.scores.keys()
         if len(prediction.times):
             ends = [track.end or case.item.duration or 0 for track in labels.values()]
+            ends += [reply.timespan[0] if reply.timespan else reply.time or 0 for reply in case.item.replies]
             short += (len(prediction.times) + 1) / prediction.fps + 2 < max(ends, default=0)
+        if name == "plain" and "relevance" in labels and "relevance" in prediction.scores:
+            unseen += not (case.is_negative or (case.labels("relevance") > 0).any())
+    if unseen:
+        notes.append(f"{unseen:,} items have no relevance figures: their moments cover no predicted frame")
     if short:
         notes.append(f"the frames of {short:,} predictions end before their labels do")
     if unscored and name == "plain":

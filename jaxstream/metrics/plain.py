@@ -22,7 +22,7 @@ def plain(case: Case, scoring: Scoring) -> Figures:
         labels = _with_highlight({head: case.labels(head) for head in case.item.labels if head in scores})
         highlight = {"highlight": highlights(scores, scoring)} if "highlight" in labels else {}
         figures = frame_metrics(scores | highlight, labels)
-        if "relevance" in labels and not labels["relevance"].any():
+        if "relevance" in labels and case.is_negative:
             figures["negative_peak"] = float(scores["relevance"].max())
     return figures | (timed_replies(case, scoring) if case.item.replies else {})
 

@@ -9,13 +9,10 @@ from pydantic import ValidationError
 
 from jaxstream.config import Usage
 from jaxstream.errors import UserError
-from jaxstream.files import check_format, read_json, write_json
+from jaxstream.metrics import calibration_file
 from jaxstream.metrics.benchmarks import Benchmark
 from jaxstream.metrics.calibration import fitted, folds, sweep
 from jaxstream.metrics.case import Case, Scoring
-
-CALIBRATION = "calibration.json"
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -91,29 +88,22 @@ def calibrated(
 
 def save(protocol: Protocol, model: Path, about: Mapping[str, Any]) -> None:
     """Writes the fitted settings into a model's folder. Others that it holds stay, with their history."""
-    earlier = _read(model) if (model / CALIBRATION).exists() else {}
+    earlier, fits = calibration_file.read(model) if (model / calibration_file.NAME).exists() else ({}, [])
     settings = protocol.fit["settings"]
     usage = {name: value for name, value in settings.items() if name in Usage.model_fields}
     fit = {**about, "protocol": protocol.name, **protocol.fit}
-    kept = [old for old in earlier.get("fits", []) if not old["settings"].keys() <= settings.keys()]
-    stored = {"format": FORMAT, "usage": earlier.get("usage", {}) | usage, "fits": [*kept, fit]}
-    write_json(model / CALIBRATION, stored)
+    kept = [old for old in fits if not old["settings"].keys() <= settings.keys()]
+    calibration_file.write(model, earlier | usage, [*kept, fit])
 
 
 def saved(benchmark: Benchmark, given: Mapping[str, Any], cases: Sequence[Case], model: Path) -> Protocol:
     """The settings that `save` left in a model's folder."""
-    stored = _read(model)
-    fits = [fit for fit in stored.get("fits", []) if fit["settings"].keys() & set(benchmark.settings)]
+    path, (usage, fits) = model / calibration_file.NAME, calibration_file.read(model)
+    fits = [fit for fit in fits if fit["settings"].keys() & set(benchmark.settings)]
     if seen := {case.video for case in cases} & {video for fit in fits for video in fit["videos"]}:
         raise UserError(
-            f"{model / CALIBRATION} was fitted on {len(seen):,} of these videos, such as {min(seen)}; "
+            f"{path} was fitted on {len(seen):,} of these videos, such as {min(seen)}; "
             "score other videos, or use --calibrate to cross-validate"
         )
-    settings = [benchmark.defaults, *(fit["settings"] for fit in fits), stored.get("usage", {}), given]
-    return Protocol("saved", f"settings from {model / CALIBRATION}", scoring_with(*settings, origin=model))
-
-
-def _read(model: Path) -> dict[str, Any]:
-    stored = read_json(model / CALIBRATION)
-    check_format(model / CALIBRATION, stored.get("format") if isinstance(stored, dict) else None, FORMAT)
-    return stored
+    settings = [benchmark.defaults, *(fit["settings"] for fit in fits), usage, given]
+    return Protocol("saved", f"settings from {path}", scoring_with(*settings, origin=path))

@@ -83,8 +83,10 @@ def with_adapter(base: Source, folder: Path) -> Source:
         training=described.origin.training if described else None,
     )
     usage = described.usage if described else _published_usage(dict(heads)) if heads else base.usage
-    tensors = {**fitted.tensors, **held}
-    return replace(fitted, spec=spec, tensors=tensors, usage=usage, origin=origin, history=folder)
+    tensors, additions = {**fitted.tensors, **held}, (*base.additions, folder)
+    return replace(
+        fitted, spec=spec, tensors=tensors, usage=usage, origin=origin, history=folder, additions=additions
+    )
 
 
 def _open_tensors(folder: Path) -> dict[str, Stored]:

@@ -8,11 +8,11 @@ import pydantic
 from jaxstream.config import Settings, Usage
 from jaxstream.errors import UserError, listing
 from jaxstream.files import check_format, read_json, write_json
+from jaxstream.metrics import calibration_file
 from jaxstream.model.spec import ModelSpec
 
 FORMAT = 1
 FILE = "jaxstream.json"
-CALIBRATION = "calibration.json"
 
 Target = Literal["jaxstream", "hf", "peft"]
 Names = Literal["lmms", "transformers"]
@@ -88,10 +88,8 @@ def read_description(folder: Path) -> Description | None:
 
 def calibrated(usage: Usage, folder: Path) -> Usage:
     """`usage` with the fields that the folder's calibration sets, if it has one."""
-    path = folder / CALIBRATION
+    path = folder / calibration_file.NAME
     if not path.exists():
         return usage
-    fields = read_versioned(path, FORMAT).get("usage")
-    if not isinstance(fields, dict):
-        raise UserError(f"{path}: `usage` should be a JSON object")
+    fields, _ = calibration_file.read(folder)
     return validated(Usage, usage.model_dump() | fields, path)

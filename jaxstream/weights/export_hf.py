@@ -13,7 +13,7 @@ from jaxstream.files import write_json
 from jaxstream.weights import companions, hf_config
 from jaxstream.weights.base import HEADS_FILE
 from jaxstream.weights.description import read_object
-from jaxstream.weights.names import EMBEDDINGS, LMMS, TRANSFORMERS, part_of, to_files
+from jaxstream.weights.names import EMBEDDINGS, LMMS, TRANSFORMERS, part_of, stand_ins, to_files
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Stored, write_folder, write_safetensors
 
@@ -52,14 +52,7 @@ def tensors_of(source: Source) -> dict[str, Stored]:
         raise UserError(
             f"{source.origin.base} and {source.origin.tower} have no projector yet; train one first"
         )
-    # Video never reads these, but transformers would draw them at random if they were absent.
-    stand_ins = {
-        "image_newline": np.zeros(spec.decoder.width, dtype),
-        f"{TRANSFORMERS.tower}post_layernorm.weight": np.ones(spec.tower.width, dtype),
-        f"{TRANSFORMERS.tower}post_layernorm.bias": np.zeros(spec.tower.width, dtype),
-    }
-    unused = {name: Stored.of(array) for name, array in stand_ins.items()} | dict(source.unused)
-    return to_files(_merged(source), TRANSFORMERS) | unused
+    return to_files(_merged(source), TRANSFORMERS) | stand_ins(spec, dtype) | dict(source.unused)
 
 
 def _config(source: Source) -> dict[str, Any]:
@@ -68,7 +61,7 @@ def _config(source: Source) -> dict[str, Any]:
         original = read_object(source.companions / "config.json")
     text = original.get("text_config", original)
     kept = {key: text[key] for key in _KEPT_KEYS if key in text}
-    dtype = {"dtype": source.tensors["decoder.layers.q_proj.weight"].dtype.name}
+    dtype: dict[str, Any] = {"dtype": source.tensors["decoder.layers.q_proj.weight"].dtype.name}
     if not spec.tower:
         architecture = "Qwen2ForCausalLM" if spec.decoder.qkv_bias else "LlamaForCausalLM"
         return hf_config.decoder_config(spec.decoder) | kept | dtype | {"architectures": [architecture]}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jaxstream.errors import UserError
+from jaxstream.metrics import calibration_file
 
 # Data alone: no pickles and no code. The second pattern keeps out subfolders, such as ONNX copies.
 _DESCRIPTION = ["*.json", "*.jinja", "merges.txt"]
@@ -15,7 +16,7 @@ _STALE = [
     "*.safetensors.index.json",
     "config.json",
     "adapter_config.json",
-    "calibration.json",
+    calibration_file.NAME,
 ]
 
 
@@ -63,7 +64,7 @@ def check_upload(repository: str, *, public: bool, overwrite: bool) -> None:
     with _reported(f"the hub could not be asked about {repository}"):
         api = HfApi()
         api.whoami()
-        found = api.repo_info(repository) if api.repo_exists(repository) else None
+        found = api.model_info(repository) if api.repo_exists(repository) else None
     # The hub ignores `private` for a repository that exists.
     if found and not found.private and not public:
         raise UserError(f"{repository} exists and is public; add --public to upload to it")

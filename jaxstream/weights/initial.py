@@ -18,7 +18,7 @@ from jaxstream.model.layers import Shape
 from jaxstream.model.network import parameter_shapes
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights import hf_config
-from jaxstream.weights.names import LMMS, TRANSFORMERS, is_stacked, to_files
+from jaxstream.weights.names import LMMS, TRANSFORMERS, is_stacked, stand_ins, to_files
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Index, Stored, write_folder
 
@@ -112,7 +112,7 @@ def write_random_base(
     tensors = random_tensors(spec, dtype)
     learn_tokenizer(texts, spec.decoder.vocabulary).save(folder)
     if spec.tower:
-        write_folder(folder, to_files(tensors, TRANSFORMERS))
+        write_folder(folder, to_files(tensors, TRANSFORMERS) | stand_ins(spec, dtype))
         write_json(folder / "config.json", hf_config.onevision_config(spec.decoder, spec.tower))
     else:
         write_folder(folder, to_files(tensors, LMMS))

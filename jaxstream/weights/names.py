@@ -3,9 +3,13 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from jaxstream.config import Part
 from jaxstream.errors import UserError, listing
 from jaxstream.model.layers import Shape
+from jaxstream.model.spec import ModelSpec
 from jaxstream.weights.tensors import Stored
 
 EMBEDDINGS = "decoder.embed_tokens.weight"
@@ -114,6 +118,16 @@ def to_files(tensors: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]
         file_name: tensor.layer(layer) if is_stacked(name) else tensor
         for name, tensor in tensors.items()
         for layer, file_name in enumerate(layout.file_names(name, tensor.shape))
+    }
+
+
+def stand_ins(spec: ModelSpec, dtype: DTypeLike) -> dict[str, Stored]:
+    """Video never reads these, but transformers would warn and draw them at random if they were absent."""
+    assert spec.tower is not None
+    return {
+        "image_newline": Stored.of(np.zeros(spec.decoder.width, dtype)),
+        f"{TRANSFORMERS.tower}post_layernorm.weight": Stored.of(np.ones(spec.tower.width, dtype)),
+        f"{TRANSFORMERS.tower}post_layernorm.bias": Stored.of(np.zeros(spec.tower.width, dtype)),
     }
 
 

@@ -87,9 +87,14 @@ def with_checkpoint(start: Source, run_dir: Path, step: int) -> Source:
     origin = start.origin.with_changed(
         *trained, training=_training(run_dir, checkpoints.read_progress(folder))
     )
-    tensors = {**start.tensors, **trained}
     return replace(
-        start, spec=record.spec, usage=record.usage, tensors=tensors, origin=origin, history=run_dir
+        start,
+        spec=record.spec,
+        usage=record.usage,
+        tensors={**start.tensors, **trained},
+        origin=origin,
+        history=run_dir,
+        additions=(*start.additions, run_dir),
     )
 
 

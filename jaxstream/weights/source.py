@@ -29,6 +29,8 @@ class Source:
     """The folder with the base's own config and processor files."""
     history: Path | None = None
     """The folder that may have the trainer_state.json of these weights."""
+    additions: tuple[Path, ...] = ()
+    """The folders of the adapters and runs that lie on the base."""
 
     def description(self, kind: Target) -> Description:
         return Description(kind=kind, spec=self.spec, usage=self.usage, origin=self.origin)
@@ -56,7 +58,7 @@ class Source:
         def place(tensor: Stored, like: jax.ShapeDtypeStruct) -> jax.Array:
             def shard(index: tuple[slice, ...] | None) -> np.ndarray:
                 # A copy, since a CPU device would otherwise keep pointing into the mapped file.
-                return np.require(tensor.read(index or ()), like.dtype, "CO")
+                return np.require(tensor.read(index or ()), like.dtype, ("C", "O"))
 
             return jax.make_array_from_callback(
                 like.shape, like.sharding, shard, like.dtype

@@ -126,13 +126,23 @@ def raise_problems(problems: Sequence[str]) -> None:
 def _entries(data: Path | Entries, origin: Path | str, problems: list[str]) -> list[tuple[str, Entry]]:
     if not isinstance(data, Path):
         records = [(f"{origin}: entry {number}", value) for number, value in enumerate(data, 1)]
-    elif data.suffix.lower() in ("", ".json"):
+    elif _is_list(data):
         records = json_records(data)
     else:
         records = [(str(data), {"dataset_cls": kind_of(data), "anno_file": data})]
     if not records:
         raise UserError(f"{data or origin} lists no data set")
     return [(place, entry) for place, value in records if (entry := checked(Entry, value, place, problems))]
+
+
+def _is_list(path: Path) -> bool:
+    """A JSON file of no known kind is taken for a list, so that its faults are told entry by entry."""
+    if path.suffix.lower() != ".json":
+        return not path.suffix
+    try:
+        return kind_of(path) == LIST
+    except UserError:
+        return True
 
 
 def _free_name(stem: str, taken: set[str]) -> str:
