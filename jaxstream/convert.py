@@ -49,9 +49,7 @@ def convert(
     cli.say(f"Wrote {folder}")
     if upload:
         if to == "peft" and not hub.is_hub_id(model.origin.base):
-            cli.say(
-                f"The adapter names a local base, {model.origin.base}; its users must supply their own copy"
-            )
+            cli.say(f"The adapter names a local base, {model.origin.base}; its users must supply their own copy")
         cli.say(f"Uploaded to {hub.upload(folder, upload, public=public)}")
     return folder
 
@@ -59,9 +57,7 @@ def convert(
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="jaxstream convert", description=__doc__)
     add = parser.add_argument
-    add(
-        "source", metavar="SOURCE", help="a base or adapter by hub id or folder, a run, or a converted folder"
-    )
+    add("source", metavar="SOURCE", help="a base or adapter by hub id or folder, a run, or a converted folder")
     add("dest", metavar="DEST", help="the folder to write")
     add(
         "--to",

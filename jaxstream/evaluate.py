@@ -66,9 +66,7 @@ def evaluate(
     if submission and Path(submission).resolve() in {Path(place).resolve() for place in inputs}:
         raise UserError(f"--submission {submission} is one of the files to be read; name another")
     if unused := [name for name in settings if name not in rules.settings]:
-        raise UserError(
-            f"{unused[0]} does not bear on {benchmark}; its settings are {', '.join(rules.settings)}"
-        )
+        raise UserError(f"{unused[0]} does not bear on {benchmark}; its settings are {', '.join(rules.settings)}")
     cases, notes = _cases(benchmark, file, Path(truth), split)
     labelled = [case for case in cases if rules.suits(case)]
     if not (labelled or submission):
@@ -92,9 +90,7 @@ def evaluate(
     rater = Judge(judge, judge_model, verdicts) if judge and judge_model else None
     report = evaluation.score(benchmark, cases, chosen, notes, read_degradation(file), rater, baseline, seed)
     if save:
-        protocols.save(
-            chosen, Path(save), {"benchmark": benchmark, "data": Path((validation or [truth])[-1]).name}
-        )
+        protocols.save(chosen, Path(save), {"benchmark": benchmark, "data": Path((validation or [truth])[-1]).name})
         cli.say(f"Saved the settings in {Path(save) / calibration_file.NAME}")
     if submission:
         lines = (json.dumps(moments.submission(case, chosen.of(case))) + "\n" for case in cases)
@@ -112,15 +108,10 @@ def _cases(benchmark: str, file: Path, truth: Path, split: Any) -> tuple[list[Ca
     kind = "tvsum" if (benchmark, truth.suffix) == ("tvsum", ".tsv") else None
     items, notes = read_items(truth, kind=kind, split=split, scoring=True)
     left, absent = read_predictions(file), Prediction(error="not in the file")
-    cases = [
-        Case(item, left.pop(f"v_{item.id}" if f"v_{item.id}" in left else str(item.id), absent))
-        for item in items
-    ]
+    cases = [Case(item, left.pop(f"v_{item.id}" if f"v_{item.id}" in left else str(item.id), absent)) for item in items]
     if all(case.prediction is absent for case in cases):
         theirs = f"its ids are like {next(iter(left))!r}" if left else "it is empty"
-        raise UserError(
-            f"{file} predicts no item of {truth}: {theirs}, and those are like {str(items[0].id)!r}"
-        )
+        raise UserError(f"{file} predicts no item of {truth}: {theirs}, and those are like {str(items[0].id)!r}")
     if all(case.missed for case in cases):
         raise UserError(f"{file}: every prediction failed, the first with: {cases[0].prediction.error}")
     if left:
@@ -130,9 +121,7 @@ def _cases(benchmark: str, file: Path, truth: Path, split: Any) -> tuple[list[Ca
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="jaxstream evaluate", description=__doc__, argument_default=argparse.SUPPRESS
-    )
+    parser = argparse.ArgumentParser(prog="jaxstream evaluate", description=__doc__, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
     add("benchmark", metavar="BENCHMARK", choices=NAMES, help=", ".join(NAMES))
     add(
@@ -172,9 +161,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--span-threshold", type=float, metavar="X", help="0 to 1, for a frame to be in a moment")
     add("--shot-seconds", type=float, metavar="N", help="for mrhisum: its authors use 5 (default), Aha 1")
     add("--trigger", choices=("threshold", "total"), help="reply on one frame's score, or on a running total")
-    add(
-        "--trigger-heads", type=lambda text: tuple(text.split(",")), metavar="A,B", help="the heads to add up"
-    )
+    add("--trigger-heads", type=lambda text: tuple(text.split(",")), metavar="A,B", help="the heads to add up")
     add("--threshold", type=float, metavar="X", help="for a reply")
 
     add = parser.add_argument_group("MAGQA's judge").add_argument

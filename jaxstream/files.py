@@ -78,6 +78,4 @@ def _without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def check_format(path: Path, found: Any, supported: int) -> None:
     """Refuses stored data whose format version this release does not read."""
     if found != supported:
-        raise UserError(
-            f"{path} has format version {found}, and this jaxstream reads {supported}; upgrade it"
-        )
+        raise UserError(f"{path} has format version {found}, and this jaxstream reads {supported}; upgrade it")

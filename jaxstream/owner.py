@@ -55,9 +55,7 @@ class Owner:
 
     def _refusal(self, other: dict[str, Any]) -> UserError:
         who = f"process {other.get('pid')} on {other.get('host')}"
-        return UserError(
-            f"{self._path.parent} is in use by {who}; stop that run, or set another {self._setting}"
-        )
+        return UserError(f"{self._path.parent} is in use by {who}; stop that run, or set another {self._setting}")
 
     def _is_alive(self, other: dict[str, Any]) -> bool:
         if other.get("host") == self._me["host"]:

@@ -75,9 +75,7 @@ def score_picture(
     half_step = (times[1] - times[0]) / 2 if len(times) > 1 else 0.5
     span = (times[0] - half_step, times[-1] + half_step)
     for number, (name, values) in enumerate(scores.items()):
-        curves.plot(
-            times, values, color=colour(name, number), label=name, marker="." if len(times) <= 60 else ""
-        )
+        curves.plot(times, values, color=colour(name, number), label=name, marker="." if len(times) <= 60 else "")
         if labels and name in labels:
             shade = {"step": "mid", "color": colour(name, number), "alpha": 0.18, "linewidth": 0}
             curves.fill_between(times, labels[name], label=f"{name} label", **shade)

@@ -74,9 +74,7 @@ def _parse_yaml(text: str, origin: object) -> Any:
 def _parse_override(argument: str) -> tuple[str, Any]:
     key, equals, text = argument.partition("=")
     if not equals:
-        raise UserError(
-            f"{argument}: a setting looks like key=value, and only the first argument names a recipe"
-        )
+        raise UserError(f"{argument}: a setting looks like key=value, and only the first argument names a recipe")
     # Anything else stays text until its setting's type is known, so `run_dir=007` keeps its zeros.
     return key, _parse_yaml(text, argument) if text in ("", "null") or text[0] in "[{" else text
 

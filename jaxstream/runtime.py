@@ -1,5 +1,6 @@
 """Sets JAX up before its first use: flags, memory, the compile cache, precision and the other hosts."""
 
+import hashlib
 import os
 
 import jax
@@ -18,6 +19,8 @@ _XLA_FLAGS = {
     "xla_gpu_enable_latency_hiding_scheduler": "true",
     # cuBLAS for products, which also spares each shape the autotuning of Triton's.
     "xla_gpu_enable_triton_gemm": "false",
+    # Hosts that share out autotuning wait for ever for one that found the program in its compile cache.
+    "xla_gpu_shard_autotuning": "false",
 }
 _HEARTBEAT_SECONDS = 60
 
@@ -48,16 +51,16 @@ def _join(cluster: Cluster) -> None:
         raise UserError(f"cluster.process_id counts from 0, so it must be below {cluster.processes}")
     # JAX's own SIGTERM handler would keep the signal from the training loop.
     jax.config.update("jax_enable_preemption_service", False)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = len([name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
     alone_on_node = os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ.get("SLURM_STEP_NUM_NODES")
-    takes_all_gpus = cluster.launcher == "slurm" and visible and alone_on_node
+    owns_its_gpus = cluster.launcher == "slurm" and gpus and (alone_on_node or gpus == 1)
     is_loopback = (cluster.coordinator or "").startswith(("127.", "localhost:", "[::1]"))
     jax.distributed.initialize(
         cluster.coordinator,
         cluster.processes,
         cluster.process_id,
-        # Under Slurm JAX would take one GPU for each task.
-        local_device_ids=list(range(len(visible.split(",")))) if takes_all_gpus and visible else None,
+        # Under Slurm JAX would take just one GPU, by the task's number on its node.
+        local_device_ids=list(range(gpus)) if owns_its_gpus else None,
         cluster_detection_method={None: "deactivate", "slurm": "slurm", "tpu": None}[cluster.launcher],
         coordinator_bind_address=cluster.coordinator if is_loopback else None,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
@@ -72,6 +75,12 @@ def is_first_host() -> bool:
 def first_hosts(value: int) -> int:
     """The first host's `value`. Every host waits here for all the others."""
     return value if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(value)))
+
+
+def hosts_agree(facts: bytes) -> bool:
+    """Whether every host gave the same. Each waits here for all the others."""
+    digest = np.frombuffer(hashlib.sha256(facts).digest(), np.int32)
+    return jax.process_count() == 1 or bool((multihost_utils.process_allgather(digest) == digest).all())
 
 
 def compute_dtype(precision: Precision, platform: str | None = None) -> np.dtype:

@@ -46,9 +46,7 @@ def serve(model: str | Path, settings: WatchSettings | None = None, port: int = 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="jaxstream serve", description=__doc__)
     add_arguments(parser)
-    parser.add_argument(
-        "--port", type=int, default=7860, metavar="N", help="0 for any free one (default: 7860)"
-    )
+    parser.add_argument("--port", type=int, default=7860, metavar="N", help="0 for any free one (default: 7860)")
     options = parser.parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that uploads are deleted then too
     cli.run(lambda: serve(options.model, from_arguments(options), options.port))

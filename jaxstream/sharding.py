@@ -52,10 +52,7 @@ def partition(name: str, shape: Sequence[int], mesh: MeshShape) -> P:
         return P()
     axes = (None,) * (len(shape) - 2) + _PARTITIONS[module]
     return P(
-        *(
-            axis if axis and size % getattr(mesh, axis) == 0 else None
-            for axis, size in zip(axes, shape, strict=True)
-        )
+        *(axis if axis and size % getattr(mesh, axis) == 0 else None for axis, size in zip(axes, shape, strict=True))
     )
 
 

@@ -33,9 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="settings such as data=FILE run_dir=DIR steps=N model.base=ID_OR_DIR",
     )
     parser.add_argument("--settings", action="store_true", help="print every setting's value, and stop")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check the config and data, print the plan, and stop"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="check the config and data, print the plan, and stop")
     parser.add_argument("--plan-for", choices=CARDS, help="a dry run for these devices, not this machine's")
     parser.add_argument("--devices", type=int, default=1, metavar="N", help="how many, with --plan-for")
     options = parser.parse_intermixed_args(argv)

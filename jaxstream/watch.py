@@ -41,9 +41,7 @@ def watch(
     from jaxstream.inference.watching import Outputs, load_to_watch, watch_to_end
 
     loaded = load_to_watch(model, settings, for_reel=bool(reel))
-    source = (
-        LiveSource(str(video), frame_rate(loaded.usage), reconnect_seconds, cli.say) if live else Path(video)
-    )
+    source = LiveSource(str(video), frame_rate(loaded.usage), reconnect_seconds, cli.say) if live else Path(video)
     watch_to_end(loaded, source, queries, messages, Outputs(out, plot, reel, reel_seconds))
 
 

@@ -21,10 +21,7 @@ def arguments(folder):
     write_json(base / "config.json", hf_config.onevision_config(spec.decoder, spec.tower))
     learn_tokenizer(["a person cuts an onion"] * 2, 300).save(base)
     write_video(folder / "long.mp4", np.zeros((70, 16, 16, 3), np.uint8), 1)
-    captions = [
-        {"text": f"a person cuts an onion {t % 4}", "time": t, "timespan": [t - 2, t]}
-        for t in range(2, 65, 2)
-    ]
+    captions = [{"text": f"a person cuts an onion {t % 4}", "time": t, "timespan": [t - 2, t]} for t in range(2, 65, 2)]
     write_json(folder / "captions.json", {"long.mp4": {str(number): captions for number in range(32)}})
     entry = {
         "dataset_cls": "DenseVideoCaptioningStreamDataset",

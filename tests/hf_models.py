@@ -64,9 +64,7 @@ def random_model(family="qwen2", *, tied=False, dtype=torch.float32, seed=0, voc
         num_attention_heads=2,
         vision_use_head=False,
     )
-    config = transformers.LlavaOnevisionConfig(
-        text_config=text, vision_config=vision, tie_word_embeddings=tied
-    )
+    config = transformers.LlavaOnevisionConfig(text_config=text, vision_config=vision, tie_word_embeddings=tied)
     return randomise(transformers.LlavaOnevisionForConditionalGeneration(config), seed).to(dtype).eval()
 
 

@@ -28,9 +28,7 @@ def write_inputs(folder):
     for number in range(VIDEOS):
         name, seconds = f"{number}.mp4", (1, 4, 6)[number % 3]
         write_video(folder / "videos" / name, random.integers(0, 256, (2 * seconds, 24, 32, 3), np.uint8), 2)
-        grounding.append(
-            {"video_uid": name, "query": f"thing {number}", "timestamps": [[0, seconds / 2 + 1]]}
-        )
+        grounding.append({"video_uid": name, "query": f"thing {number}", "timestamps": [[0, seconds / 2 + 1]]})
         captions[name] = {"0": [{"text": f"caption {number}", "time": seconds, "timespan": [0, seconds]}]}
         questions.append(
             {
@@ -81,14 +79,14 @@ def launch(settings, log, devices=1):
         )
 
 
-def launch_hosts(settings, log, devices=2):
-    """Two processes that meet on the loopback interface."""
+def launch_hosts(settings, log, second=()):
+    """Two processes of two devices, which meet on the loopback interface. `second` are that one's own settings."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    cluster = [f"cluster.coordinator=127.0.0.1:{port}", "cluster.processes=2"]
+    common = [*settings, f"cluster.coordinator=127.0.0.1:{port}", "cluster.processes=2"]
     return [
-        launch([*settings, *cluster, f"cluster.process_id={n}"], log.with_suffix(f".{n}"), devices)
-        for n in (0, 1)
+        launch([*common, f"cluster.process_id={number}", *own], log.with_suffix(f".{number}"), devices=2)
+        for number, own in enumerate([(), second])
     ]
 
 

@@ -42,30 +42,22 @@ from tools.reference.model import Example, StreamingModel
 AHA, MMDUET = (load_config(recipe).model for recipe in ("aha", "mmduet"))
 WEIGHTS, CONFIG, KEY = "adapter_model.safetensors", "adapter_config.json", "base_model.model."
 
-FRAMES = np.random.default_rng(0).integers(
-    0, 256, (2, hf_models.IMAGE_SIZE, hf_models.IMAGE_SIZE, 3), np.uint8
-)
+FRAMES = np.random.default_rng(0).integers(0, 256, (2, hf_models.IMAGE_SIZE, hf_models.IMAGE_SIZE, 3), np.uint8)
 TOKENS = np.array([5, 9, 200, *[-1] * 98, 17, 3, 250], np.int32)
 FRAME_ENDS = np.array([51, 100])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def forward(spec, weights):
-    execution = Execution(
-        sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), np.float32, "blocked"
-    )
+    execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), np.float32, "blocked")
     model, features = bind(Model(spec), weights), encode_frames(spec, "blocked", weights, FRAMES)
     hidden = hidden_states(model, execution, TOKENS[None], features[None])[0]
-    return {"logits": model.logits(hidden)} | {
-        name: model.heads[name](hidden[FRAME_ENDS]) for name, _ in spec.heads
-    }
+    return {"logits": model.logits(hidden)} | {name: model.heads[name](hidden[FRAME_ENDS]) for name, _ in spec.heads}
 
 
 @torch.no_grad()
 def assert_same_outputs(source, model):
-    ours = forward(
-        source.spec, {name: np.float32(tensor.read(())) for name, tensor in source.tensors.items()}
-    )
+    ours = forward(source.spec, {name: np.float32(tensor.read(())) for name, tensor in source.tensors.items()})
     example = Example.of(TOKENS, FRAME_ENDS, np.arange(len(TOKENS)), {})
     outputs = model.eval()(example, model.features(torch.tensor(FRAMES)))
     theirs = {"logits": outputs.text_logits} | outputs.heads
@@ -154,9 +146,7 @@ def test_an_adapter_on_the_transformers_class(tied, tmp_path):
     adapted = peft.get_peft_model(model, config)
     hf_models.randomise(torch.nn.ParameterList(p for p in adapted.parameters() if p.requires_grad), seed=1)
     adapted.save_pretrained(tmp_path / "adapter")
-    back, merged = (
-        convert(base, tmp_path / to, adapter=tmp_path / "adapter", to=to) for to in ("peft", "hf")
-    )
+    back, merged = (convert(base, tmp_path / to, adapter=tmp_path / "adapter", to=to) for to in ("peft", "hf"))
     tokens = torch.tensor([[5, 9, 200]])
     with torch.no_grad():
         for other in (peft.PeftModel.from_pretrained(load(base), back), load(merged)):
@@ -169,9 +159,7 @@ def test_older_names_of_the_heads(adapter):
         name = f"{KEY}{new}_head.weight"
         changes |= {name: None, name.replace(new, old): np.array(files[name].read(()))}
     edit_tensors(adapter / WEIGHTS, changes)
-    edit_json(
-        adapter / CONFIG, modules_to_save=["connector", "mm_projector", "response_head", "related_head"]
-    )
+    edit_json(adapter / CONFIG, modules_to_save=["connector", "mm_projector", "response_head", "related_head"])
     assert bits(open_model(adapter).tensors) == expected
 
 

@@ -13,24 +13,18 @@ from tools.benchmark.workload import Workload
 
 def test_every_side_runs_and_their_losses_agree(tmp_path):
     pytest.importorskip("torch")
-    options = (
-        "--shape tiny --resolution 36 --frames 6 --examples-per-step 2 --steps 2 --workers 0 --no-compile"
-    )
+    options = "--shape tiny --resolution 36 --frames 6 --examples-per-step 2 --steps 2 --workers 0 --no-compile"
     command = [sys.executable, "-m", "tools.benchmark", *options.split(), "--json", tmp_path / "out.json"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert all(f"| {side.title} | 36p |" in done.stdout for side in SIDES.values())
     results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [(result["side"], result["measured"]["frames"]) for result in results] == [
-        (name, 24) for name in SIDES
-    ]
+    assert [(result["side"], result["measured"]["frames"]) for result in results] == [(name, 24) for name in SIDES]
 
 
 def result(side, loss, supply=None):
     measured = Measurement(losses=(2, loss, 9 * loss), frames=100, seconds=1, warm_at=0, peak_bytes=0)
-    return Result(
-        side=side, height=720, measured=measured, startup_seconds=0, operations=0, supply=supply, padding=0
-    )
+    return Result(side=side, height=720, measured=measured, startup_seconds=0, operations=0, supply=supply, padding=0)
 
 
 def test_sides_that_disagree_are_refused():

@@ -71,9 +71,7 @@ def test_shards_are_read_from_a_converted_folder(base, out, monkeypatch):
     sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("a", "b")), jax.P(None, "a", "b"))
     expected = open_model(base).tensors[name].read(())
     like = jax.ShapeDtypeStruct(expected.shape, np.float32, sharding=sharding)
-    np.testing.assert_array_equal(
-        open_model(convert(base, out)).load({name: like})[name], np.float32(expected)
-    )
+    np.testing.assert_array_equal(open_model(convert(base, out)).load({name: like})[name], np.float32(expected))
 
 
 def test_a_random_base_has_every_tensor_of_an_export(base, out):
@@ -143,9 +141,7 @@ def test_damaged_files_are_refused(base, out):
 
 def test_a_damaged_converted_folder_is_refused(base, out):
     convert(base, out)
-    largest = max(
-        (path for path in out.glob("weights/**/*") if path.is_file()), key=lambda p: p.stat().st_size
-    )
+    largest = max((path for path in out.glob("weights/**/*") if path.is_file()), key=lambda p: p.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:1000])
     with pytest.raises(UserError, match="part-000 could not be read"):
         bits(open_model(out).tensors)

@@ -74,7 +74,5 @@ def test_an_exported_llama_computes_and_tokenizes_the_same(tmp_path):
     back, text = convert(base, tmp_path / "back", to="hf"), " ".join(hf_models.TEXTS)
     tokens = transformers.AutoTokenizer.from_pretrained(back)(text, return_tensors="pt").input_ids
     assert tokens[0].tolist() == open_model(base).tokenizer.encode(text)
-    found, expected = (
-        load(folder, transformers.AutoModelForCausalLM)(tokens).logits for folder in (back, base)
-    )
+    found, expected = (load(folder, transformers.AutoModelForCausalLM)(tokens).logits for folder in (back, base))
     assert torch.equal(found, expected)

@@ -102,9 +102,7 @@ def test_fingerprints_name_the_set_that_changed(folder, entry):
     base = load(entry, other).fingerprints
 
     def changed(*entries, **settings):
-        return {
-            name for name, value in load(*entries, **settings).fingerprints.items() if value != base[name]
-        }
+        return {name for name, value in load(*entries, **settings).fingerprints.items() if value != base[name]}
 
     for change in [{"weight": 2}, {"frame_fps": 1}, {"max_num_frames": 3}, {"max_examples": 3}]:
         assert changed(entry, other | change) == {"other"}
@@ -133,12 +131,8 @@ def test_no_video_lands_on_both_sides(folder, entry, seed):
     nested = folder.grounding([f"videos/{name}" for name in NAMES[5:]], file="nested.json")
     copies = shutil.copytree(folder.root, folder.path / "copies")
     copied = folder.grounding(NAMES[:10], file="copied.json", video_root=str(copies))
-    corpus = load(
-        entry, nested | {"video_root": str(folder.path)}, copied, seed=seed, validation={"share": 0.2}
-    )
-    train, held = (
-        {n.removeprefix("videos/") for n in shown(side)} for side in (corpus.train, corpus.validation)
-    )
+    corpus = load(entry, nested | {"video_root": str(folder.path)}, copied, seed=seed, validation={"share": 0.2})
+    train, held = ({n.removeprefix("videos/") for n in shown(side)} for side in (corpus.train, corpus.validation))
     assert len(held) >= 4
     assert not train & held
     assert len(corpus.train) + len(corpus.validation) == 65

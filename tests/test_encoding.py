@@ -76,9 +76,7 @@ def test_ids_equal_those_of_the_whole_text(tokenizer, tmp_path):
     def turn():
         if rng.random() < 0.4:
             return Stream(rng.randint(0, 3), rng.random() < 0.5)
-        text = "".join(
-            rng.choices(["\n", "\n\n", " ", "cat", "'s", "12", ".", "猫", "\t"], k=rng.randint(0, 5))
-        )
+        text = "".join(rng.choices(["\n", "\n\n", " ", "cat", "'s", "12", ".", "猫", "\t"], k=rng.randint(0, 5)))
         return Message(rng.choice(["user", "assistant"]), text, rng.random() < 0.8)
 
     encoder = Encoder(tokenizer, "\nBe brief.\n", 3)

@@ -40,9 +40,7 @@ def values(report):
 
 def test_qvhighlights_gives_the_published_figures(shared):
     folder = shared / "data/annotations/qvhighlights"
-    report = evaluate(
-        "qvhighlights", folder / "sample_val_preds.jsonl", folder / "highlight_val_release.jsonl"
-    )
+    report = evaluate("qvhighlights", folder / "sample_val_preds.jsonl", folder / "highlight_val_release.jsonl")
     published = json.loads((folder / "sample_val_preds_metrics_raw.json").read_text())["brief"]
     assert {name: round(value, 2) for name, value in values(report).items()} == published
     assert all(one.random < one.interval[0] < one.value < one.interval[1] for one in report.figures.values())
@@ -122,16 +120,12 @@ def test_mrhisum_shots(write, tmp_path):
         file["video_1/gtscore"] = np.arange(40) / 40
     path = write("p.jsonl", [scored("video_1", relevance=np.repeat([0, 1, 2, 3, 4, 5, 7, 6, 9], 5)[:42] / 9)])
     # Five frames fit the budget of six, and one of them is among the true six.
-    assert values(evaluate("mrhisum", path, truth)) == pytest.approx(
-        {"mAP@50": 100, "mAP@15": 50, "F1": 200 / 11}
-    )
+    assert values(evaluate("mrhisum", path, truth)) == pytest.approx({"mAP@50": 100, "mAP@15": 50, "F1": 200 / 11})
     assert "shot_seconds=1" in evaluate("mrhisum", path, truth, shot_seconds=1).table()
 
 
 def test_charades_counts_misses_and_reports_them(write):
-    truth = write(
-        "test.txt", "".join(f"{id} 0.5 1.5##sits.\n" for id in ("00607", "50E06", "AAAAA", "BBBBB"))
-    )
+    truth = write("test.txt", "".join(f"{id} 0.5 1.5##sits.\n" for id in ("00607", "50E06", "AAAAA", "BBBBB")))
     early = [{"video_time": n / 2, "relevance_score": [1 - x, x]} for n, x in enumerate([0, 1, 1, 1, 0])]
     rows = [
         scored("00607#1", 2, relevance=[0.2, 0.2, 0.4, 0.4, 0.35]),
@@ -211,9 +205,7 @@ def signal_set(write, name, count, signal):
     rows, predictions = [], []
     for number in range(count):
         marks = random.permutation(np.arange(24) < 6)
-        rows.append(
-            {"id": number, "video": f"{name}{number}", "query": "dog", "scores": (1.0 * marks).tolist()}
-        )
+        rows.append({"id": number, "video": f"{name}{number}", "query": "dog", "scores": (1.0 * marks).tolist()})
         noise = dict(zip(("informative", "relevance", "uncertainty"), random.random((3, 24)), strict=True))
         predictions.append(scored(number, **noise | {"informative": noise["informative"] + signal * marks}))
     return write(f"{name}-p.jsonl", predictions), write(f"{name}.jsonl", rows)

@@ -33,9 +33,7 @@ def settings(small):
 @pytest.fixture(scope="module")
 def unbroken(settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    assert finish(launch([*settings, f"run_dir={folder}"], folder / "log")) == [0], (
-        folder / "log"
-    ).read_text()
+    assert finish(launch([*settings, f"run_dir={folder}"], folder / "log")) == [0], (folder / "log").read_text()
     return folder
 
 
@@ -77,9 +75,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(settings, unbrok
 
 
 def workers_of(process):
-    return [
-        child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())
-    ]
+    return [child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())]
 
 
 def test_a_dead_worker_and_a_signal_to_the_whole_group_lose_nothing(settings, unbroken, tmp_path):
@@ -95,9 +91,7 @@ def test_a_dead_worker_and_a_signal_to_the_whole_group_lose_nothing(settings, un
     assert finish(process) == [130], log.read_text()
     assert f"stopped by SIGINT and saved at step {history(run_dir)[-1][0]}" in log.read_text()
     assert saved_step(run_dir) == history(run_dir)[-1][0]
-    assert (
-        log.read_text().count("Starting the data workers again") == 1 and "Traceback" not in log.read_text()
-    )
+    assert log.read_text().count("Starting the data workers again") == 1 and "Traceback" not in log.read_text()
     assert not sockets and not any(worker.is_running() for worker in workers)
     assert finish(launch([*settings, f"run_dir={run_dir}"], log)) == [0], log.read_text()
     assert_same_run(run_dir, unbroken)
@@ -163,9 +157,12 @@ def test_a_run_moves_from_eight_devices_to_two_hosts_to_one_device(settings, unb
     assert finish(launch(command, log)) == [0], log.read_text()
     assert history(run_dir, "tokens") == history(unbroken, "tokens")
     np.testing.assert_allclose(history(run_dir), history(unbroken), rtol=0, atol=1e-5)
-    np.testing.assert_allclose(
-        history(run_dir, "eval_loss"), history(unbroken, "eval_loss"), rtol=0, atol=1e-5
-    )
+    np.testing.assert_allclose(history(run_dir, "eval_loss"), history(unbroken, "eval_loss"), rtol=0, atol=1e-5)
+
+
+def test_hosts_that_differ_are_stopped_before_the_first_step(small, tmp_path):
+    hosts = launch_hosts([*small, f"run_dir={tmp_path / 'run'}"], tmp_path / "log", second=["seed=1"])
+    assert finish(*hosts) == [1, 1] and "the hosts differ" in (tmp_path / "log.0").read_text()
 
 
 def test_a_folder_in_use_is_refused(small, tmp_path):

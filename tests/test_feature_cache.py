@@ -77,17 +77,13 @@ def test_the_towers_weights_pooling_and_precision_are_in_the_key(small):
         return replace(source, tensors={**source.tensors, name: Stored.of(values)})
 
     pooled = replace(source, spec=source.spec.model_copy(update={"pooling": "average"}))
-    assert (
-        len({key(source), key(source, "bfloat16"), key(pooled), key(nudged("tower.layers.fc2.weight"))}) == 4
-    )
+    assert len({key(source), key(source, "bfloat16"), key(pooled), key(nudged("tower.layers.fc2.weight"))}) == 4
     assert key(nudged("projector.linear_1.weight")) == key(source)
 
 
 def test_a_full_cache_stops_adding_and_keeps_what_it_has(tmp_path, clip):
     cache = FeatureCache(tmp_path / "cache", 7000, "tower")
-    stored = [
-        cache.write(cache.entry(clip), np.arange(n, n + 10), TRUTH[n : n + 10]) for n in range(0, 40, 10)
-    ]
+    stored = [cache.write(cache.entry(clip), np.arange(n, n + 10), TRUTH[n : n + 10]) for n in range(0, 40, 10)]
     assert stored == [True, True, False, False] and cache.used() <= 7000
     assert read(cache, clip) == set(range(20))
 

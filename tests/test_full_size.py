@@ -52,9 +52,7 @@ def products(jaxpr):
     total = 0
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
-            contracted = [
-                equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]
-            ]
+            contracted = [equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]]
             assert {operand.aval.dtype for operand in equation.invars} == {BF16}
             total += 2 * equation.outvars[0].aval.size * math.prod(contracted)
         inner = sum(products(getattr(inner, "jaxpr", inner)) for inner in jaxprs_in_params(equation.params))
@@ -65,16 +63,10 @@ def products(jaxpr):
 def test_the_step_does_only_the_needed_products_and_all_in_bfloat16(job):
     bucket = Bucket(tokens=4992, frames=100, text=96)
     step = products(traced_step(job, "blocked", bucket).jaxpr.jaxpr)
-    weights = {
-        name: jax.ShapeDtypeStruct(shape, BF16)
-        for name, shape in job.shapes.items()
-        if name.startswith(TOWER)
-    }
+    weights = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in job.shapes.items() if name.startswith(TOWER)}
     frames = jax.ShapeDtypeStruct((1, 384, 384, 3), jnp.uint8)
     tower = products(
-        jax.make_jaxpr(lambda *given: encode_frames(job.source.spec, "blocked", *given))(
-            weights, frames
-        ).jaxpr
+        jax.make_jaxpr(lambda *given: encode_frames(job.source.spec, "blocked", *given))(weights, frames).jaxpr
     )
     print(f"GFLOP a frame: tower {tower / 1e9:.0f}, step {step / 100e9:.0f}")
     assert tower == pytest.approx(626e9, rel=0.05)
@@ -86,17 +78,9 @@ def test_the_step_does_only_the_needed_products_and_all_in_bfloat16(job):
 
 
 def test_the_step_and_the_tower_lower_for_tpu_with_one_splash_pass_each_way(job):
-    step = (
-        traced_step(job, "splash", job.buckets[-1], mesh=(1, 4, 2))
-        .lower(lowering_platforms=("tpu",))
-        .as_text()
-    )
+    step = traced_step(job, "splash", job.buckets[-1], mesh=(1, 4, 2)).lower(lowering_platforms=("tpu",)).as_text()
     assert sorted(re.findall(r'kernel_name = "splash_mha_(\w+?)_', step)) == ["dkv", "fwd"]
-    weights = {
-        name: jax.ShapeDtypeStruct(shape, BF16)
-        for name, shape in job.shapes.items()
-        if name.startswith(TOWER)
-    }
+    weights = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in job.shapes.items() if name.startswith(TOWER)}
     tower = jax.jit(lambda *given: encode_frames(job.source.spec, "splash", *given))
     traced = tower.trace(weights, jax.ShapeDtypeStruct((8, 384, 384, 3), jnp.uint8))
     assert "splash_mha_fwd" in traced.lower(lowering_platforms=("tpu",)).as_text()
@@ -124,9 +108,7 @@ def test_the_step_compiles_for_h100s(job, count):
         "fmhaSoftmax",
         "fmhaSoftmaxBackward",
     ]
-    assert not re.search(
-        r"= bf16\[28,(18944,3584|3584,18944|3584,3584)\]\S* (copy|fusion|transpose|convert)\(", text
-    )
+    assert not re.search(r"= bf16\[28,(18944,3584|3584,18944|3584,3584)\]\S* (copy|fusion|transpose|convert)\(", text)
 
     exchanged = re.findall(
         r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(", text
@@ -169,18 +151,12 @@ def test_weights_are_replicated_where_they_fit_and_sharded_where_not(job):
     assert chosen(job, "a6000", 6) == ((6, 1, 1), "full")
     assert chosen(job, "h100", 32) == ((8, 1, 4), "named")  # a step has only eight examples
     assert chosen(job, "v5e", 8)[0].fsdp > 1
-    whole = job.config.model.model_copy(
-        update={"train": ("decoder", "embeddings", "lm_head", "projector", "heads")}
-    )
+    whole = job.config.model.model_copy(update={"train": ("decoder", "embeddings", "lm_head", "projector", "heads")})
     assert chosen(job, "h100", 8, model=whole)[0].fsdp > 1
 
 
 def test_a_run_that_cannot_fit_names_settings_that_would(job):
-    with pytest.raises(
-        UserError, match=r"model.train=\[lora,projector,heads\] .* recompute=full\n.*2 such devices"
-    ):
+    with pytest.raises(UserError, match=r"model.train=\[lora,projector,heads\] .* recompute=full\n.*2 such devices"):
         chosen(job, "rtx4090", 1)
-    with pytest.raises(
-        UserError, match=r"would fit:\n  mesh.data=1 mesh.fsdp=1 mesh.tensor=1 recompute=full$"
-    ):
+    with pytest.raises(UserError, match=r"would fit:\n  mesh.data=1 mesh.fsdp=1 mesh.tensor=1 recompute=full$"):
         chosen(job, "a6000", 1, recompute="named")

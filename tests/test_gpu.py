@@ -26,9 +26,7 @@ CUDNN = functools.partial(attention, kernel="cudnn")
 
 @pytest.mark.parametrize("length", [96, 1152])
 def test_cudnn_in_the_decoder(length):
-    errors = attention_errors(
-        CUDNN, (2, length, 28, 128), (2, length, 4, 128), causal=True, dtype=jnp.bfloat16
-    )
+    errors = attention_errors(CUDNN, (2, length, 28, 128), (2, length, 4, 128), causal=True, dtype=jnp.bfloat16)
     assert max(errors) < 2e-2
 
 

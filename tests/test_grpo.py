@@ -30,9 +30,7 @@ TEXT_ONLY = SHAPES["tiny"].model_copy(update={"tower": None})
 
 
 def rollout(*replies, answers=(("a red ball rolls", 2, 6), ("a dog barks", 10, 12))):
-    return Rollout(
-        "set", "one", "Narrate.", tuple(Said(*r) for r in replies), tuple(Answer(*a) for a in answers)
-    )
+    return Rollout("set", "one", "Narrate.", tuple(Said(*r) for r in replies), tuple(Answer(*a) for a in answers))
 
 
 @pytest.mark.parametrize(
@@ -93,15 +91,11 @@ def test_advantages_are_standardised_and_equal_rewards_give_none():
     np.testing.assert_allclose(rewards.advantages([1, 2, 3]), [-1, 0, 1], atol=2e-4)
     advantage = rewards.advantages([0.1] * 3)
     batch = {"taken": np.ones((3, 2), bool), "sampled": np.zeros((3, 2)), "reference": np.zeros((3, 2))}
-    slope = jax.grad(lambda x: policy_loss(Grpo(), x, batch | {"advantage": advantage})[0].sum())(
-        jnp.zeros((3, 2))
-    )
+    slope = jax.grad(lambda x: policy_loss(Grpo(), x, batch | {"advantage": advantage})[0].sum())(jnp.zeros((3, 2)))
     assert not advantage.any() and not slope.any()
 
 
-@pytest.mark.parametrize(
-    ("body", "message"), [("1 / 0", "raised ZeroDivisionError"), ("float('nan')", "returned nan")]
-)
+@pytest.mark.parametrize(("body", "message"), [("1 / 0", "raised ZeroDivisionError"), ("float('nan')", "returned nan")])
 def test_a_bad_reward_is_named_with_its_input(tmp_path, body, message):
     (tmp_path / "mine.py").write_text(f"def reward(rollout):\n    return {body}\n")
     mine = rewards.Rewards(Grpo(functions={"mine": f"{tmp_path / 'mine.py'}:reward"}))
@@ -119,9 +113,7 @@ def test_loss_and_gradient_agree_with_trl(tmp_path):
     tokens, taken = random.integers(2, 200, (4, 16)), np.arange(10) < np.array([[10], [1], [6], [3]])
     source = with_new_parts(open_model(tmp_path), ModelSettings(train=("decoder",)), 0)
     weights = {name: jnp.asarray(tensor.read(())) for name, tensor in source.tensors.items()}
-    execution = Execution(
-        sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), jnp.float32, "blocked"
-    )
+    execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), jnp.float32, "blocked")
     batch = {
         "tokens": tokens,
         "positions": np.tile(np.arange(5, 15), (4, 1)),
@@ -209,8 +201,7 @@ def test_rewards_and_rollouts_are_logged(finished):
         "rollouts/validation",
     } <= tags
     logged = {
-        name: np.array(history(finished, f"reward_{name}"))[:, 1]
-        for name in ("timely", "stray", "repeats", "talk")
+        name: np.array(history(finished, f"reward_{name}"))[:, 1] for name in ("timely", "stray", "repeats", "talk")
     }
     total = logged["timely"] + (logged["stray"] + logged["repeats"]) / 2 + logged["talk"]
     np.testing.assert_allclose([reward for _, reward in history(finished, "reward")], total, atol=1e-5)
@@ -248,9 +239,7 @@ def test_the_countdown_recipe_runs_on_a_model_without_a_tower(tmp_path):
         "loader.workers=0",
     ]
     mesh = ["mesh.data=4", "mesh.tensor=2", "examples_per_device=2"]
-    run_dir = train(
-        "countdown", f"model.base={tmp_path / 'base'}", f"run_dir={tmp_path / 'run'}", *small, *mesh
-    )
+    run_dir = train("countdown", f"model.base={tmp_path / 'base'}", f"run_dir={tmp_path / 'run'}", *small, *mesh)
     assert [tokens for _, tokens in history(run_dir, "reply_tokens")] == pytest.approx([5, 5], abs=0.5)
     assert max(gap for _, gap in history(run_dir, "sampler_gap")) < 1e-5
     assert [step for step, _ in history(run_dir, "eval_reward_form")] == [0, 2]

@@ -30,12 +30,14 @@ def test_the_sbatch_file_requeues_only_at_the_time_limit(tmp_path, srun, status,
     assert (done.returncode, "scontrol requeue 7" in done.stdout) == (status, requeued)
 
 
-@pytest.mark.parametrize(("tasks", "gpus"), [("2", [0, 1, 2]), ("6", None)])
-def test_a_slurm_task_alone_on_its_node_takes_all_its_gpus(monkeypatch, tasks, gpus):
+@pytest.mark.parametrize(
+    ("tasks", "visible", "gpus"), [("2", "4,5,6", [0, 1, 2]), ("6", "4,5,6", None), ("6", "5", [0])]
+)
+def test_a_slurm_task_takes_the_gpus_that_are_its_alone(monkeypatch, tasks, visible, gpus):
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
     slurm = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": tasks}
-    for name, value in (slurm | {"CUDA_VISIBLE_DEVICES": "4,5,6"}).items():
+    for name, value in (slurm | {"CUDA_VISIBLE_DEVICES": visible}).items():
         monkeypatch.setenv(name, value)
     runtime.start(Cluster())
     assert not calls  # being inside a Slurm job starts nothing by itself
@@ -50,6 +52,7 @@ def test_the_users_flags_win(monkeypatch):
     runtime.start()
     assert os.environ["XLA_FLAGS"].split() == [
         "--xla_gpu_enable_latency_hiding_scheduler=true",
+        "--xla_gpu_shard_autotuning=false",
         "--xla_gpu_enable_triton_gemm=true",
     ]
     assert os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.5"

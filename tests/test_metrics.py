@@ -18,9 +18,7 @@ def test_rankings_agree_with_the_libraries(levels):
     scores, truth = random.integers(levels, size=(10, 40)) / levels, random.integers(4, size=40)
     expected = [average_precision_score(truth > 1, row) for row in scores]
     assert average_precision(truth > 1, scores) == pytest.approx(expected)
-    assert [spearman(truth, row) for row in scores] == pytest.approx(
-        [spearmanr(truth, row)[0] for row in scores]
-    )
+    assert [spearman(truth, row) for row in scores] == pytest.approx([spearmanr(truth, row)[0] for row in scores])
 
 
 def test_worked_precisions():
@@ -76,9 +74,7 @@ def test_text():
     cut, fry = words("cut four red onions"), words("fry them in oil")
     assert cider([(cut, cut), (fry, None)]) == pytest.approx(5)
     # Half of the words, one of three pairs, and nothing longer, all of equal weight.
-    assert cider([(words("cut four green beans"), cut), (cut, fry)]) == pytest.approx(
-        10 * (1 / 2 + 1 / 3) / 4 / 2
-    )
+    assert cider([(words("cut four green beans"), cut), (cut, fry)]) == pytest.approx(10 * (1 / 2 + 1 / 3) / 4 / 2)
     assert (meteor(cut, cut), meteor(cut, fry), meteor((), cut)) == (pytest.approx(1), 0, 0)
     precision, recall = 1.6 / 2, 1.6 / 4
     mean = precision * recall / (0.85 * precision + 0.15 * recall)

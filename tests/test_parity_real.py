@@ -34,24 +34,18 @@ def from_hub(name):
 def float32_weights(source, prefix=""):
     placement = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     shapes = {name: tensor.shape for name, tensor in source.tensors.items() if name.startswith(prefix)}
-    return source.load(
-        {name: jax.ShapeDtypeStruct(shapes[name], np.float32, sharding=placement) for name in shapes}
-    )
+    return source.load({name: jax.ShapeDtypeStruct(shapes[name], np.float32, sharding=placement) for name in shapes})
 
 
 def test_siglip_so400m(tmp_path):
     folder = from_hub("google/siglip-so400m-patch14-384")
     source = open_base(hf_models.save(hf_models.random_model(), tmp_path, "separate").base, folder)
     frames = next(scene(384, 1))[None, :, :384].copy()
-    ours = jax.jit(functools.partial(encode_frames, source.spec, "blocked"))(
-        float32_weights(source, TOWER), frames
-    )
+    ours = jax.jit(functools.partial(encode_frames, source.spec, "blocked"))(float32_weights(source, TOWER), frames)
 
     tower = transformers.SiglipVisionModel.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        states = tower(
-            torch.tensor(frames).permute(0, 3, 1, 2) / 127.5 - 1, output_hidden_states=True
-        ).hidden_states
+        states = tower(torch.tensor(frames).permute(0, 3, 1, 2) / 127.5 - 1, output_hidden_states=True).hidden_states
     lines = source.spec.pooled_lines()
     expected = states[-2].numpy().reshape(27, 27, -1)[np.ix_(lines, lines)].reshape(1, 169, 1152)
     assert_close("SigLIP so400m", {("features",): error(ours, expected)})
@@ -61,9 +55,7 @@ def test_smollm2():
     folder = from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     source = open_base(folder)
     tokens = np.array([source.tokenizer.encode(" ".join(hf_models.TEXTS * 3))], np.int32)
-    execution = Execution(
-        sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), np.float32, "blocked"
-    )
+    execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), np.float32, "blocked")
 
     @jax.jit
     def logits(weights):
@@ -71,9 +63,7 @@ def test_smollm2():
         return model.logits(hidden_states(model, execution, tokens, None))
 
     with torch.no_grad():
-        expected = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(
-            torch.tensor(tokens)
-        )
+        expected = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor(tokens))
     assert_close("SmolLM2", {("logits",): error(logits(float32_weights(source)), expected.logits)})
 
 

@@ -165,9 +165,7 @@ def test_a_json_file_trains_without_a_list(folder):
 
 def test_timed_messages_and_text_alone(folder):
     folder.videos(a=9, b=9)
-    sheet = (
-        "video,query,time,start,end,text\na.mp4,Who?,5,,,Bo\na.mp4,Who?,2,,,Al\nb.mp4,,,0,4,Cut\n,2+2?,,,,4\n"
-    )
+    sheet = "video,query,time,start,end,text\na.mp4,Who?,5,,,Bo\na.mp4,Who?,2,,,Al\nb.mp4,,,0,4,Cut\n,2+2?,,,,4\n"
     asked, narrated, text = examples(folder, sheet)
     assert (outline(asked), marks(asked)) == (["Who?", 2, "Al", 3, "Bo"], "01001")
     assert (outline(narrated), marks(narrated)) == (["Narrate.", 3, "Cut"], "011")

@@ -99,9 +99,7 @@ def expected(folder):
 def opened(monkeypatch):
     """The videos that have been decoded."""
     paths, read = [], passes.read_frames
-    monkeypatch.setattr(
-        passes, "read_frames", lambda path, *a, **k: paths.append(path) or read(path, *a, **k)
-    )
+    monkeypatch.setattr(passes, "read_frames", lambda path, *a, **k: paths.append(path) or read(path, *a, **k))
     return paths
 
 
@@ -116,9 +114,7 @@ def test_lines_and_summary(folder, expected):
         assert [one["role"] for one in line["model_response_list"]][-2:] == ["user", "assistant"]
         assert (line["label"], line["debug_data"]) == ("red", [])
     summary = json.loads((folder / "out" / SUMMARY).read_text())
-    assert (
-        summary["options"].items() >= (OPTIONS | {"fps": 2, "layout": "shared", "dtype": "float32"}).items()
-    )
+    assert summary["options"].items() >= (OPTIONS | {"fps": 2, "layout": "shared", "dtype": "float32"}).items()
     assert summary["counts"].items() >= {"items": 14, "predicted": 14, "frames": 3 * sum(FRAMES)}.items()
     assert {path.name for path in (folder / "out").iterdir()} == {PREDICTIONS, SUMMARY, "inputs.json"}
 
@@ -133,9 +129,7 @@ def test_equals_watch(folder, expected, tmp_path):
             "score": "highlight_score",
             "relevance": "relevance_score",
         }.items():
-            assert [x[ours] for x in line["debug_data"]] == pytest.approx(
-                [x[name] for x in moments], abs=1e-4
-            )
+            assert [x[ours] for x in line["debug_data"]] == pytest.approx([x[name] for x in moments], abs=1e-4)
         replies = [(moment["time"], moment["reply"]) for moment in moments if "reply" in moment]
         assert replies and replies == [(x["time"], x["content"]) for x in line["model_response_list"][1:]]
 
@@ -154,9 +148,7 @@ def test_queries_share_a_pass_in_a_batch_that_suits_them(folder, tmp_path, opene
 
 @pytest.mark.parametrize(("queries", "platform", "rows"), [(3, "cpu", 6), (3, "gpu", 9), (40, "gpu", 16)])
 def test_the_default_batch_size(queries, platform, rows):
-    assert (
-        suited_rows([passes.Pass(None, [None] * queries)] * 9, [SimpleNamespace(platform=platform)]) == rows
-    )
+    assert suited_rows([passes.Pass(None, [None] * queries)] * 9, [SimpleNamespace(platform=platform)]) == rows
 
 
 def test_a_text_prompt_keeps_its_history(folder):

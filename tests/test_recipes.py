@@ -16,9 +16,7 @@ from jaxstream.recipes import load_config
 def test_reference_recipes_hold_the_published_values():
     aha, paper, mmduet = (load_config(name) for name in ("aha", "aha-paper", "mmduet"))
     assert [c.examples_per_step for c in (aha, paper, mmduet)] == [8, 8, 128]
-    assert [
-        (c.model.lora.rank, c.model.lora.alpha, len(c.model.lora.targets)) for c in (aha, paper, mmduet)
-    ] == [
+    assert [(c.model.lora.rank, c.model.lora.alpha, len(c.model.lora.targets)) for c in (aha, paper, mmduet)] == [
         (8, 16, 4),
         (16, 32, 7),
         (16, 32, 7),
@@ -54,9 +52,7 @@ def test_a_file_extends_a_recipe_and_arguments_win(tmp_path):
 
 
 def test_a_sweep_gets_separate_folders_and_new_hardware_keeps_its_own():
-    folders = {
-        load_config("aha", *more).run_dir for more in ([], ["seed=1"], ["seed=2"], ["data=a/b"], ["data=a_b"])
-    }
+    folders = {load_config("aha", *more).run_dir for more in ([], ["seed=1"], ["seed=2"], ["data=a/b"], ["data=a_b"])}
     assert len(folders) == 5
     moved = load_config("aha", "mesh.fsdp=2", "seed=1", "loader.workers=3", "cluster.process_id=1")
     assert moved.run_dir == load_config("aha", "seed=1").run_dir
@@ -99,7 +95,6 @@ def test_help_loads_nothing_heavy(command):
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
     keys = {
-        re.sub(r"^(model\.heads|loss\.weights)\..*", r"\1", key)
-        for key, _ in recipes.flatten(Config().model_dump())
+        re.sub(r"^(model\.heads|loss\.weights)\..*", r"\1", key) for key, _ in recipes.flatten(Config().model_dump())
     }
     assert not {key for key in keys if f"`{key}`" not in manual}

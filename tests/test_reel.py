@@ -23,9 +23,7 @@ def write_scale(path, seconds=12, start=0):
         audio = output.add_stream("aac", rate=RATE, layout="mono")
         for second in range(seconds):
             for tenth in range(10):
-                frame = av.VideoFrame.from_ndarray(
-                    np.full((49, 65, 3), 20 * second, np.uint8), format="rgb24"
-                )
+                frame = av.VideoFrame.from_ndarray(np.full((49, 65, 3), 20 * second, np.uint8), format="rgb24")
                 frame.pts = 10 * (start + second) + tenth
                 output.mux(video.encode(frame))
             tone = 0.5 * np.sin(2 * np.pi * 200 * (second + 1) * np.arange(RATE) / RATE)
@@ -89,6 +87,4 @@ def test_thumbnails_of_a_long_stream_stay_few_and_even():
     for time in range(5000):
         thumbnails.add(time, np.full((4, 6, 3), time // 20, np.uint8))
     assert len(thumbnails._kept) < 256
-    assert [thumbnails.nearest(time).mean() for time in (0, 2500, 4999)] == pytest.approx(
-        [0, 125, 249], abs=1
-    )
+    assert [thumbnails.nearest(time).mean() for time in (0, 2500, 4999)] == pytest.approx([0, 125, 249], abs=1)

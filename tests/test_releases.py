@@ -29,9 +29,7 @@ def test_qvhighlights(real):
     assert (len(items), items[0].fps, items[0].video) == (1550, 1, rows[0]["vid"] + ".mp4")
     assert [item.ratings.sum() for item in items] == [np.sum(row["saliency_scores"]) for row in rows]
     assert [item.label()["relevance"]["spans"] for item in items] == [row["relevant_windows"] for row in rows]
-    assert [item.label() for item in read_items(path.with_stem("highlight_test_release")).items] == [
-        None
-    ] * 1542
+    assert [item.label() for item in read_items(path.with_stem("highlight_test_release")).items] == [None] * 1542
 
 
 def test_charades(real):
@@ -49,9 +47,7 @@ def test_youcook2_layouts_agree_and_windows_lose_no_caption(real, folder):
     folder.videos(**{id[2:]: video["duration"] for id, video in videos.items()})
     keys = {"dataset_cls": "youcook2", "video_root": folder.root, "name": "cook", "split": "val"}
     corpora = [load(keys | {"anno_file": path, "frame_fps": 2}) for path in paths]
-    first, second = (
-        {one.id: (one.clip, one.turns, marks(one)) for one in corpus.train} for corpus in corpora
-    )
+    first, second = ({one.id: (one.clip, one.turns, marks(one)) for one in corpus.train} for corpus in corpora)
     assert first == second
     assert len({clip.name for clip, _, _ in first.values()}) == 457
     assert max(clip.count for clip, _, _ in first.values()) <= 128

@@ -93,17 +93,11 @@ def test_scores_equal_the_training_pass(layout):
         Stream(7, per_frame),
     )
     encoded = model.encoder.encode(Conversation("", "", None, turns))
-    execution = Execution(
-        sharding.make_mesh(sharding.MeshShape(1, 1, 1), [model.device]), jnp.float32, "blocked"
-    )
+    execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), [model.device]), jnp.float32, "blocked")
     features = jnp.stack(model.features(FRAMES[:12], 4))[None]
-    forward = jax.jit(
-        lambda w: hidden_states(bind(Model(model.spec), w), execution, encoded.tokens[None], features)
-    )
+    forward = jax.jit(lambda w: hidden_states(bind(Model(model.spec), w), execution, encoded.tokens[None], features))
     hidden = forward(stacked(model))[0, encoded.frame_ends]
-    np.testing.assert_allclose(
-        table(moments), scores_of(bind(Model(model.spec), stacked(model)), hidden), atol=1e-4
-    )
+    np.testing.assert_allclose(table(moments), scores_of(bind(Model(model.spec), stacked(model)), hidden), atol=1e-4)
     informative, relevance, uncertainty = table(moments).T
     wanted = 0.7 * informative + relevance + 2.9 * np.maximum(0, uncertainty - 0.3)
     np.testing.assert_allclose([moment.scores["score"] for moment in moments], wanted)
@@ -120,9 +114,7 @@ def test_past_the_window_scores_equal_a_plain_cache(memory):
         def on_host(*arrays):
             return rule(*map(np.asarray, arrays)).astype(np.float32)
 
-        return jax.pure_callback(on_host, jax.ShapeDtypeStruct(q.shape[1:], q.dtype), q[0], k[0], v[0])[
-            None
-        ], None
+        return jax.pure_callback(on_host, jax.ShapeDtypeStruct(q.shape[1:], q.dtype), q[0], k[0], v[0])[None], None
 
     @jax.jit
     def forward(weights, features):
@@ -146,9 +138,7 @@ def test_chunks_give_what_frame_by_frame_gives(keep_replies):
     for chunk in (4, 13) if keep_replies else (4,):
         assert_same(watched(model, messages=messages, chunk=chunk), one_by_one)
     if not keep_replies:
-        np.testing.assert_allclose(
-            table(one_by_one), table(watched(load(replies=False), messages=messages)), atol=1e-4
-        )
+        np.testing.assert_allclose(table(one_by_one), table(watched(load(replies=False), messages=messages)), atol=1e-4)
 
 
 def test_a_batch_gives_what_each_gives_alone(monkeypatch, tmp_path):
@@ -227,9 +217,7 @@ def test_only_trained_heads_give_scores():
     assert list(moment.record()) == ["time", "relevance", "motion", "score"]
     assert moment.scores["score"] == moment.scores["relevance"]
     for setting in ({"threshold": 0.2}, {"alpha": 1}, {"trigger_heads": ["uncertainty"]}):
-        with pytest.raises(
-            UserError, match=r"needs a trained \w+ head, and this model has relevance, motion"
-        ):
+        with pytest.raises(UserError, match=r"needs a trained \w+ head, and this model has relevance, motion"):
             load(tiny_source(("relevance", "motion")), **setting)
 
 

@@ -58,7 +58,5 @@ def test_scores_and_replies_equal_pytorch(pair, settings):
     found = watched(model, FRAMES, MESSAGES)
     wanted = list(Stream(reference, source.tokenizer, model.usage, model.settings).watch(FRAMES, MESSAGES))
     np.testing.assert_allclose(table(found), [[frame[head] for head in HEADS] for frame in wanted], atol=1e-4)
-    assert [moment.reply and moment.reply.tokens for moment in found] == [
-        frame.get("reply") for frame in wanted
-    ]
+    assert [moment.reply and moment.reply.tokens for moment in found] == [frame.get("reply") for frame in wanted]
     assert sum("reply" in frame for frame in wanted) > 1

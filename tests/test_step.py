@@ -24,9 +24,7 @@ def first_step(settings, mesh=(1, 1, 1), rows=8, recompute="named", dtype="float
     config = small_runs.config(settings, EVERYTHING, "examples_per_step=16", f"examples_per_device={rows}")
     job = prepare(config, config.run_dir)
     if rows == 1 and mesh == (1, 1, 1):  # short examples get less padding here than in the whole step
-        job = replace(
-            job, buckets=(replace(job.buckets[0], tokens=int(np.median(job.sizes[:, 0]))), *job.buckets)
-        )
+        job = replace(job, buckets=(replace(job.buckets[0], tokens=int(np.median(job.sizes[:, 0]))), *job.buckets))
     objective, mesh = Supervised(job), MeshShape(*mesh)
     devices = jax.devices()[: np.prod(mesh)]
     stepper = make_stepper(job, objective, Layout(mesh, recompute, None), jnp.dtype(dtype), devices)
@@ -52,9 +50,7 @@ def assert_close(sums, whole, tolerance):
     assert float(sums.loss) == pytest.approx(whole.loss, rel=tolerance)
     for name, gradient in whole.gradients.items():
         assert np.abs(gradient).max() > 0, name
-        assert (
-            np.abs(np.asarray(sums.gradients[name]) - gradient).max() <= tolerance * np.abs(gradient).max()
-        ), name
+        assert np.abs(np.asarray(sums.gradients[name]) - gradient).max() <= tolerance * np.abs(gradient).max(), name
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,7 @@ def test_tensorboard_holds_terms_speed_validation_and_pictures(finished):
     tags = {value.tag for value in values}
     assert {"config", "_hparams_/session_start_info", "train/grad_norm", "train/learning_rate"} <= tags
     assert {
-        f"speed/{name}"
-        for name in ("frames_per_second", "tokens_per_second", "utilisation", "data_wait_seconds")
+        f"speed/{name}" for name in ("frames_per_second", "tokens_per_second", "utilisation", "data_wait_seconds")
     } <= tags
     assert {"train_grounding/loss_relevance", "train_captions/loss_text", "validation/relevance_ap"} <= tags
     assert "train_grounding/loss_text" not in tags
@@ -63,9 +62,7 @@ def test_tensorboard_holds_terms_speed_validation_and_pictures(finished):
 
 def test_checkpoints_are_the_last_and_the_best_and_hold_no_frozen_weight(finished):
     best = min(history(finished, "eval_loss"), key=lambda entry: entry[1])[0]
-    assert {folder.name for folder in (finished / "checkpoints").iterdir()} == {
-        f"step-{n:06d}" for n in (best, 5, 6)
-    }
+    assert {folder.name for folder in (finished / "checkpoints").iterdir()} == {f"step-{n:06d}" for n in (best, 5, 6)}
     names = [name.partition("/")[2] for name in small_runs.last_arrays(finished)]
     assert all(".lora_" in name or name.startswith(("projector.", "heads.", "lm_head.")) for name in names)
 
@@ -86,9 +83,7 @@ def test_a_finished_run_is_left_alone_and_a_changed_one_is_refused(small, finish
     again = [*small, *VALIDATED, f"run_dir={finished}"]
     before = (finished / "trainer_state.json").read_bytes()
     train(*again, "loader.workers=2", "mesh.fsdp=2", "checkpoint.keep=1")
-    with pytest.raises(
-        UserError, match=r"seed was 0, and is now 1\n.*learning_rate was 0.01, and is now 0.5"
-    ):
+    with pytest.raises(UserError, match=r"seed was 0, and is now 1\n.*learning_rate was 0.01, and is now 0.5"):
         train(*again, "seed=1", "optimizer.learning_rate=0.5")
 
     moved = small_runs.write_inputs(tmp_path)
@@ -138,6 +133,14 @@ def test_a_video_that_fails_in_mid_run_is_listed_and_too_many_stop_the_run(tmp_p
         train(*settings, f"run_dir={tmp_path / 'strict'}")
 
 
+def test_an_outage_stops_the_run_and_is_never_logged_as_loss_0(tmp_path, monkeypatch):
+    settings = small_runs.write_inputs(tmp_path)
+    remove_videos_once_running(monkeypatch, list((tmp_path / "videos").iterdir()))
+    with pytest.raises(UserError, match="check the disk"):
+        train(*settings, "steps=8", "loader.max_failed_share=1", f"run_dir={tmp_path / 'run'}")
+    assert history(tmp_path / "run")[-3:] == [(step, None) for step, _ in history(tmp_path / "run")[-3:]]
+
+
 def test_a_read_that_fails_once_is_tried_again(small, monkeypatch):
     job = prepare(small_runs.config(small), small_runs.config(small).run_dir)
     read_clip, failures = rows.read_clip, [OSError(5, "Input/output error")]
@@ -148,7 +151,7 @@ def test_a_read_that_fails_once_is_tried_again(small, monkeypatch):
         return read_clip(*arguments)
 
     monkeypatch.setattr(rows, "read_clip", flaky)
-    row = rows.RowReader(job.examples, job.encoder, 32, (4, 48), np.dtype("u4"), None)(1)
+    row = rows.RowReader([example.clip for example in job.examples], 32, (4, 48), np.dtype("u4"), None)(1)
     assert not failures and row.error is None and len(row.frames) == 4
 
 
@@ -162,9 +165,7 @@ def test_steps_that_are_not_finite_are_named_and_then_stop_the_run(small, tmp_pa
     named = next(line for line in capsys.readouterr().err.splitlines() if "Step 1 is not finite" in line)
     assert "grounding" in named and "captions" not in named
     assert history(tmp_path / "run", "bad_steps") == [(1, 1), (2, 2), (3, 3)]
-    assert not any(
-        x.any() for name, x in small_runs.last_arrays(tmp_path / "run").items() if "lora_B" in name
-    )
+    assert not any(x.any() for name, x in small_runs.last_arrays(tmp_path / "run").items() if "lora_B" in name)
 
 
 def test_a_head_without_labels_counts_as_untrained(small):
@@ -183,9 +184,7 @@ def test_a_dry_run_reports_and_writes_nothing(small, tmp_path):
         "mesh.data=8",
     ):
         assert part in report
-    assert (
-        f"<|im_start|>system\n{small_runs.SYSTEM}<|im_end|>" in report and "Memory for each device" in report
-    )
+    assert f"<|im_start|>system\n{small_runs.SYSTEM}<|im_end|>" in report and "Memory for each device" in report
     assert not (tmp_path / "run").exists()
 
 
@@ -202,7 +201,8 @@ def test_a_dry_run_reports_and_writes_nothing(small, tmp_path):
         ),
         (["examples_per_step=2"], r"a step has 2(.|\n)*examples_per_step=8 mesh.data=8"),
         (["mesh.data=3"], "must be 8, the number of devices"),
-        (["checkpoint.best=relevance_pa"], "did you mean relevance_ap"),
+        (["checkpoint.best=relevance_pa", "validation.share=0.2"], "did you mean relevance_ap"),
+        (["checkpoint.best=caption/loss", "validation.share=0.2"], "did you mean captions/loss"),
         (["loss.weights.txt=1"], "did you mean text"),
         (["model.heads.relevance=null"], "needs the relevance head"),
         (["model.base=/no/such/folder"], "neither a folder nor a hub id"),

@@ -257,9 +257,7 @@ def test_files_that_are_not_videos(tmp_path):
         sound.setparams((1, 2, 8000, 0, "NONE", ""))
         sound.writeframes(bytes(8000))
     causes = {"gone.mp4": "absent", "empty.mp4": "empty", "sound.wav": "no video stream"}
-    for name, cause in (
-        causes | dict.fromkeys(["page.mp4", "notes.txt", "still.png"], "not a video")
-    ).items():
+    for name, cause in (causes | dict.fromkeys(["page.mp4", "notes.txt", "still.png"], "not a video")).items():
         with pytest.raises(VideoError, match=f"{name}: {cause}"):
             probe(tmp_path / name)
 

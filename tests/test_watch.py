@@ -71,9 +71,7 @@ def test_several_queries_name_their_lines(run, model, video, tmp_path):
 
 def test_a_clip_shorter_than_one_step(run, model, tmp_path):
     clip = write_noise(tmp_path / "clip.mp4", 1, fps=25)
-    status, lines, _ = run(
-        model, clip, "--query", QUERY, "--reel", tmp_path / "r.mp4", "--plot", tmp_path / "p.png"
-    )
+    status, lines, _ = run(model, clip, "--query", QUERY, "--reel", tmp_path / "r.mp4", "--plot", tmp_path / "p.png")
     assert (status, len(lines), probe(tmp_path / "r.mp4").duration) == (0, 1, probe(clip).duration)
 
 

@@ -40,16 +40,12 @@ def load(path: Path) -> list[np.ndarray]:
     height = min(info.height, info.width * HEIGHT // WIDTH)
     left, top = (info.width - width) // 2, (info.height - height) // 2
     return [
-        cv2.resize(
-            rgb[top : top + height, left : left + width], (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA
-        )
+        cv2.resize(rgb[top : top + height, left : left + width], (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA)
         for rgb in read_frames(path, max(Fraction(SOURCE_FPS), LEAST_FRAMES / info.duration))
     ]
 
 
-def splice(
-    stretches: dict[str, list[np.ndarray]], random: np.random.Generator
-) -> tuple[list[np.ndarray], list[Event]]:
+def splice(stretches: dict[str, list[np.ndarray]], random: np.random.Generator) -> tuple[list[np.ndarray], list[Event]]:
     """One video of three or four segments, each from another clip; all but one of them get a query."""
     lengths = random.permutation(SEGMENT_SECONDS[random.integers(len(SEGMENT_SECONDS))]).tolist()
     names = random.permutation(list(stretches))[: len(lengths)].tolist()
@@ -70,9 +66,7 @@ def make(source: Path, out: Path) -> None:
     random = np.random.default_rng(0)
     for split, count in VIDEOS.items():
         start, end = STRETCHES[split]
-        stretches = {
-            name: clip[int(start * len(clip)) : int(end * len(clip))] for name, clip in clips.items()
-        }
+        stretches = {name: clip[int(start * len(clip)) : int(end * len(clip))] for name, clip in clips.items()}
         videos = {}
         for number in range(count):
             name = f"{split}-{number:03}.mp4"

@@ -17,9 +17,7 @@ NOT_VIDEOS = {"concat", "dash", "hls", "imf", "image2", "tty", "bin", "xbin", "a
 # These store no presentation times, or only some, so FFmpeg's are guesses where frames are reordered.
 DECODE_ORDER_FORMATS = {"avi", "asf", "mpeg"}
 # Old files have titles that are not UTF-8. PyAV 19 accepts them unasked, and has dropped the option.
-LENIENT_TAGS: dict[str, Any] = (
-    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-)
+LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 MAX_LEADING_PACKETS = 2000
 FAR_FUTURE = Fraction(10**7)
 

@@ -21,7 +21,5 @@ def with_shuffled_queries(examples: Sequence[Conversation], seed: int) -> list[C
         for example in members:
             drawn = (members[number] for number in random.permutation(len(members)))
             if other := next((other for other in drawn if other.query != example.query), None):
-                controls.append(
-                    replace(example, query=other.query, turns=(other.turns[0], *example.turns[1:]))
-                )
+                controls.append(replace(example, query=other.query, turns=(other.turns[0], *example.turns[1:])))
     return controls

@@ -41,9 +41,7 @@ def parse(text: str) -> Equation | None:
                 return Equation((number,), Fraction(number))
             case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
                 a, b = read(left), read(right)
-                return Equation(
-                    tuple(sorted(a.numbers + b.numbers)), _OPERATORS[type(sign)](a.value, b.value)
-                )
+                return Equation(tuple(sorted(a.numbers + b.numbers)), _OPERATORS[type(sign)](a.value, b.value))
         raise SyntaxError
 
     try:
@@ -54,9 +52,7 @@ def parse(text: str) -> Equation | None:
 
 
 def datasets(folder: Path, split: str) -> tuple[dict[str, Any], ...]:
-    return (
-        {"name": "countdown", "dataset_cls": "plain", "anno_file": str(folder / f"countdown-{split}.jsonl")},
-    )
+    return ({"name": "countdown", "dataset_cls": "plain", "anno_file": str(folder / f"countdown-{split}.jsonl")},)
 
 
 def render(folder: Path) -> None:
@@ -72,12 +68,7 @@ def render(folder: Path) -> None:
             for number in numbers[1:]:
                 solution = f"({solution} {chance.choice('+-*/')} {number})"
             equation = parse(solution)
-            if (
-                equation
-                and equation not in seen
-                and equation.value.denominator == 1
-                and 0 < equation.value <= 100
-            ):
+            if equation and equation not in seen and equation.value.denominator == 1 and 0 < equation.value <= 100:
                 seen.add(equation)
                 question = (
                     f"Make {equation.value} from {list(equation.numbers)} with + - * / and brackets, using each number "

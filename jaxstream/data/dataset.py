@@ -57,9 +57,7 @@ class Dataset:
         try:
             return self._watched(id, item, item.video) if item.video else [self._text(id, item)]
         except Unusable as cause:
-            self._dropped.append(
-                {"dataset": self.name, "video": item.video or "", "example": id, "cause": str(cause)}
-            )
+            self._dropped.append({"dataset": self.name, "video": item.video or "", "example": id, "cause": str(cause)})
             return []
 
     def _text(self, id: str, item: Item) -> Conversation:
@@ -94,9 +92,7 @@ class Dataset:
         return {name: found for name, found in self.videos.items() if isinstance(found, str)}
 
     def left_out(self) -> list[dict[str, str]]:
-        videos = [
-            {"dataset": self.name, "video": name, "cause": why} for name, why in self._missing().items()
-        ]
+        videos = [{"dataset": self.name, "video": name, "cause": why} for name, why in self._missing().items()]
         return videos + self._dropped
 
     def problem(self) -> str | None:

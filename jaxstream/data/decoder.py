@@ -174,9 +174,7 @@ class Decoder:
         if not self._times or time >= self._times[-1]:
             return True
         origin = self._source.origin
-        return time >= target and (
-            (time - origin) // self._step > (self._time_before(time) - origin) // self._step
-        )
+        return time >= target and ((time - origin) // self._step > (self._time_before(time) - origin) // self._step)
 
     def _decode_next(self, target: int) -> None:
         source = self._source

@@ -38,9 +38,7 @@ class FeatureCache:
     def entry(self, clip: Clip) -> Path:
         """The folder for this clip's video, as the video is now."""
         video = Path(clip.path).resolve()
-        stats = [
-            (file.name, file.stat()) for file in (sorted(video.iterdir()) if video.is_dir() else [video])
-        ]
+        stats = [(file.name, file.stat()) for file in (sorted(video.iterdir()) if video.is_dir() else [video])]
         files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
         key = ascii((str(video), files, clip.fps, clip.source_fps, clip.degradations, self.tower))
         return self.folder / f"v{FORMAT}" / hashlib.sha256(key.encode()).hexdigest()[:32]
@@ -91,7 +89,4 @@ class FeatureCache:
     def _has_room(self, size: int) -> bool:
         used = self.used() if self._used is None or self._uncounted > self.budget / _RECOUNTS else self._used
         self.folder.mkdir(parents=True, exist_ok=True)
-        return (
-            used + self._uncounted + size <= self.budget
-            and shutil.disk_usage(self.folder).free > size + _SPARE_DISK
-        )
+        return used + self._uncounted + size <= self.budget and shutil.disk_usage(self.folder).free > size + _SPARE_DISK

@@ -99,9 +99,7 @@ class LiveSource:
                 pause, failing_since = 0.0, time.monotonic()
                 self._report(f"{name} dropped at {self._seconds:.1f} s: {cause}; reconnecting")
             if time.monotonic() - failing_since >= self._patience:
-                raise VideoError(
-                    f"{name}: lost at {self._seconds:.1f} s, for over {self._patience:g} s: {cause}"
-                )
+                raise VideoError(f"{name}: lost at {self._seconds:.1f} s, for over {self._patience:g} s: {cause}")
             pause = min(2 * pause or 0.1, _LONGEST_PAUSE)
 
     def _read_connection(self) -> bool:

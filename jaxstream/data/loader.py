@@ -1,14 +1,17 @@
 """Rows in a fixed order from Grain's worker processes, which are started again if they die or hang."""
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
 import queue
+import shutil
 import signal
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import cv2
 import grain
@@ -21,6 +24,8 @@ from jaxstream.errors import UserError
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _TRIES = 3
+_SHARED_MEMORY = Path("/dev/shm")
+_ROWS_A_WORKER = 5  # two queued, one in the making, and those on their way out
 
 
 def _prepare_worker(*_: int) -> None:
@@ -38,15 +43,16 @@ def _prepare_worker(*_: int) -> None:
 class _Feed:
     """One set of workers, drained by a thread so that the reader can give up on them."""
 
-    def __init__(self, read: Callable[[int], Row], numbers: np.ndarray, workers: int) -> None:
+    def __init__(self, read: Callable[[int], Row], positions: range, workers: int) -> None:
+        self.positions = positions
         self.rows: queue.Queue[Row | Exception] = queue.Queue(maxsize=2)
         self._closing = threading.Event()
         self._others = set(multiprocessing.active_children())
-        dataset = grain.MapDataset.source(numbers).map(read).to_iter_dataset(grain.ReadOptions(0, 0))
-        options = grain.MultiprocessingOptions(
-            num_workers=min(workers, len(numbers)), per_worker_buffer_size=2
-        )
-        self._dataset = dataset.mp_prefetch(options, worker_init_fn=_prepare_worker) if workers else dataset
+        dataset = grain.MapDataset.range(positions.start, positions.stop).map(read)
+        self._dataset = dataset.to_iter_dataset(grain.ReadOptions(0, 0))
+        if workers:
+            options = grain.MultiprocessingOptions(min(workers, len(positions)), per_worker_buffer_size=2)
+            self._dataset = self._dataset.mp_prefetch(options, worker_init_fn=_prepare_worker)
         self._thread = threading.Thread(target=self._drain, daemon=True)
         self._thread.start()
 
@@ -55,11 +61,8 @@ class _Feed:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
             with contextlib.closing(iter(self._dataset)) as rows:
-                for row in rows:
-                    # Copied out of shared memory, which is scarce, and which nothing frees once we exit.
-                    if not self._offer(
-                        Row._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
-                    ):
+                for row in map(_copied, rows):
+                    if not self._offer(row):
                         break
         except Exception as error:
             self._offer(error)
@@ -78,29 +81,49 @@ class _Feed:
             if worker.name.startswith("grain"):
                 worker.kill()
         self._thread.join(timeout=2)
+        gc.collect()  # Grain's iterators hold their last rows in cycles, and with them shared memory
+
+
+def _copied(row: Row) -> Row:
+    """Out of shared memory, which is scarce, and which nothing frees once we exit."""
+    return Row._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
+
+
+def affordable_workers(wanted: int, row_bytes: int) -> int:
+    """How many workers shared memory has room for. One that finds it full is killed without a word."""
+    if not _SHARED_MEMORY.is_dir():
+        return wanted
+    workers = min(wanted, shutil.disk_usage(_SHARED_MEMORY).free // max(1, _ROWS_A_WORKER * row_bytes))
+    if workers < wanted:
+        needed = wanted * _ROWS_A_WORKER * row_bytes / 1e9
+        cli.say(f"{_SHARED_MEMORY} has room for {workers} of {wanted} data workers; all would need {needed:.2g} GB")
+    return workers
 
 
 class Loader:
-    """Gives `read(number)` for each of `numbers` in turn."""
+    """Gives `read(0)` to `read(count - 1)` in turn."""
 
-    def __init__(self, read: Callable[[int], Row], numbers: np.ndarray, workers: int, timeout: float) -> None:
+    def __init__(self, read: Callable[[int], Row], count: int, workers: int, timeout: float) -> None:
         if not flags.FLAGS.is_parsed():
             flags.FLAGS.mark_as_parsed()  # Grain keeps its settings in absl's flags
         # Started now, because starting it unblocks the signals that `_drain` blocks.
         multiprocessing.resource_tracker.ensure_running()
-        self._start = lambda position: _Feed(read, numbers[position:], workers)
-        self._timeout, self._count = timeout, len(numbers)
+        self._read, self._count, self._workers, self._timeout = read, count, workers, timeout
         self._position = 0
         self._lost_last = False
-        self._feed = self._start(0) if self._count else None
+        self._feed = _Feed(read, range(count), workers) if count else None
         self.waited = 0.0
         """Seconds spent waiting for rows."""
 
     def next(self, while_waiting: Callable[[], None] = lambda: None) -> Row:
         """The next row. One that keeps killing or stalling its worker comes back as failed."""
         began = time.monotonic()
-        for _ in range(_TRIES):
-            self._feed = self._feed or self._start(self._position)
+        if self._feed and self._position not in self._feed.positions:
+            self.close()
+        for attempt in range(1, _TRIES + 1):
+            # The last try is of this row alone, since a later one may be what kills the worker.
+            positions = range(self._position, self._position + 1 if attempt == _TRIES else self._count)
+            self._feed = self._feed or _Feed(self._read, positions, self._workers)
             outcome = self._wait(self._feed, while_waiting)
             if isinstance(outcome, Row):
                 self._lost_last = False
@@ -110,13 +133,11 @@ class Loader:
         else:
             if self._lost_last:
                 raise UserError(
-                    f"the data workers keep failing ({outcome}). Check the disk and the free space in /dev/shm, "
-                    'call train() under `if __name__ == "__main__":`, or set loader.workers=0'
+                    f"the data workers keep failing ({outcome}). Check the disk, call train() under "
+                    '`if __name__ == "__main__":`, or set loader.workers=0'
                 )
-            self._lost_last, outcome = (
-                True,
-                Row(error=f"reading it stopped a data worker {_TRIES} times: {outcome}"),
-            )
+            self._lost_last = True
+            outcome = Row(error=f"reading it stopped a data worker {_TRIES} times: {outcome}")
         self._position += 1
         self.waited += time.monotonic() - began
         return outcome

@@ -1,30 +1,23 @@
-"""What a data worker does: from a conversation to its tokens, and its cached features or else its frames."""
+"""What a data worker does: for each clip it gets the cached features, and decodes the frames that have none."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxstream.data.conversation import Clip, Conversation
-from jaxstream.data.encoding import Encoder
+from jaxstream.data.clip_table import ClipTable
+from jaxstream.data.conversation import Clip
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.video import VideoError, read_clip
-
-SPARE = -1
-"""In place of an example's number: a slot that only fills out a batch."""
 
 _RETRY_SECONDS = (0.2, 1.0)  # a shared disk or a bucket may fail for a moment
 
 
 class Row(NamedTuple):
-    """A spare slot has none of these, and a failed one only `error`."""
+    """A slot without a clip has none of these, and a failed one only `error`."""
 
-    tokens: np.ndarray | None = None
-    frame_ends: np.ndarray | None = None
-    text_positions: np.ndarray | None = None
     features: np.ndarray | None = None
     """The raw bits of every frame's features, with zeros for the `missing`; None if all are missing."""
     missing: np.ndarray | None = None
@@ -37,34 +30,29 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class RowReader:
-    examples: Sequence[Conversation]
-    encoder: Encoder
+    clips: ClipTable
     image_size: int
     feature_shape: tuple[int, int]
     feature_bits: np.dtype
     """An unsigned integer type as wide as a feature, since NumPy's files know no bfloat16."""
     cache: FeatureCache | None
 
-    def __call__(self, number: int) -> Row:
-        if number == SPARE:
+    def __call__(self, position: int) -> Row:
+        clip = self.clips[position]
+        if clip is None or not clip.count:
             return Row()
-        example = self.examples[number]
-        encoded = self.encoder.encode(example)
-        row = Row(encoded.tokens, encoded.frame_ends, encoded.text_positions)
-        if example.clip is None or not example.clip.count:
-            return row
         for pause in (*_RETRY_SECONDS, 0):
             try:
-                return self._with_frames(row, example.clip)
+                return self._read(clip)
             except VideoError as error:
                 cause = str(error)
             except OSError as error:
-                cause = f"{example.clip.path}: {error.strerror}"
+                cause = f"{clip.path}: {error.strerror}"
             time.sleep(pause)
         return Row(error=cause)
 
-    def _with_frames(self, row: Row, clip: Clip) -> Row:
-        missing = np.arange(clip.count)
+    def _read(self, clip: Clip) -> Row:
+        row, missing = Row(), np.arange(clip.count)
         if self.cache:
             entry = self.cache.entry(clip)
             features = np.zeros((clip.count, *self.feature_shape), self.feature_bits)

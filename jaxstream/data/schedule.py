@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxstream.data.plan import Bucket
-from jaxstream.data.rows import SPARE
+
+SPARE = -1
+"""In place of an example's number: a slot that only fills out a batch."""
 
 
 @dataclass(frozen=True)

@@ -70,9 +70,7 @@ class Offer(NamedTuple):
 class Dialogue:
     """A user's message, (seconds, text), enters before the first frame at or after its time."""
 
-    def __init__(
-        self, encoder: Encoder, usage: Usage, settings: WatchSettings, messages: Iterable[TimedText]
-    ) -> None:
+    def __init__(self, encoder: Encoder, usage: Usage, settings: WatchSettings, messages: Iterable[TimedText]) -> None:
         self._encoder, self._usage, self._settings = encoder, usage, settings
         self.trigger = Trigger(usage)
         self.frames: deque[tuple[float, Any]] = deque()
@@ -169,9 +167,7 @@ class Dialogue:
             if not all(map(math.isfinite, scores.values())):
                 raise UserError(f"the model's scores at {time:.1f} s are not finite: {scores}")
             if has_highlight_score(usage):
-                scores["score"] = float(
-                    highlight_score(scores, usage.alpha, usage.beta, usage.epsilon, usage.tau)
-                )
+                scores["score"] = float(highlight_score(scores, usage.alpha, usage.beta, usage.epsilon, usage.tau))
             moment = Moment(time, scores)
             self._after_frame = True
             if self.trigger(time, scores):

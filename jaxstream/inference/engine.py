@@ -47,9 +47,7 @@ class Engine:
         self._reach = max(self._room, self._prompt_room + settings.max_reply_tokens)
         spare = max(self._room, self._prompt_room) if model.usage.keep_replies else self._reach
         slots = Slots(0, settings.window, _round_up(settings.window + spare, 16) - settings.window)
-        self._setup = programs.Setup(
-            spec, slots, model.dtype, choose_kernel(model.device, model.dtype), on_cpu
-        )
+        self._setup = programs.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), on_cpu)
         self.cache = Cache(*(self._zeros(slots.shape(spec.decoder, rows)) for _ in Cache._fields))
         self._no_frame = self._zeros(spec.feature_shape)
 
@@ -72,12 +70,8 @@ class Engine:
         moments = []
         if any(offer.ids for offer in offers):
             names, trained = [name for name, _ in self.model.spec.heads], self.model.usage.heads
-            for place, (row, scores) in enumerate(
-                zip(self.rows, self._advance(offers).tolist(), strict=True)
-            ):
-                named = (
-                    {n: x for n, x in zip(names, frame, strict=True) if n in trained} for frame in scores
-                )
+            for place, (row, scores) in enumerate(zip(self.rows, self._advance(offers).tolist(), strict=True)):
+                named = ({n: x for n, x in zip(names, frame, strict=True) if n in trained} for frame in scores)
                 moments += [(place, moment) for moment in (row.accept(offers[place], named) if row else ())]
         prompts = [row.prompt(self._prompt_room) if row else [] for row in self.rows]
         if any(prompts):
@@ -110,9 +104,7 @@ class Engine:
         tokens = self._tokens([offer.ids for offer in offers], self._room)
         features = [x for o in offers for x in (*o.features, *[self._no_frame] * self.chunk)[: self.chunk]]
         ends = _padded([offer.frame_ends for offer in offers], max(1, self.chunk))
-        self.cache, scores = programs.advance(
-            self._setup, self.model.weights, self.cache, tokens, features, ends
-        )
+        self.cache, scores = programs.advance(self._setup, self.model.weights, self.cache, tokens, features, ends)
         return np.asarray(scores)
 
     def _generate(self, prompts: Sequence[Sequence[int]]) -> programs.Generated:

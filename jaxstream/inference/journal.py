@@ -69,9 +69,7 @@ class Journal:
     def index(self) -> dict[str, Kept]:
         """By id: the line that succeeded, or else the latest failure."""
         found: dict[str, Kept] = {}
-        for path in filter(
-            Path.exists, [self.folder / PREDICTIONS, *sorted(self.unfinished.glob("*.jsonl"))]
-        ):
+        for path in filter(Path.exists, [self.folder / PREDICTIONS, *sorted(self.unfinished.glob("*.jsonl"))]):
             with path.open("rb") as file:
                 offset = 0
                 for text in file:

@@ -36,9 +36,7 @@ class LoadedModel:
     device: Any
 
     @classmethod
-    def load(
-        cls, model: str | Path | Source, settings: WatchSettings | None = None, device: Any = None
-    ) -> Self:
+    def load(cls, model: str | Path | Source, settings: WatchSettings | None = None, device: Any = None) -> Self:
         runtime.start()
         settings = settings or WatchSettings()
         source = model if isinstance(model, Source) else open_model(model, settings.checkpoint)
@@ -81,7 +79,4 @@ def read_weights(source: Source, names: Iterable[str], dtype: np.dtype, device: 
     def place_layers(stack: Stored) -> tuple[jax.Array, ...]:
         return tuple(place(stack.layer(index)) for index in range(stack.shape[0]))
 
-    return {
-        name: (place_layers if name.startswith(programs.LAYERS) else place)(source.tensors[name])
-        for name in names
-    }
+    return {name: (place_layers if name.startswith(programs.LAYERS) else place)(source.tensors[name]) for name in names}

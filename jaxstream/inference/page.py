@@ -104,9 +104,7 @@ def _watch_upload(
             found: list[Any] = [gr.skip()] * 3
             if has_highlight_score(model.usage):
                 scores, reel = timeline.curves()["score"], folder / uuid.uuid4().hex / "reel.mp4"
-                best = [
-                    (f"{_clock(times[i])} ({scores[i]:.2f})", times[i]) for i in peaks(times, scores, _PEAKS)
-                ]
+                best = [(f"{_clock(times[i])} ({scores[i]:.2f})", times[i]) for i in peaks(times, scores, _PEAKS)]
                 yield *_shown(timeline), "Cutting the reel", gr.Radio(choices=best), *found[1:]
                 timeline.write_reel(Path(upload), seconds, reel)
                 found[1:] = str(reel), gr.DownloadButton(value=str(reel), interactive=True)
@@ -145,9 +143,7 @@ def _build(model: LoadedModel, folder: Path) -> gr.Blocks:
                 query = gr.Textbox(label="Query", placeholder="What should it watch for?", max_lines=1)
                 with gr.Tab("Upload"):
                     # With `include_audio` off, or a `format`, Gradio would run the ffmpeg program.
-                    video = gr.Video(
-                        label="Video", sources=["upload"], include_audio=True, height=280, elem_id="video"
-                    )
+                    video = gr.Video(label="Video", sources=["upload"], include_audio=True, height=280, elem_id="video")
                     seconds = gr.Number(30, label="Reel length in seconds")
                     with gr.Row():
                         start, stop = gr.Button("Watch", variant="primary"), gr.Button("Stop watching")
@@ -181,9 +177,7 @@ def _build(model: LoadedModel, folder: Path) -> gr.Blocks:
             "api_visibility": "private",
         }
         outputs = [curves, replies, status]
-        watching = start.click(
-            watch_upload, [video, query, seconds], [*outputs, jumps, reel, download], **shared
-        )
+        watching = start.click(watch_upload, [video, query, seconds], [*outputs, jumps, reel, download], **shared)
         stop.click(lambda: "Stopped", None, status, cancels=[watching], **shared)
         jumps.input(None, jumps, js=_JUMP)
         webcam.stream(

@@ -49,9 +49,7 @@ def gathered(items: Iterable[tuple[View | None, Item]]) -> list[Pass]:
     return list(groups.values())
 
 
-def run_passes(
-    model: LoadedModel, rows: int, passes: Iterable[Pass], stop: threading.Event
-) -> Iterator[Line]:
+def run_passes(model: LoadedModel, rows: int, passes: Iterable[Pass], stop: threading.Event) -> Iterator[Line]:
     """Each item's line, as it ends. The passes are at the model's rate, with at most `rows` items each."""
     engine = Engine(model, rows)
     refused: list[Line] = []

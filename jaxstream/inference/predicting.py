@@ -72,9 +72,7 @@ class Request:
         return {
             "MODEL": f"weights {source.fingerprint()}",
             "DATA": f"{len(self.items):,} items, {data.hexdigest()[:16]}",
-            "--videos": sorted(
-                str(root.resolve()) for root in {item.root for item in self.items if item.video}
-            ),
+            "--videos": sorted(str(root.resolve()) for root in {item.root for item in self.items if item.video}),
         } | {
             f"--{name.replace('_', '-')}": value
             for name, value in options.items()
@@ -177,6 +175,8 @@ def _finish(
         "items_per_second": len(fresh) / seconds,
         "frames_per_second": sum(line.frames for line in fresh) / seconds,
     }
+    if not fresh and (journal.folder / SUMMARY).exists():  # the speed is that of the start that did the work
+        summary["speed"] = read_json(journal.folder / SUMMARY).get("speed", summary["speed"])
     summary["failures"] = failures
     write_json(journal.folder / SUMMARY, summary)
     journal.clear()

@@ -144,16 +144,12 @@ def _decode(
 
     def run(index: int, x: jax.Array, attend: Any, cache: Cache) -> tuple[jax.Array, Cache]:
         own = {name: stack[index] for name, stack in stacks.items()}
-        return bind(DecoderLayers(spec.decoder, spec.lora), own, LAYERS)(
-            x, attend, jnp.int32(index), cache, None
-        )
+        return bind(DecoderLayers(spec.decoder, spec.lora), own, LAYERS)(x, attend, jnp.int32(index), cache, None)
 
     last = spec.decoder.layers - 1
     for index in range(last):
         x, cache = run(index, x, access.attend, cache)
     # Of the other tokens, the last layer needs only keys and values. The compiler drops the rest.
     _, cache = run(last, x, lambda q, k, v, at, cache: (q, access.write(k, v, at, cache)), cache)
-    x, _ = run(
-        last, select(x, wanted), lambda q, k, v, at, cache: (access.read(q, wanted, at, cache), cache), cache
-    )
+    x, _ = run(last, select(x, wanted), lambda q, k, v, at, cache: (access.read(q, wanted, at, cache), cache), cache)
     return model.decoder.norm(x), cache

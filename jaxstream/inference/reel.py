@@ -30,9 +30,7 @@ def write_reel(video: Path, spans: Sequence[tuple[float, float]], path: Path) ->
     with ExitStack() as stack:
         decoder = stack.enter_context(closing(Decoder(video, fps)))
         options = {"protocol_whitelist": "file"}
-        sound = stack.enter_context(
-            av.open(f"file:{video.absolute()}", container_options=options, **LENIENT_TAGS)
-        )
+        sound = stack.enter_context(av.open(f"file:{video.absolute()}", container_options=options, **LENIENT_TAGS))
         track = sound.streams.best("audio")
         # By name, because moving the index to the front opens the file a second time.
         file = stack.enter_context(replacing(path))
@@ -110,12 +108,8 @@ class _Writer:
     def add_pictures(self, pictures: Iterator[np.ndarray]) -> int:
         """Returns how many samples of sound must follow."""
         for rgb in pictures:
-            frame = av.VideoFrame.from_ndarray(
-                np.asarray(cv2.resize(rgb, self._size), np.uint8), format="rgb24"
-            )
-            frame = frame.reformat(
-                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-            )
+            frame = av.VideoFrame.from_ndarray(np.asarray(cv2.resize(rgb, self._size), np.uint8), format="rgb24")
+            frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
             frame.pts = self.frames
             self._output.mux(self._video.encode(frame))
             self.frames += 1

@@ -58,9 +58,7 @@ def run_replicas(
         for _ in threads:
             while (result := results.get()) is not None:
                 if isinstance(result, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(result):
-                    raise UserError(
-                        f"a device ran out of memory at --batch-size {rows}; lower it, and resume"
-                    )
+                    raise UserError(f"a device ran out of memory at --batch-size {rows}; lower it, and resume")
                 if isinstance(result, BaseException):
                     raise result
                 yield result

@@ -18,9 +18,7 @@ class WatchSettings(Settings):
 
     checkpoint: str = Field(default="last", description="of a run folder: last, best or a step")
     dtype: Precision = Field(default="auto", description="auto is bfloat16 on accelerators")
-    fps: float | None = Field(
-        default=None, gt=0, le=1000, description="frames watched for each second of video"
-    )
+    fps: float | None = Field(default=None, gt=0, le=1000, description="frames watched for each second of video")
     layout: Literal["per-frame", "shared", "published"] | None = Field(
         default=None, description="how frames are laid out in turns"
     )
@@ -28,17 +26,13 @@ class WatchSettings(Settings):
     memory: Literal["sink", "window", "unbounded"] = Field(
         default="sink", description="sink keeps the system text and the query beside the window"
     )
-    window: int = Field(
-        default=2048, gt=0, le=2**20, description="tokens remembered; if unbounded, room to start with"
-    )
+    window: int = Field(default=2048, gt=0, le=2**20, description="tokens remembered; if unbounded, room to start with")
     chunk: int | None = Field(default=None, gt=0, le=1024, description="frames of a recording in each step")
     replies: bool = Field(default=True, description="whether the model may speak")
     trigger: Literal["threshold", "total"] | None = Field(
         default=None, description="reply when the heads' sum, or its running total, is above the threshold"
     )
-    trigger_heads: tuple[str, ...] | None = Field(
-        default=None, min_length=1, description="the heads in that sum"
-    )
+    trigger_heads: tuple[str, ...] | None = Field(default=None, min_length=1, description="the heads in that sum")
     threshold: float | None = Field(default=None, description="what the sum must pass")
     reply_gap: float | None = Field(default=None, ge=0, description="least seconds between replies")
     max_reply_tokens: int = Field(default=200, gt=0, le=2**15, description="longest reply")
@@ -49,9 +43,7 @@ class WatchSettings(Settings):
     beta: float | None = Field(default=None, description="weight of relevance in the score")
     epsilon: float | None = Field(default=None, description="weight taken off for uncertainty above tau")
     tau: float | None = Field(default=None, description="uncertainty that costs nothing")
-    smoothing: int | None = Field(
-        default=None, ge=0, description="frames averaged on each side, in plots and reels"
-    )
+    smoothing: int | None = Field(default=None, ge=0, description="frames averaged on each side, in plots and reels")
 
     def applied_to(self, stored: Usage) -> Usage:
         """The model's usage with these changes. It has no `trigger_heads` if the model will not speak."""
@@ -69,9 +61,7 @@ class WatchSettings(Settings):
 
 
 def missing_head(needed_by: str, head: str, usage: Usage) -> UserError:
-    return UserError(
-        f"{needed_by} needs a trained {head} head, and this model has {', '.join(usage.heads) or 'none'}"
-    )
+    return UserError(f"{needed_by} needs a trained {head} head, and this model has {', '.join(usage.heads) or 'none'}")
 
 
 def check_can_score(model: object, has_tower: bool, usage: Usage) -> None:

@@ -26,9 +26,7 @@ class Thumbnails:
 
     def add(self, time: float, rgb: np.ndarray) -> None:
         if self._offered % self._stride == 0:
-            width = (
-                self._kept[0][1].shape[1] if self._kept else _THUMBNAIL_HEIGHT * rgb.shape[1] // rgb.shape[0]
-            )
+            width = self._kept[0][1].shape[1] if self._kept else _THUMBNAIL_HEIGHT * rgb.shape[1] // rgb.shape[0]
             small = cv2.resize(rgb, (max(1, width), _THUMBNAIL_HEIGHT), interpolation=cv2.INTER_AREA)
             self._kept.append((time, small))
             if len(self._kept) == _MOST_THUMBNAILS:

@@ -95,8 +95,7 @@ def sweep(search: Search, cases: Sequence[Case], scoring: Scoring, held: Collect
     heads = {head for case in cases for head in case.prediction.scores}
     held = {*held, *(name for name, head in HEAD_OF.items() if head not in heads)}
     grid = {
-        name: (getattr(scoring, name),) if name in held else values
-        for name, values in search.grid(scoring).items()
+        name: (getattr(scoring, name),) if name in held else values for name, values in search.grid(scoring).items()
     }
     totals: dict[str, np.ndarray] = {}
     for case in progress(cases, desc=f"Fitting {search.target}", delay=2, leave=False):

@@ -29,11 +29,7 @@ def read(folder: Path) -> tuple[dict[str, Any], list[Fit]]:
 
 
 def _is_fit(value: object) -> bool:
-    return (
-        isinstance(value, dict)
-        and isinstance(value.get("settings"), dict)
-        and isinstance(value.get("videos"), list)
-    )
+    return isinstance(value, dict) and isinstance(value.get("settings"), dict) and isinstance(value.get("videos"), list)
 
 
 def write(folder: Path, usage: dict[str, Any], fits: list[Fit]) -> None:

@@ -47,9 +47,7 @@ def _detection_f1(ious: np.ndarray) -> float:
     return float(2 * precision * recall / (precision + recall))
 
 
-def _pairs(
-    matched: np.ndarray, captions: list[Words], references: list[Words]
-) -> list[tuple[Words, Words | None]]:
+def _pairs(matched: np.ndarray, captions: list[Words], references: list[Words]) -> list[tuple[Words, Words | None]]:
     pairs: list[tuple[Words, Words | None]] = []
     for caption, row in zip(captions, matched, strict=True):
         pairs += [(caption, reference) for reference in itertools.compress(references, row)]

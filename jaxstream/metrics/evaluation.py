@@ -41,9 +41,7 @@ def score(
     ]
     verdicts = None
     if judge:
-        verdicts = judge.rate(
-            pair for case in labelled + chance for pairs in pairs_in_span(case) for pair in pairs
-        )
+        verdicts = judge.rate(pair for case in labelled + chance for pairs in pairs_in_span(case) for pair in pairs)
         notes.append(f"the judge is {judge.model}; ratings by different judges do not compare")
     elif name == "magqa":
         notes.append("in_span_score needs --judge and --judge-model")
@@ -58,15 +56,9 @@ def score(
 
     summary = summarise(labelled, [*map(figures, labelled)], [*map(figures, chance)], seed)
     scored = any(case.prediction.scores for case in cases)
-    shown = [
-        one
-        for one in benchmark.settings
-        if scored and ("trigger_F1" in summary or one not in TRIGGER_SETTINGS)
-    ]
+    shown = [one for one in benchmark.settings if scored and ("trigger_F1" in summary or one not in TRIGGER_SETTINGS)]
     if protocol.fit and "trigger_F1" in summary:
-        notes.append(
-            "only trigger_F1 follows the fitted threshold; predict again for the replies that it gives"
-        )
+        notes.append("only trigger_F1 follows the fitted threshold; predict again for the replies that it gives")
     return Report(
         name,
         protocol.name,
@@ -86,13 +78,9 @@ def check_scores(name: str, cases: Sequence[Case], origin: object) -> None:
         return
     for case in cases:
         prediction = case.prediction
-        submitted = name == "qvhighlights" and not (
-            prediction.saliency is None and prediction.windows is None
-        )
+        submitted = name == "qvhighlights" and not (prediction.saliency is None and prediction.windows is None)
         if not (case.missed or submitted or "relevance" in prediction.scores):
-            raise UserError(
-                f"{origin}: item {case.item.id} has no relevance_score in debug_data, which {name} needs"
-            )
+            raise UserError(f"{origin}: item {case.item.id} has no relevance_score in debug_data, which {name} needs")
 
 
 def _shortfalls(name: str, cases: Sequence[Case]) -> list[str]:

@@ -37,9 +37,7 @@ def positives(labels: np.ndarray) -> np.ndarray:
     return top_share(labels, 0.5) & (labels > labels.min()) if len(labels) else np.zeros(0, bool)
 
 
-def uncertainty_metrics(
-    scores: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray]
-) -> dict[str, float]:
+def uncertainty_metrics(scores: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray]) -> dict[str, float]:
     """Whether the model is less sure on the frames where its relevance is further off."""
     if not ("relevance" in labels and "relevance" in scores and "uncertainty" in scores):
         return {}

@@ -105,6 +105,4 @@ class Judge:
                 cause = str(getattr(error, "reason", error))
             except (ValueError, LookupError, TypeError):
                 cause = "its answer is not a chat completion"
-        raise UserError(
-            f"the judge at {url} failed: {cause}. The verdicts so far are kept in {self.verdicts}"
-        )
+        raise UserError(f"the judge at {url} failed: {cause}. The verdicts so far are kept in {self.verdicts}")

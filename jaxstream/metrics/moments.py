@@ -91,8 +91,7 @@ def _answers(case: Case, scoring: Scoring) -> tuple[np.ndarray | None, np.ndarra
     scaled = _scaled(saliency)
     runs = np.flatnonzero(np.diff(scaled >= scoring.span_threshold, prepend=False, append=False))
     windows = [
-        (CLIP_SECONDS * start, CLIP_SECONDS * stop, scaled[start:stop].sum())
-        for start, stop in runs.reshape(-1, 2)
+        (CLIP_SECONDS * start, CLIP_SECONDS * stop, scaled[start:stop].sum()) for start, stop in runs.reshape(-1, 2)
     ]
     windows.sort(key=lambda window: -window[2])
     return saliency, np.array(windows[:MOST_WINDOWS], float).reshape(-1, 3)
@@ -126,9 +125,7 @@ def _retrieval(windows: np.ndarray, truth: np.ndarray) -> Figures:
     lengths = truth[:, 1] - truth[:, 0]
     for name, (shortest, longest) in LENGTHS.items():
         if (within := (shortest < lengths) & (lengths <= longest)).any():
-            figures[f"MR-{name}-mAP"] = sum(aps if within.all() else _detection_aps(ious[:, within])) / len(
-                aps
-            )
+            figures[f"MR-{name}-mAP"] = sum(aps if within.all() else _detection_aps(ious[:, within])) / len(aps)
     return figures
 
 

@@ -57,9 +57,7 @@ def calibrated(
     if validation is not None and len(pool) < len(validation):
         if not pool:
             raise UserError("every validation video is also tested; use --calibrate alone to cross-validate")
-        notes.append(
-            f"{len(validation) - len(pool):,} validation items were not fitted on: their videos are tested"
-        )
+        notes.append(f"{len(validation) - len(pool):,} validation items were not fitted on: their videos are tested")
     sweeps = [found for search in benchmark.searches if (found := sweep(search, pool, start, given)).totals]
     videos = sorted({video for found in sweeps for video in found.totals})
     if not videos:

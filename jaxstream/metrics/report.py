@@ -58,9 +58,7 @@ class Report:
         notes = list(self.notes)
         if self.missing:
             some = "; ".join(f"{id}: {cause}" for id, cause in list(self.missing.items())[:3])
-            notes.insert(
-                0, f"{len(self.missing):,} items have no prediction and count as misses, such as {some}"
-            )
+            notes.insert(0, f"{len(self.missing):,} items have no prediction and count as misses, such as {some}")
         return "\n".join([*lines, *([""] if notes else []), *(f"note: {note}" for note in notes)])
 
 
@@ -90,7 +88,5 @@ def summarise(
         low, high = np.percentile(sums[sizes > 0] / sizes[sizes > 0], (2.5, 97.5))
         interval = (float(low), float(high)) if len(set(videos[has])) > 1 else None
         random = [scale * row[name] for row in chance if name in row]
-        figures[name] = Figure(
-            float(values.mean()), interval, float(np.mean(random)) if random else None, len(values)
-        )
+        figures[name] = Figure(float(values.mean()), interval, float(np.mean(random)) if random else None, len(values))
     return figures

@@ -39,9 +39,7 @@ def highlights(scores: Mapping[str, np.ndarray], usage: Usage) -> np.ndarray:
     return smooth(highlight_score(scores, usage.alpha, usage.beta, usage.epsilon, usage.tau), usage.smoothing)
 
 
-def trigger_step(
-    total: Values, signal: Values, trigger: str, threshold: Values
-) -> tuple[np.ndarray, np.ndarray]:
+def trigger_step(total: Values, signal: Values, trigger: str, threshold: Values) -> tuple[np.ndarray, np.ndarray]:
     """Whether a frame calls for a reply, and the running total after it. `signal` is the heads' sum."""
     level = np.add(total, signal) if trigger == "total" else np.asarray(signal)
     fires = level > threshold

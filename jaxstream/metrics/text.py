@@ -62,9 +62,7 @@ def meteor(hypothesis: Words, reference: Words) -> float:
     if not matches:
         return 0.0
     credit = {(i, j): 1 if hypothesis[i] == reference[j] else STEM_WEIGHT for i, j in matches}
-    precision = sum(x * _weight(hypothesis[i]) for (i, _), x in credit.items()) / sum(
-        map(_weight, hypothesis)
-    )
+    precision = sum(x * _weight(hypothesis[i]) for (i, _), x in credit.items()) / sum(map(_weight, hypothesis))
     recall = sum(x * _weight(reference[j]) for (_, j), x in credit.items()) / sum(map(_weight, reference))
     chunks = sum((i - 1, j - 1) not in matches for i, j in matches)
     whole = chunks == 1 and len(matches) == len(hypothesis) == len(reference)

@@ -62,9 +62,7 @@ def splash(q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool, interpret:
     block = 512 if queries > 1024 else 128
     q, k, v = (_pad_length(x, block).swapaxes(1, 2) for x in (q, k, v))
     shape = (q.shape[2], k.shape[2])
-    mask = (
-        tpu.CausalMask(shape) if causal else tpu.NumpyMask(np.tile(np.arange(shape[1]) < keys, (shape[0], 1)))
-    )
+    mask = tpu.CausalMask(shape) if causal else tpu.NumpyMask(np.tile(np.arange(shape[1]) < keys, (shape[0], 1)))
     kernel = tpu.make_splash_mha_single_device(
         tpu.MultiHeadMask([mask] * q.shape[1]),
         block_sizes=tpu.BlockSizes(

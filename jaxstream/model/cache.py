@@ -146,14 +146,11 @@ class Access:
         slots, offsets = self._slots, jnp.arange(k.shape[1])
         position = self._position + offsets
         slot = jnp.where(position < self._sink, position, slots.sink + (position - self._sink) % slots.ring)
-        slot = jnp.where(
-            offsets < self._counts, slot, slots.sink + slots.ring + offsets
-        )  # padding is dropped
+        slot = jnp.where(offsets < self._counts, slot, slots.sink + slots.ring + offsets)  # padding is dropped
         k = rotate(k, *exact_rotation(self._spec, self._clock + offsets.astype(jnp.uint32)))
         at = layer, jnp.arange(len(k))[:, None], slot
         return Cache._make(
-            old.at[at].set(new, mode="drop", unique_indices=True)
-            for old, new in zip(cache, (k, v), strict=True)
+            old.at[at].set(new, mode="drop", unique_indices=True) for old, new in zip(cache, (k, v), strict=True)
         )
 
     def read(self, q: jax.Array, offsets: jax.Array, layer: jax.Array, cache: Cache) -> jax.Array:

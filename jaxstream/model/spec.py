@@ -80,15 +80,11 @@ SHAPES = {
     ),
     "quarter": ModelSpec(
         tower=TowerSpec(image_size=384, patch_size=14, width=288, mlp_width=1076, heads=4, layers=7),
-        decoder=DecoderSpec(
-            vocabulary=9504, width=896, mlp_width=4736, heads=7, key_heads=1, head_size=128, layers=7
-        ),
+        decoder=DecoderSpec(vocabulary=9504, width=896, mlp_width=4736, heads=7, key_heads=1, head_size=128, layers=7),
     ),
     "tiny": ModelSpec(
         tower=TowerSpec(image_size=32, patch_size=8, width=48, mlp_width=96, heads=2, layers=2),
-        decoder=DecoderSpec(
-            vocabulary=512, width=96, mlp_width=192, heads=4, key_heads=2, head_size=24, layers=2
-        ),
+        decoder=DecoderSpec(vocabulary=512, width=96, mlp_width=192, heads=4, key_heads=2, head_size=24, layers=2),
     ),
 }
 """LLaVA-OneVision 7B, the shape that CPU benchmarks use, and the shape of the embedded default."""

@@ -50,6 +50,4 @@ def h100s(count: int) -> list[Any]:
         gpu_device_info {{ {limits} dnn_version: "{major}.{minor}.0" cuda_compute_capability {{ major: 9 }} }}
     """
     topology = f"1x{-(-count // _PER_HOST)}x{min(count, _PER_HOST)}"
-    return topologies.get_topology_desc(
-        platform="cuda", topology=topology, target_config=description
-    ).devices[:count]
+    return topologies.get_topology_desc(platform="cuda", topology=topology, target_config=description).devices[:count]

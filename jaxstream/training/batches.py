@@ -1,8 +1,11 @@
 """The source of batches: rows from the loader, through the tower's stage, onto the devices."""
 
 import json
+import math
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +14,12 @@ from jax.sharding import Mesh
 
 from jaxstream import cli, sharding
 from jaxstream.data import schedule
+from jaxstream.data.clip_table import ClipTable
 from jaxstream.data.feature_cache import FeatureCache
-from jaxstream.data.loader import Loader
+from jaxstream.data.loader import Loader, affordable_workers
 from jaxstream.data.plan import Bucket
-from jaxstream.data.rows import SPARE, Row, RowReader
+from jaxstream.data.rows import Row, RowReader
+from jaxstream.data.schedule import SPARE
 from jaxstream.training.features import FeatureStage, feature_bits
 from jaxstream.training.forward import Execution
 from jaxstream.training.job import Job
@@ -50,9 +55,7 @@ def described(
 def spread_rows(local: dict[str, Any], mesh: Mesh, rows: int) -> Arrays:
     """Puts this host's share of a batch's `rows` on its devices."""
     placement = sharding.by_rows(mesh)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(placement, x, (rows, *x.shape[1:])), local
-    )
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(placement, x, (rows, *x.shape[1:])), local)
 
 
 def empty_examples(job: Job, bucket: Bucket, rows: int) -> dict[str, Any]:
@@ -61,9 +64,7 @@ def empty_examples(job: Job, bucket: Bucket, rows: int) -> dict[str, Any]:
         "frame_ends": np.zeros((rows, bucket.frames), np.int32),
         "text_positions": np.zeros((rows, bucket.text), np.int32),
         "learned": np.zeros((rows, bucket.text), bool),
-        "labels": {
-            name: np.full((rows, bucket.frames), np.nan, np.float32) for name, _ in job.source.spec.heads
-        },
+        "labels": {name: np.full((rows, bucket.frames), np.nan, np.float32) for name, _ in job.source.spec.heads},
         "weight": np.zeros(rows, np.float32),
         "identity": np.zeros((rows, 2), np.uint32),  # the step and the example, which seed dropout
     }
@@ -92,20 +93,21 @@ class BatchSource:
         order = [held_out[: len(held_out) * validate_first]]
         for step, batches in enumerate(self.steps.examples, done + 1):
             order += [batches, held_out] if job.validates_after(step) else [batches]
-        reader = RowReader(
-            job.examples,
-            job.encoder,
+        numbers = np.concatenate(order)[:, self._local].ravel()
+        self._stage = FeatureStage(job.source, execution, rows, cache) if tower else None
+        self._folder = tempfile.TemporaryDirectory(prefix="jaxstream-")
+        clips = ClipTable.write(Path(self._folder.name), [example.clip for example in job.examples], numbers)
+        side, shape, bits = (
             tower.image_size if tower else 0,
             job.source.spec.feature_shape,
             feature_bits(execution.dtype),
-            cache,
         )
+        row_bytes = int(job.sizes[:, 1].max()) * max(3 * side**2, math.prod(shape) * bits.itemsize)
         settings = job.config.loader
-        workers = _default_workers() if settings.workers is None else settings.workers
-        self._stage = FeatureStage(job.source, execution, rows, cache) if tower else None
-        self.loader = Loader(
-            reader, np.concatenate(order)[:, self._local].ravel(), workers, settings.timeout_seconds
-        )
+        wanted = _default_workers() if settings.workers is None else settings.workers
+        workers = affordable_workers(wanted, row_bytes) if row_bytes else 0
+        reader = RowReader(clips, side, shape, bits, cache)
+        self.loader = Loader(reader, len(numbers), workers, settings.timeout_seconds)
 
     def training(self, step: int) -> Iterator[Batch]:
         return (self._load(*batch, step) for batch in self.steps.of(step - self._done - 1))
@@ -133,16 +135,18 @@ class BatchSource:
     def _fill(self, numbers: Sequence[int], rows: Sequence[Row], bucket: Bucket, step: int) -> dict[str, Any]:
         arrays = empty_examples(self._job, bucket, len(rows))
         for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
-            if row.error and number != SPARE:
-                self._list_failure(number, step, row.error)
-            if row.tokens is None or row.text_positions is None:
+            if number == SPARE:
                 continue
-            for name in ("tokens", "frame_ends", "text_positions"):
-                arrays[name][place, : len(getattr(row, name))] = getattr(row, name)
+            if row.error:
+                self._list_failure(number, step, row.error)
+                continue
+            encoded = self._job.encoder.encode(self._job.examples[number])
+            for name, values in vars(encoded).items():
+                arrays[name][place, : len(values)] = values
             for name, labels in self._job.examples[number].labels.items():
                 if name in arrays["labels"]:
                     arrays["labels"][name][place, : len(labels)] = labels
-            arrays["learned"][place, : len(row.text_positions)] = True
+            arrays["learned"][place, : len(encoded.text_positions)] = True
             arrays["weight"][place], arrays["identity"][place] = 1, (step, number)
         return arrays
 
@@ -159,5 +163,6 @@ class BatchSource:
 
     def close(self) -> None:
         self.loader.close()
+        self._folder.cleanup()
         if self._stage:
             self._stage.close()

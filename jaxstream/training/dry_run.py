@@ -38,9 +38,7 @@ def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
     except jax.errors.JaxRuntimeError as error:
         if card is None:
             raise
-        method += (
-            f", as JAX {jax.__version__} could not compile without the card ({str(error).splitlines()[0]})"
-        )
+        method += f", as JAX {jax.__version__} could not compile without the card ({str(error).splitlines()[0]})"
     left_out = [f"Left out: {', '.join(item.values())}" for item in job.corpus.left_out]
     lines = [*left_out, *report.plan_lines(job), *report.layout_lines(job, layout, capacity, dtype)]
     return "\n".join([*lines, f"The figure for activations is {method}.", "", *_first_example(job)])
@@ -49,12 +47,8 @@ def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
 def _first_example(job: Job) -> list[str]:
     example = job.examples[job.plan.order[0, 0]]
     frame = PLACEHOLDER * job.encoder.tokens_per_frame
-    text = re.sub(
-        f"({frame})+", lambda run: f"[{len(run[0]) // len(frame)} frames]", job.encoder.render(example)
-    )
-    text = re.sub(
-        r"(\n[^\n]+\n\[1 frames\][^\n]+)\1+", lambda run: f"{run[1]} × {len(run[0]) // len(run[1])}", text
-    )
+    text = re.sub(f"({frame})+", lambda run: f"[{len(run[0]) // len(frame)} frames]", job.encoder.render(example))
+    text = re.sub(r"(\n[^\n]+\n\[1 frames\][^\n]+)\1+", lambda run: f"{run[1]} × {len(run[0]) // len(run[1])}", text)
     labels = [f"{name}: {' '.join(f'{x:.2g}' for x in values)}" for name, values in example.labels.items()]
     return [
         f"The first example, {example.dataset} {example.id}:",

@@ -102,17 +102,13 @@ class FeatureStage:
         work: list[list[tuple[int, int, np.ndarray]]] = [[] for _ in range(devices)]
         for place, row in enumerate(rows):
             if row.missing is not None and row.frames is not None:
-                work[place // share] += [
-                    (place % share, *pair) for pair in zip(row.missing, row.frames, strict=True)
-                ]
+                work[place // share] += [(place % share, *pair) for pair in zip(row.missing, row.frames, strict=True)]
         frame_shape = next(todo[0][2].shape for todo in work if todo)
         for number in range(math.ceil(max(map(len, work)) / block)):
             pixels = np.zeros((devices * block, *frame_shape), np.uint8)
             places = np.full((devices * block, 2), share, np.int32)  # out of range, so padding is dropped
             for device, todo in enumerate(work):
-                for at, (row_place, frame_place, frame) in enumerate(
-                    todo[number * block : (number + 1) * block]
-                ):
+                for at, (row_place, frame_place, frame) in enumerate(todo[number * block : (number + 1) * block]):
                     pixels[device * block + at], places[device * block + at] = frame, (row_place, frame_place)
             on_device = jax.device_put((pixels, places), self._split)
             features = self._insert(features, on_device[1], self._encode(self._weights, on_device[0]))
@@ -128,9 +124,7 @@ class FeatureStage:
                     continue
                 if not cache.write(entry, firsts[place] + missing, bits[place, missing]):
                     self._cache = None
-                    cli.say(
-                        f"The feature cache in {cache.folder} is full or cannot be written; it stops growing."
-                    )
+                    cli.say(f"The feature cache in {cache.folder} is full or cannot be written; it stops growing.")
 
         if self._cache:
             self._writes.append(self._writer.submit(write, self._cache))

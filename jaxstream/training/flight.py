@@ -47,9 +47,7 @@ class Flight:
 
         in_main_thread = threading.current_thread() is threading.main_thread()
         before = {
-            number: signal.signal(number, receive)
-            for number in (signal.SIGINT, signal.SIGTERM)
-            if in_main_thread
+            number: signal.signal(number, receive) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread
         }
         try:
             yield

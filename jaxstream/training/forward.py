@@ -59,9 +59,7 @@ def hidden_states(
         return sharding.on_each_device(causal, execution.mesh)(q, k, v), None
 
     def wrap_layer(layer: Callable) -> Callable:
-        return execution.checkpointed(
-            lambda carry, inputs: layer((execution.by_rows(carry[0]), None), inputs)
-        )
+        return execution.checkpointed(lambda carry, inputs: layer((execution.by_rows(carry[0]), None), inputs))
 
     x = execution.by_rows(model.embed(tokens, features, execution.dtype))
     return execution.by_rows(model.decoder(x, attend, dropout_keys=dropout_keys, wrap_layer=wrap_layer)[0])
@@ -86,7 +84,5 @@ def next_token_log_probabilities(
     def split(x: jax.Array) -> jax.Array:
         return x.reshape(rows, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    _, scores = jax.lax.scan(
-        execution.checkpointed(score), None, (split(select(hidden, positions)), split(targets))
-    )
+    _, scores = jax.lax.scan(execution.checkpointed(score), None, (split(select(hidden, positions)), split(targets)))
     return scores.swapaxes(0, 1).reshape(rows, -1)[:, :count]

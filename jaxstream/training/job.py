@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxstream import cli
 from jaxstream.config import Config, Usage
 from jaxstream.data.controls import with_shuffled_queries
 from jaxstream.data.conversation import Conversation, Stream
@@ -108,9 +109,7 @@ class Job:
         return start.model_copy(update=update)
 
 
-def prepare(
-    config: Config, demo_folder: Path, pinned: Mapping[str, Any] | None = None, *, weights: bool = True
-) -> Job:
+def prepare(config: Config, demo_folder: Path, pinned: Mapping[str, Any] | None = None, *, weights: bool = True) -> Job:
     """Checks the data before the model, whose files may take long to download."""
     config = embedded.expanded(config, demo_folder)
     corpus = load_corpus(config, pinned)
@@ -119,9 +118,7 @@ def prepare(
     start = opening.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights)
     source = with_new_parts(start, settings, config.seed)
 
-    controls = (
-        with_shuffled_queries(corpus.validation, config.seed) if config.validation.shuffled_queries else []
-    )
+    controls = with_shuffled_queries(corpus.validation, config.seed) if config.validation.shuffled_queries else []
     examples, system = [*corpus.train, *corpus.validation, *controls], config.prompts.system
     if settings.adapter:  # it goes on seeing conversations as it learned them
         examples = [_laid_out(example, start.usage.layout == "per-frame") for example in examples]
@@ -144,6 +141,8 @@ def prepare(
         shapes=parameter_shapes(source.spec),
     )
     _check(job)
+    if settings.adapter and not source.spec.heads and any(example.labels for example in corpus.train):
+        cli.say(f"{settings.adapter} has no heads, so the frames' labels go unused; model.heads can add some")
     return job
 
 

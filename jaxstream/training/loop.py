@@ -64,9 +64,7 @@ class Loop:
                 for step in range(self.progress.step + 1, self.job.steps + 1):
                     self._step(step)
                     every = config.checkpoint.every_steps
-                    save = (
-                        flight.save_due or step == self.job.steps or (every is not None and step % every == 0)
-                    )
+                    save = flight.save_due or step == self.job.steps or (every is not None and step % every == 0)
                     if save or self.job.validates_after(step):
                         self._validate_and_save(self.job.validates_after(step), save)
             except Stopped:
@@ -111,8 +109,7 @@ class Loop:
             step=step,
             bad_steps=before.bad_steps + bad,
             bad_steps_in_a_row=before.bad_steps_in_a_row + 1 if bad else 0,
-            failed_examples=before.failed_examples
-            + len({o.number for o in outcomes} - {o.number for o in used}),
+            failed_examples=before.failed_examples + len({o.number for o in outcomes} - {o.number for o in used}),
         )
         seconds, waited = time.perf_counter() - self._clock, self.source.loader.waited - self._waited
         self._restart_clock()
@@ -133,20 +130,21 @@ class Loop:
         }
         self.monitor.step(step, summary._replace(scalars=scalars | work))
         self.saver.check()
-        self._check_health(used if bad else [])
+        self._check_health(used)
 
-    def _check_health(self, spoiled: Sequence[Outcome]) -> None:
+    def _check_health(self, used: Sequence[Outcome]) -> None:
         """Stopping here saves nothing, so that a restart tries these steps again from the last checkpoint."""
         config, progress = self.job.config, self.progress
-        if spoiled:
-            suspects = [outcome for outcome in spoiled if not np.isfinite(outcome.report["loss"])] or spoiled
+        if progress.bad_steps_in_a_row:
+            suspects = [outcome for outcome in used if not np.isfinite(outcome.report["loss"])] or used
             examples = (self.job.examples[outcome.number] for outcome in suspects)
-            names = ", ".join(f"{example.dataset} {example.id}" for example in examples)
+            names = ", ".join(f"{example.dataset} {example.id}" for example in examples) or "all failed to load"
             cli.say(f"Step {progress.step} is not finite, and changes no weight. Its examples: {names}")
         if progress.bad_steps_in_a_row >= config.optimizer.max_bad_steps:
+            advice = "lower optimizer.learning_rate" if used else "check the disk that holds their videos"
             raise UserError(
                 f"{progress.bad_steps_in_a_row} steps in a row were not finite; look at their examples, "
-                "lower optimizer.learning_rate, or raise optimizer.max_bad_steps"
+                f"{advice}, or raise optimizer.max_bad_steps"
             )
         if progress.failed_examples > math.ceil(config.loader.max_failed_share * self.job.plan.order.size):
             raise UserError(
@@ -158,9 +156,7 @@ class Loop:
     def _validate_and_save(self, validate: bool, save: bool) -> None:
         self._flight.drain()
         if validate:
-            summary = self.objective.validate(
-                self.progress.step, {**self.frozen, **self.state.trained}, self._flight
-            )
+            summary = self.objective.validate(self.progress.step, {**self.frozen, **self.state.trained}, self._flight)
             self.monitor.validation(self.progress.step, summary)
             finite = {name: value for name, value in summary.scalars.items() if math.isfinite(value)}
             self.progress = self.progress.model_copy(update={"validation": finite})

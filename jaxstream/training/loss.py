@@ -33,9 +33,7 @@ def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def _cross_entropy(example: Example, *heads: str) -> jax.Array:
-    losses = [
-        optax.sigmoid_binary_cross_entropy(example.values[head], example.labels[head]) for head in heads
-    ]
+    losses = [optax.sigmoid_binary_cross_entropy(example.values[head], example.labels[head]) for head in heads]
     return masked_mean(jnp.stack(losses), jnp.stack([example.labelled[head] for head in heads]))
 
 
@@ -107,9 +105,7 @@ def weighted_terms(settings: Loss, heads: Collection[str]) -> dict[str, tuple[Te
         term = known[name]
         weight *= settings.weights.get(term.within, 0) if term.within else 1
         if weight and (absent := [head for head in term.heads if head not in heads]):
-            raise UserError(
-                f"loss term {name} needs the {absent[0]} head; add it, or set loss.weights.{name}=0"
-            )
+            raise UserError(f"loss term {name} needs the {absent[0]} head; add it, or set loss.weights.{name}=0")
         if weight:
             chosen[name] = term, weight
     if not chosen:

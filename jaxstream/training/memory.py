@@ -94,13 +94,7 @@ class Demand:
         saved = decoder.width + (recompute == "named") * (decoder.width + heads + 2 * mlp)
         layers = tokens * size * (decoder.layers * saved + 4 * mlp + 4 * decoder.width)
         chunk = min(self.largest.text, TEXT_CHUNK)
-        logits = (
-            4
-            * rows
-            * decoder.vocabulary
-            / mesh.tensor
-            * (2 * chunk + (recompute == "named") * self.largest.text)
-        )
+        logits = 4 * rows * decoder.vocabulary / mesh.tensor * (2 * chunk + (recompute == "named") * self.largest.text)
         layer = sum(map(math.prod, projection_sizes(decoder).values()))
         gathered = (mesh.fsdp > 1) * size * (2 * layer + 2 * decoder.vocabulary * decoder.width) / mesh.tensor
         projector = 2 * frames * self.spec.feature_shape[0] * decoder.width * size
@@ -109,9 +103,7 @@ class Demand:
         features = _BATCHES_IN_FLIGHT * frames * math.prod(self.spec.feature_shape)
         if vision := self.spec.tower:
             features += (
-                frames_per_block(self.spec, platform)
-                * vision.grid**2
-                * (2 * vision.mlp_width + 6 * vision.width)
+                frames_per_block(self.spec, platform) * vision.grid**2 * (2 * vision.mlp_width + 6 * vision.width)
             )
         return Memory(
             size * (sum(held.values()) - tower - trained + self.extra_values),
@@ -204,18 +196,12 @@ def _remedies(config: Config, demand: Demand, devices: Devices) -> list[str]:
         )
 
     def first_fit(label: str, config: Config, demand: Demand, devices: Devices) -> list[str]:
-        layouts = [
-            layout for layout in _layouts(config, demand, devices) if sum(layout.memory) <= devices.memory
-        ]
+        layouts = [layout for layout in _layouts(config, demand, devices) if sum(layout.memory) <= devices.memory]
         return [f"{label}{layout}" for layout in layouts[:1]]
 
     if found := first_fit(*options[0]):
         return found
     more = [replace(devices, count=count) for count in (2, 4, 8, 16, 32, 64) if count > devices.count]
-    larger = [
-        line for many in more for line in first_fit(f"{many.count} such devices, with ", free, demand, many)
-    ]
-    found = [line for option in options[1:] for line in first_fit(*option)] + larger[
-        : devices.platform != "cpu"
-    ]
+    larger = [line for many in more for line in first_fit(f"{many.count} such devices, with ", free, demand, many)]
+    found = [line for option in options[1:] for line in first_fit(*option)] + larger[: devices.platform != "cpu"]
     return found or ["none: use a smaller model, or devices with more memory"]

@@ -40,36 +40,24 @@ class Monitor:
             if self._events.is_new:
                 self._events.text(0, "config", recipes.to_yaml(job.config))
                 settings = recipes.flatten(job.config.model_dump(mode="json"))
-                self._events.hyperparameters(
-                    {key: value for key, value in settings if not recipes.is_free(key)}
-                )
+                self._events.hyperparameters({key: value for key, value in settings if not recipes.is_free(key)})
         self._write_state()
-        self._bar = cli.progress(
-            total=job.steps, initial=progress.step, desc="Training", unit="step", smoothing=0.05
-        )
+        self._bar = cli.progress(total=job.steps, initial=progress.step, desc="Training", unit="step", smoothing=0.05)
 
     def step(self, step: int, summary: Summary) -> None:
         self._step, scalars = step, summary.scalars
         self._log(step, summary, "", {_training_tag(name): value for name, value in scalars.items()})
         shown = "reward" if "reward" in scalars else "loss"
         unit = "frames" if scalars["frames"] else "tokens"
-        self._bar.set_postfix_str(
-            f"{shown} {scalars[shown]:.4g}, {scalars[f'{unit}_per_second']:,.1f} {unit}/s", False
-        )
+        self._bar.set_postfix_str(f"{shown} {scalars[shown]:.4g}, {scalars[f'{unit}_per_second']:,.1f} {unit}/s", False)
         self._bar.update()
         if time.monotonic() - self._written_at > _STATE_SECONDS:
             self._write_state()
 
     def validation(self, step: int, summary: Summary) -> None:
-        tags = {
-            f"validation{'_' if '/' in name else '/'}{name}": value for name, value in summary.scalars.items()
-        }
+        tags = {f"validation{'_' if '/' in name else '/'}{name}": value for name, value in summary.scalars.items()}
         self._log(step, summary, "eval_", tags)
-        overall = [
-            (name, x)
-            for name, x in sorted(summary.scalars.items())
-            if "/" not in name and "loss_" not in name
-        ]
+        overall = [(name, x) for name, x in sorted(summary.scalars.items()) if "/" not in name and "loss_" not in name]
         cli.say(f"Validation at step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in overall))
 
     def _log(self, step: int, summary: Summary, prefix: str, tags: Mapping[str, float]) -> None:
@@ -82,9 +70,7 @@ class Monitor:
             self._events.text(step, name, text)
         # JSON has no NaN. Each data set's own training terms are left to TensorBoard, to keep this file small.
         kept = {
-            name: x if math.isfinite(x) else None
-            for name, x in summary.scalars.items()
-            if prefix or "/" not in name
+            name: x if math.isfinite(x) else None for name, x in summary.scalars.items() if prefix or "/" not in name
         }
         entry = {prefix + name: value for name, value in kept.items()}
         self._history.append({"step": step, "epoch": step / self._job.plan.steps_per_epoch, **entry})

@@ -34,13 +34,9 @@ def validation_pictures(job: Job, scores: Mapping[int, Mapping[str, np.ndarray]]
 def _picture(example: Conversation, scores: Mapping[str, np.ndarray]) -> bytes:
     clip = example.clip
     assert clip is not None
-    thumbnails = list(
-        read_clip(clip, _THUMBNAIL_SIZE, (clip.first + plots.thumbnail_places(clip.count)).tolist())
-    )
+    thumbnails = list(read_clip(clip, _THUMBNAIL_SIZE, (clip.first + plots.thumbnail_places(clip.count)).tolist()))
     asked = next((turn.text for turn in example.turns if isinstance(turn, Message)), "")
     # A head that this kind of example does not train would only clutter its picture.
-    shown = {
-        name: x for name, x in scores.items() if name.replace("uncertainty", "relevance") in example.labels
-    }
+    shown = {name: x for name, x in scores.items() if name.replace("uncertainty", "relevance") in example.labels}
     times = np.array(clip.indices) / float(clip.fps)
     return plots.score_picture(f"{clip.name}: {asked}", times, shown or scores, thumbnails, example.labels)

@@ -51,7 +51,12 @@ def place(
     demand = demand_of(job, objective, dtype)
     for layout in memory.fitting_layouts(job.config, demand, capacity):
         stepper = make_stepper(job, objective, layout, dtype, devices)
-        step = stepper.lower(objective.describe_batch(job.buckets[-1], stepper.execution)).compile()
+        try:
+            step = stepper.lower(objective.describe_batch(job.buckets[-1], stepper.execution)).compile()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):  # the TPU's compiler refuses what does not fit
+                raise
+            continue
         layout = layout._replace(memory=layout.memory.compiled(step))
         if sum(layout.memory) <= capacity.memory:
             return Placement(layout, stepper, step)
@@ -65,8 +70,7 @@ def compile_steps(
     stepper, rest = placement.stepper, [bucket for bucket in buckets if bucket != job.buckets[-1]]
     with ThreadPoolExecutor() as pool:
         futures = [
-            pool.submit(stepper.lower(objective.describe_batch(bucket, stepper.execution)).compile)
-            for bucket in rest
+            pool.submit(stepper.lower(objective.describe_batch(bucket, stepper.execution)).compile) for bucket in rest
         ]
         steps = [future.result() for future in cli.progress(futures, desc="Compiling", leave=False, delay=2)]
     return dict(zip(rest, steps, strict=True)) | {job.buckets[-1]: placement.largest_step}

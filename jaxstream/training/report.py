@@ -67,9 +67,7 @@ def next_commands(job: Job) -> list[str]:
         f"  {shlex.join(['tensorboard', '--logdir', str(run_dir / TENSORBOARD)])}",
     ]
     for example in sorted(job.corpus.validation, key=lambda example: not example.query):
-        asked = example.query or next(
-            (turn.text for turn in example.turns if isinstance(turn, Message)), None
-        )
+        asked = example.query or next((turn.text for turn in example.turns if isinstance(turn, Message)), None)
         if example.clip and asked:
             command = ["python", "-m", "jaxstream.watch", str(run_dir), example.clip.path, "--query", asked]
             return [*lines, f"  {shlex.join([*command, '--plot', str(run_dir / 'scores.png')])}"]

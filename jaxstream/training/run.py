@@ -28,10 +28,10 @@ from jaxstream.weights.checkpoints import Progress
 def choose_objective(job: Job) -> Objective:
     objective = Grpo(job) if job.config.objective == "grpo" else Supervised(job)
     metric = job.config.checkpoint.best
-    if metric and metric.split("/")[-1] not in objective.metric_names:
-        raise UserError(
-            f"checkpoint.best: validation gives no {metric}; {suggestion(metric, objective.metric_names)}"
-        )
+    datasets = {example.dataset for example in job.corpus.validation}
+    known = [prefix + name for prefix in ("", *(f"{name}/" for name in datasets)) for name in objective.metric_names]
+    if metric and datasets and metric not in known:
+        raise UserError(f"checkpoint.best: validation gives no {metric}; {suggestion(metric, known)}")
     return objective
 
 
@@ -57,7 +57,12 @@ def run(config: Config) -> None:
             progress = checkpoints.read_progress(checkpoints.folder_of(run_dir, last_saved))
         objective = choose_objective(job)
         cli.say(*report.plan_lines(job))
-        runtime.first_hosts(0)  # every host has read the folder before the first writes to it
+        # This also waits until every host has read the folder, before the first writes to it.
+        if not runtime.hosts_agree(run_folder.shared_facts(job, dtype)):
+            raise UserError(
+                "the hosts differ in their settings, model or examples. Each needs the same arguments and files; "
+                "--dry-run on each shows the videos that it cannot read"
+            )
         if first_host:
             run_folder.describe(job, config, dtype, job.usage(objective.trained_heads))
         if job.corpus.left_out:
@@ -67,20 +72,14 @@ def run(config: Config) -> None:
             cli.say(*report.next_commands(job))
             return
 
-        cli.say(
-            f"Resuming {run_dir} from step {progress.step}" if resuming else f"Starting a run in {run_dir}"
-        )
+        cli.say(f"Resuming {run_dir} from step {progress.step}" if resuming else f"Starting a run in {run_dir}")
         devices = memory.present_devices()
         placement = place(job, objective, dtype, jax.devices(), devices)
         stepper, execution = placement.stepper, placement.stepper.execution
         cache = open_cache(config.cache, job.source, execution)
-        cli.say(
-            *report.layout_lines(job, placement.layout, devices, dtype), report.cache_line(job, cache, dtype)
-        )
+        cli.say(*report.layout_lines(job, placement.layout, devices, dtype), report.cache_line(job, cache, dtype))
         rate = peak_rate(dtype)
-        source = stack.enter_context(
-            closing(BatchSource(job, execution, cache, progress.step, validate_first))
-        )
+        source = stack.enter_context(closing(BatchSource(job, execution, cache, progress.step, validate_first)))
         steps = compile_steps(job, objective, placement, source.steps.used_buckets())
 
         loading = functools.partial(cli.progress, desc="Loading weights", leave=False, delay=2)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream import recipes
-from jaxstream.config import Config, Usage
+from jaxstream.config import Cluster, Config, Usage
 from jaxstream.errors import UserError, listing
 from jaxstream.files import check_format, read_json, replacing, write_json, write_text
 from jaxstream.training.job import Job
@@ -60,6 +60,13 @@ def _identity(job: Job, dtype: object) -> dict[str, Any]:
     }
 
 
+def shared_facts(job: Job, dtype: object) -> bytes:
+    """All that hosts must have in common to take the same steps, validate and save together."""
+    together = job.config.model_dump_json(include={"mesh", "recompute", "examples_per_device", "checkpoint"})
+    schedule = len(job.examples), job.config.validation.every_steps, job.config.validation.at_start
+    return json.dumps([_identity(job, dtype), together, schedule]).encode() + job.plan.order.tobytes()
+
+
 def _fixed_settings(config: Config) -> dict[str, Any]:
     settings = recipes.flatten(config.model_dump(mode="json"))
     return {key: value for key, value in settings if not recipes.is_free(key) and not key.startswith(_PATHS)}
@@ -78,14 +85,10 @@ def resumed(job: Job, dtype: object) -> Job:
     if before["model"] != now["model"]:
         changes.append("the weights of model.base, model.tower or model.adapter are not the same")
     if not changes:
-        differing = [
-            name for name in before["data"] | now["data"] if before["data"].get(name) != now["data"].get(name)
-        ]
+        differing = [name for name in before["data"] | now["data"] if before["data"].get(name) != now["data"].get(name)]
         changes = [f"the examples of {name} are not the same" for name in differing]
     if changes:
-        raise UserError(
-            listing(f"{run_dir} holds another run. Set a new run_dir, or undo these changes:", changes)
-        )
+        raise UserError(listing(f"{run_dir} holds another run. Set a new run_dir, or undo these changes:", changes))
     try:
         order = np.load(run_dir / PLAN, allow_pickle=False)
     except (ValueError, EOFError):
@@ -109,7 +112,7 @@ def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
         best_metric=job.config.checkpoint.best,
     )
     write_json(run_dir / runs.RECORD, record.model_dump(mode="json"))
-    write_text(run_dir / CONFIG, recipes.to_yaml(given))
+    write_text(run_dir / CONFIG, recipes.to_yaml(given.model_copy(update={"cluster": Cluster()})))
     write_text(run_dir / VIDEOS, json.dumps(job.corpus.videos))
     write_text(run_dir / LEFT_OUT, "".join(json.dumps(item) + "\n" for item in job.corpus.left_out))
     with replacing(run_dir / PLAN) as file:

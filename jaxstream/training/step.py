@@ -82,16 +82,12 @@ class Stepper:
             out_shardings=state_at,
         )
         self.accumulate = jax.jit(self._accumulate, donate_argnums=0, out_shardings=(sums_at, everywhere))
-        self.update = jax.jit(
-            self._update, donate_argnums=(0, 1), out_shardings=(state_at, sums_at, everywhere)
-        )
+        self.update = jax.jit(self._update, donate_argnums=(0, 1), out_shardings=(state_at, sums_at, everywhere))
 
     def lower(self, batch: Arrays) -> jax.stages.Lowered:
         return self.accumulate.lower(self.sums, self.trained, self.frozen, batch)
 
-    def _accumulate(
-        self, sums: Sums, trained: Weights, frozen: Weights, batch: Arrays
-    ) -> tuple[Sums, Arrays]:
+    def _accumulate(self, sums: Sums, trained: Weights, frozen: Weights, batch: Arrays) -> tuple[Sums, Arrays]:
         def total(trained: Weights) -> tuple[jax.Array, Arrays]:
             losses, report = self._loss({**frozen, **trained}, batch, self.execution)
             return jnp.sum(jnp.where(batch["weight"] > 0, losses, 0)), report | {"loss": losses}
@@ -102,7 +98,7 @@ class Stepper:
 
     def _update(self, state: State, sums: Sums, rate: jax.Array) -> tuple[State, Sums, Arrays]:
         """Also returns emptied sums. A step that is not finite, or has no example, changes nothing."""
-        count = jnp.maximum(sums.weight, 1)
+        count = sums.weight  # with no example the loss is NaN, never 0
         loss, norm = sums.loss / count, optax.tree.norm(sums.gradients) / count
         scale = jnp.minimum(1, self._settings.clip_norm / (norm + 1e-6)) / count
         moments = optax.ScaleByAdamState(state.updates, state.first_moments, state.second_moments)
@@ -113,7 +109,7 @@ class Stepper:
         }
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
         updated = State(trained, moments.mu, moments.nu, moments.count)
-        state = optax.tree.where(finite & (sums.weight > 0), updated, state)
+        state = optax.tree.where(finite, updated, state)
         return state, _zeros(sums), {"loss": loss, "grad_norm": norm, "finite": finite}
 
 

@@ -72,9 +72,7 @@ class Supervised:
         keys = jax.vmap(functools.partial(_dropout_key, config.seed))(batch["identity"]) if training else None
         hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"), keys)
         at_frames = select(hidden, batch["frame_ends"])
-        values = model.head_values(
-            jax.lax.stop_gradient(at_frames) if config.model.detach_heads else at_frames
-        )
+        values = model.head_values(jax.lax.stop_gradient(at_frames) if config.model.detach_heads else at_frames)
         examples = Example(
             values=values,
             scores=model.scores(values),
@@ -97,9 +95,7 @@ class Supervised:
             if name not in settings.functions:
                 raise
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            raise UserError(
-                f"loss term {settings.functions[name]} did not give one number: {cause}"
-            ) from None
+            raise UserError(f"loss term {settings.functions[name]} did not give one number: {cause}") from None
 
     def start(self, source: BatchSource, execution: Execution, weights: Weights) -> None:
         def evaluate(weights: Weights, batch: Arrays) -> Arrays:
@@ -160,16 +156,10 @@ class Supervised:
         scores = {}
         for outcome in sorted(outcomes, key=lambda outcome: outcome.number):
             example, frames = self._job.examples[outcome.number], self._job.sizes[outcome.number, 1]
-            curves = {
-                name: x[:frames] for name, x in outcome.report["scores"].items() if name in self.trained_heads
-            }
+            curves = {name: x[:frames] for name, x in outcome.report["scores"].items() if name in self.trained_heads}
             metrics = frame_metrics(curves, example.labels)
             if self._job.is_control(outcome.number):
-                values += [
-                    (name + _CONTROL, value)
-                    for name, value in metrics.items()
-                    if name.startswith("relevance")
-                ]
+                values += [(name + _CONTROL, value) for name, value in metrics.items() if name.startswith("relevance")]
                 continue
             scores[outcome.number] = curves
             metrics |= {"loss": outcome.report["loss"]} | self._own_terms(outcome)
@@ -177,9 +167,7 @@ class Supervised:
                 *metrics.items(),
                 *((f"{example.dataset}/{name}", value) for name, value in metrics.items()),
             ]
-        return Summary(
-            means(values), validation_pictures(self._job, scores) if runtime.is_first_host() else {}
-        )
+        return Summary(means(values), validation_pictures(self._job, scores) if runtime.is_first_host() else {})
 
 
 def _suited(settings: Loss, heads: Mapping[str, HeadKind]) -> Loss:

@@ -21,19 +21,14 @@ def tower_operations(spec: ModelSpec) -> float:
     for_each_key = 4 * tower.width**2
     for_each_query = 4 * tower.width * (tower.width + tower.mlp_width + patches)
     queries = (tower.layers - 1) * patches + spec.feature_shape[0]
-    return (
-        patches * (6 * tower.patch_size**2 * tower.width + tower.layers * for_each_key)
-        + queries * for_each_query
-    )
+    return patches * (6 * tower.patch_size**2 * tower.width + tower.layers * for_each_key) + queries * for_each_query
 
 
 def step_operations(spec: ModelSpec, train: Collection[str], sizes: np.ndarray) -> np.ndarray:
     """Forward and backward, for rows of (tokens, frames, learned tokens), with nothing computed twice."""
     tokens, frames, learned = sizes.astype(float).T
     decoder, projections = spec.decoder, projection_sizes(spec.decoder)
-    layer = (6 if "decoder" in train else 4) * sum(
-        inputs * outputs for inputs, outputs in projections.values()
-    )
+    layer = (6 if "decoder" in train else 4) * sum(inputs * outputs for inputs, outputs in projections.values())
     if spec.lora:
         layer += 6 * spec.lora.rank * sum(sum(projections[name]) for name in spec.lora.targets)
     # Half of the score matrix, in two products forward and five back, as fused kernels compute it.

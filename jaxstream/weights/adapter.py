@@ -50,9 +50,7 @@ def named_base(folder: Path) -> tuple[str, str | None]:
 def with_adapter(base: Source, folder: Path) -> Source:
     path, config, described = folder / WEIGHTS, adapter_config.read(folder), read_description(folder)
     if base.spec.lora:
-        raise UserError(
-            f"{folder} cannot go on a model that already holds an adapter; use {base.origin.base}"
-        )
+        raise UserError(f"{folder} cannot go on a model that already holds an adapter; use {base.origin.base}")
     files = _open_tensors(folder)
     layout = _layout_of(files)
     heads = described.spec.heads if described else _published_heads(files, config)
@@ -84,9 +82,7 @@ def with_adapter(base: Source, folder: Path) -> Source:
     )
     usage = described.usage if described else _published_usage(dict(heads)) if heads else base.usage
     tensors, additions = {**fitted.tensors, **held}, (*base.additions, folder)
-    return replace(
-        fitted, spec=spec, tensors=tensors, usage=usage, origin=origin, history=folder, additions=additions
-    )
+    return replace(fitted, spec=spec, tensors=tensors, usage=usage, origin=origin, history=folder, additions=additions)
 
 
 def _open_tensors(folder: Path) -> dict[str, Stored]:
@@ -104,19 +100,13 @@ def _open_tensors(folder: Path) -> dict[str, Stored]:
 
 
 def _layout_of(files: Mapping[str, Stored]) -> Layout:
-    return next(
-        (way for way in MODULES if any(key.startswith(f"{way.decoder}layers.") for key in files)), LMMS
-    )
+    return next((way for way in MODULES if any(key.startswith(f"{way.decoder}layers.") for key in files)), LMMS)
 
 
-def _published_heads(
-    files: Mapping[str, Stored], config: Mapping[str, Any]
-) -> tuple[tuple[str, HeadKind], ...]:
+def _published_heads(files: Mapping[str, Stored], config: Mapping[str, Any]) -> tuple[tuple[str, HeadKind], ...]:
     """Aha's heads or MMDuet's, or none for an adapter that was never meant to score frames."""
     named = [*files, *map(str, config.get("modules_to_save") or ())]
-    if not any(
-        re.match(r"(informative|relevance|uncertainty|response|related)_head", name) for name in named
-    ):
+    if not any(re.match(r"(informative|relevance|uncertainty|response|related)_head", name) for name in named):
         return ()
     relevance = files.get("relevance_head.weight")
     heads: dict[str, HeadKind] = {
@@ -148,9 +138,7 @@ def _fit_vocabulary(base: Source, files: Mapping[str, Stored], layout: Layout, k
     return replace(base, spec=base.spec.model_copy(update={"decoder": decoder}), tensors=tensors)
 
 
-def _check_same_base(
-    base: Source, config: Mapping[str, Any], described: Description | None, folder: Path
-) -> None:
+def _check_same_base(base: Source, config: Mapping[str, Any], described: Description | None, folder: Path) -> None:
     """Shapes cannot tell two bases of one size apart, so compare weights where we can, and else hub names."""
     wanted, given = str(config.get("base_model_name_or_path") or ""), base.origin.base
     sample = described.origin.sample if described else _sample_in(wanted)
@@ -162,9 +150,7 @@ def _check_same_base(
     else:
         return
     if not same:
-        raise UserError(
-            f"{folder} is an adapter for another base: it was trained on {wanted}, not on {given}"
-        )
+        raise UserError(f"{folder} is an adapter for another base: it was trained on {wanted}, not on {given}")
 
 
 def _sample_in(place: str) -> tuple[float, ...]:

@@ -60,9 +60,7 @@ def _matches(pattern: str | Collection[str] | None, module: str) -> bool:
 
 def lora_of(config: Mapping[str, Any], layout: Layout, path: Path) -> Lora:
     def is_target(module: str) -> bool:
-        return _matches(config.get("target_modules"), module) and not _matches(
-            config.get("exclude_modules"), module
-        )
+        return _matches(config.get("target_modules"), module) and not _matches(config.get("exclude_modules"), module)
 
     try:
         targets = [projection for projection in PROJECTIONS if is_target(_module(layout, projection, 0))]

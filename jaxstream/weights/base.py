@@ -53,9 +53,7 @@ def open_base(base: str | Path, tower: str | Path | None = None, *, weights: boo
         text_config, layout = config.get("text_config") or {}, TRANSFORMERS
         tower_spec = hf_config.tower_spec(config.get("vision_config") or {}, origin)
     elif config.get("model_type") in ("llava", "llava_qwen") and "mm_vision_tower" in config:
-        hf_config.require(
-            config, origin, mm_projector_type=("mlp2x_gelu",), mm_spatial_pool_mode=get_args(Pooling)
-        )
+        hf_config.require(config, origin, mm_projector_type=("mlp2x_gelu",), mm_spatial_pool_mode=get_args(Pooling))
         text_config = config | {"model_type": "qwen2"}
         tower_spec = _named_tower(config["mm_vision_tower"], folder)
         # LLaVA removed the tower's last layer before it trained and saved the rest.
@@ -132,9 +130,7 @@ def _named_tower(name: str, base_folder: Path) -> TowerSpec:
     """The tower that an lmms-lab config names and does not describe."""
     if name.rstrip("/").endswith("siglip-so400m-patch14-384") and (known := SHAPES["7b"].tower):
         return known
-    return _siglip_config(
-        local_folder(base_folder / name if (base_folder / name).is_dir() else name, weights=False)
-    )
+    return _siglip_config(local_folder(base_folder / name if (base_folder / name).is_dir() else name, weights=False))
 
 
 def _with_tower(source: Source, folder: Path, weights: bool) -> Source:

@@ -38,9 +38,7 @@ def _table(title: str, rows: Mapping[str, object]) -> str:
         text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         return " ".join(text.replace("|", r"\|").split()) or "none"
 
-    return "\n".join(
-        [f"| {title} | value |", "|---|---|", *(f"| {k} | {cell(v)} |" for k, v in rows.items())]
-    )
+    return "\n".join([f"| {title} | value |", "|---|---|", *(f"| {k} | {cell(v)} |" for k, v in rows.items())])
 
 
 def _in_pytorch(source: Source, kind: Target, name: str) -> list[str]:
@@ -54,9 +52,7 @@ def _in_pytorch(source: Source, kind: Target, name: str) -> list[str]:
         ]
     model = "LlavaOnevisionForConditionalGeneration" if source.spec.tower else "AutoModelForCausalLM"
     code = f'from transformers import {model}\n\nmodel = {model}.from_pretrained("{name}")'
-    beside = f" The heads ({heads}) are in `heads.safetensors`, and read the final hidden state." * bool(
-        heads
-    )
+    beside = f" The heads ({heads}) are in `heads.safetensors`, and read the final hidden state." * bool(heads)
     return [f"In PyTorch, LoRA is already merged in.{beside}", f"```python\n{code}\n```"]
 
 
@@ -73,9 +69,7 @@ def _card(source: Source, kind: Target, name: str) -> str:
         "heads": [f"{head} ({head_kind})" for head, head_kind in spec.heads],
     }
     if spec.tower:
-        model["pooling"] = (
-            f"{spec.pooling}, stride {spec.pool_stride}: {spec.tokens_per_frame} tokens a frame"
-        )
+        model["pooling"] = f"{spec.pooling}, stride {spec.pool_stride}: {spec.tokens_per_frame} tokens a frame"
     if spec.lora:
         model["LoRA"] = f"rank {spec.lora.rank}, alpha {spec.lora.alpha:g}, on {', '.join(spec.lora.targets)}"
     blocks = [f"---\n{yaml.safe_dump(metadata)}---", f"# {Path(name).name}", _table("model", model)]
@@ -86,9 +80,7 @@ def _card(source: Source, kind: Target, name: str) -> str:
         metrics = {metric: f"{value:.4g}" for metric, value in sorted(training.metrics.items())}
         blocks.append(_table("validation", metrics) if metrics else "This checkpoint was not validated.")
     else:
-        blocks.append(
-            "These weights were converted, not trained, by jaxstream. Their authors give the recipe."
-        )
+        blocks.append("These weights were converted, not trained, by jaxstream. Their authors give the recipe.")
     blocks.append("## Use")
     if spec.heads:
         blocks += [f'```sh\njaxstream watch {name} VIDEO --query "TEXT"\n```']

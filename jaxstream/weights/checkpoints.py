@@ -1,5 +1,6 @@
 """A run's checkpoints. A folder counts once its `checkpoint.json` exists, which is written last."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,11 @@ def folder_of(run_dir: Path, step: int) -> Path:
     return run_dir / FOLDER / f"step-{step:06d}"
 
 
+def _folders(run_dir: Path) -> list[Path]:
+    """Those that the run made. A copy that a user keeps under another name is left alone."""
+    return [folder for folder in (run_dir / FOLDER).glob("step-*") if re.fullmatch(r"step-\d{6,}", folder.name)]
+
+
 def read_progress(folder: Path) -> Progress:
     stored = read_json(folder / MARKER)
     check_format(folder / MARKER, stored.get("format"), FORMAT)
@@ -49,18 +55,14 @@ def read_progress(folder: Path) -> Progress:
 
 def saved(run_dir: Path) -> list[Progress]:
     """The whole checkpoints, oldest first."""
-    found = [read_progress(marker.parent) for marker in (run_dir / FOLDER).glob(f"step-*/{MARKER}")]
+    found = [read_progress(folder) for folder in _folders(run_dir) if (folder / MARKER).exists()]
     return sorted(found, key=lambda progress: progress.step)
 
 
 def best(candidates: list[Progress], metric: str | None) -> Progress | None:
     """Losses are best when low, and every other metric when high."""
     sign = 1 if metric and metric.split("/")[-1].startswith("loss") else -1
-    scored = [
-        (sign * c.validation[metric], -c.step, c)
-        for c in candidates
-        if c.validation and metric in c.validation
-    ]
+    scored = [(sign * c.validation[metric], -c.step, c) for c in candidates if c.validation and metric in c.validation]
     return min(scored, key=lambda entry: entry[:2])[2] if scored else None
 
 
@@ -107,6 +109,6 @@ class Saver:
 
 
 def remove_unfinished(run_dir: Path) -> None:
-    for folder in (run_dir / FOLDER).glob("step-*"):
+    for folder in _folders(run_dir):
         if not (folder / MARKER).exists():
             shutil.rmtree(folder)

@@ -28,9 +28,7 @@ def tensors_of(source: Source) -> dict[str, Stored]:
 def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
     parts = groups(tensors, _PART_BYTES)
     for number, names in enumerate(parts):
-        orbax_io.write_sliceable(
-            _part(folder, number), _BRANCH, {name: tensors[name].read(()) for name in names}
-        )
+        orbax_io.write_sliceable(_part(folder, number), _BRANCH, {name: tensors[name].read(()) for name in names})
     source.tokenizer.save(folder)
     companions.copy(source.companions, folder / _ORIGINAL, "config.json")
     source.description("jaxstream").model_copy(update={"parts": len(parts)}).write(folder)
@@ -43,9 +41,7 @@ def open_converted(folder: Path, described: Description) -> Source:
     shapes, origin = parameter_shapes(described.spec), described.origin
     if origin.tower:  # separate parts have a projector only once it is trained
         shapes = {
-            name: shape
-            for name, shape in shapes.items()
-            if part_of(name) != "projector" or name in origin.changed
+            name: shape for name, shape in shapes.items() if part_of(name) != "projector" or name in origin.changed
         }
     used = {key for name, shape in shapes.items() for key in TRANSFORMERS.file_names(name, shape)}
     unused = {name: tensor for name, tensor in files.items() if name not in used}

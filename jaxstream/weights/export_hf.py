@@ -49,9 +49,7 @@ def tensors_of(source: Source) -> dict[str, Stored]:
     if not spec.tower:
         return to_files(_merged(source), LMMS)
     if "projector.linear_1.weight" not in source.tensors:
-        raise UserError(
-            f"{source.origin.base} and {source.origin.tower} have no projector yet; train one first"
-        )
+        raise UserError(f"{source.origin.base} and {source.origin.tower} have no projector yet; train one first")
     return to_files(_merged(source), TRANSFORMERS) | stand_ins(spec, dtype) | dict(source.unused)
 
 
@@ -80,9 +78,7 @@ def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
         write_safetensors(folder / HEADS_FILE, {name: tensors[name] for name in heads})
     source.tokenizer.save(folder)
     # Without this file transformers guesses a tokenizer class, which may split text by other rules.
-    write_json(
-        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
-    )
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END})
     companions.copy(source.companions, folder)
     replace(source, spec=source.spec.model_copy(update={"lora": None})).description("hf").write(folder)
     write_json(folder / "config.json", _config(source))

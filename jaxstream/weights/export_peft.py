@@ -56,9 +56,7 @@ def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
     source.description("peft").write(folder)
     # The projector is one module of two layers; any other tensor belongs to the module just above it.
     whole = {
-        name.split(".")[-3 if name.startswith(layout.projector) else -2]
-        for name in tensors
-        if ".lora_" not in name
+        name.split(".")[-3 if name.startswith(layout.projector) else -2] for name in tensors if ".lora_" not in name
     }
     config = adapter_config.of_lora(source.spec.lora, layout, source.origin.base, whole)
     write_json(folder / adapter_config.FILE, config)

@@ -45,9 +45,7 @@ def _fields(config: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> d
 def decoder_spec(config: Mapping[str, Any], origin: object, *, tied: bool) -> DecoderSpec:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise UserError(
-            f"{origin}: RoPE scaling (rope_scaling or rope_parameters = {rope}) is not implemented"
-        )
+        raise UserError(f"{origin}: RoPE scaling (rope_scaling or rope_parameters = {rope}) is not implemented")
     require(
         {**config, **rope},
         origin,

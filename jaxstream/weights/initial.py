@@ -54,9 +54,7 @@ def with_new_parts(source: Source, settings: ModelSettings, seed: int) -> Source
         tensors["lm_head.weight"] = tensors["decoder.embed_tokens.weight"]
     spec = spec.model_copy(update=update)
     if spec.tower and not spec.tokens_per_frame:
-        raise UserError(
-            f"model.pool_stride={spec.pool_stride} is more than the tower's {spec.tower.grid} patches"
-        )
+        raise UserError(f"model.pool_stride={spec.pool_stride} is more than the tower's {spec.tower.grid} patches")
     if spec.tower and "projector.linear_1.weight" not in tensors and "projector" not in settings.train:
         raise UserError("this base has no projector, so model.train must include projector")
     shapes = parameter_shapes(spec)
@@ -104,9 +102,7 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
     return Tokenizer(backend)
 
 
-def write_random_base(
-    folder: Path, spec: ModelSpec, texts: Iterable[str], dtype: DTypeLike = np.float32
-) -> None:
+def write_random_base(folder: Path, spec: ModelSpec, texts: Iterable[str], dtype: DTypeLike = np.float32) -> None:
     """Writes a random model as transformers lays it out. config.json comes last, and marks it whole."""
     folder.mkdir(parents=True, exist_ok=True)
     tensors = random_tensors(spec, dtype)

@@ -25,7 +25,8 @@ _FILE_BYTES = 2**26
 
 def _handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
     # Weights hardly compress, and trying takes longer than writing them.
-    return ocp.PyTreeCheckpointHandler(use_compression=False, **options)
+    # XLA's pool of pinned memory is smaller than the state of a fully trained 7B model.
+    return ocp.PyTreeCheckpointHandler(use_compression=False, enable_pinned_host_transfer=False, **options)
 
 
 @contextmanager
@@ -87,9 +88,7 @@ def write_sliceable(path: Path, branch: str, arrays: Mapping[str, np.ndarray]) -
     args = ocp.args.PyTreeSave({branch: arrays}, chunks, ocdbt_target_data_file_size=_FILE_BYTES)
     # Nothing changes the arrays while we wait, so Orbax need not copy them first.
     in_place = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
-    handler = _handler(
-        type_handler_registry=ocp.type_handlers.create_type_handler_registry((np.ndarray, in_place))
-    )
+    handler = _handler(type_handler_registry=ocp.type_handlers.create_type_handler_registry((np.ndarray, in_place)))
     with _reported("written", path):
         ocp.Checkpointer(handler).save(path.absolute(), args=args)
 
@@ -104,15 +103,12 @@ def open_sliceable(path: Path, branch: str) -> dict[str, Stored]:
             array = tensorstore.open(spec | {"fill_missing_data_reads": False}, read=True).result()
             # TensorStore refuses the slices past the end that NumPy shortens.
             inside = [
-                slice(*i.indices(n)) if isinstance(i, slice) else i
-                for i, n in zip(index, array.shape, strict=False)
+                slice(*i.indices(n)) if isinstance(i, slice) else i for i, n in zip(index, array.shape, strict=False)
             ]
             return array[tuple(inside)].read().result().view(dtype)
 
     leaves = _leaves(path, branch).items()
-    return {
-        name: Stored(shape, dtype, functools.partial(read, name, dtype)) for name, (shape, dtype) in leaves
-    }
+    return {name: Stored(shape, dtype, functools.partial(read, name, dtype)) for name, (shape, dtype) in leaves}
 
 
 def open_tensors(path: Path, branch: str) -> dict[str, Stored]:
@@ -126,7 +122,5 @@ def open_tensors(path: Path, branch: str) -> dict[str, Stored]:
 
 
 @functools.lru_cache(maxsize=1)
-def _read(
-    path: Path, branch: str, name: str, shape: tuple[int, ...], dtype: np.dtype, _: object
-) -> np.ndarray:
+def _read(path: Path, branch: str, name: str, shape: tuple[int, ...], dtype: np.dtype, _: object) -> np.ndarray:
     return restore(path, {branch: {name: np.broadcast_to(np.zeros((), dtype), shape)}})[branch][name]

@@ -84,9 +84,7 @@ def with_checkpoint(start: Source, run_dir: Path, step: int) -> Source:
         )
     cli.say(f"Using the checkpoint of step {step}: {folder}")
     trained = orbax_io.open_tensors(folder / checkpoints.ARRAYS, "trained")
-    origin = start.origin.with_changed(
-        *trained, training=_training(run_dir, checkpoints.read_progress(folder))
-    )
+    origin = start.origin.with_changed(*trained, training=_training(run_dir, checkpoints.read_progress(folder)))
     return replace(
         start,
         spec=record.spec,

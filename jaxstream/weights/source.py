@@ -60,8 +60,6 @@ class Source:
                 # A copy, since a CPU device would otherwise keep pointing into the mapped file.
                 return np.require(tensor.read(index or ()), like.dtype, ("C", "O"))
 
-            return jax.make_array_from_callback(
-                like.shape, like.sharding, shard, like.dtype
-            ).block_until_ready()
+            return jax.make_array_from_callback(like.shape, like.sharding, shard, like.dtype).block_until_ready()
 
         return {name: place(self.tensors[name], wanted[name]) for name in progress(list(wanted))}

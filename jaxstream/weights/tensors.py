@@ -91,9 +91,7 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
         shape, dtype = tuple(entry["shape"]), np.dtype(_DTYPES[entry["dtype"]])
         offset = 8 + header_size + entry["data_offsets"][0]
         # A mapping for each read, so that its pages leave the process with the array.
-        return Stored(
-            shape, dtype, lambda index: np.asarray(np.memmap(path, dtype, "r", offset, shape)[index])
-        )
+        return Stored(shape, dtype, lambda index: np.asarray(np.memmap(path, dtype, "r", offset, shape)[index]))
 
     return {name: mapped(name, entry) for name, entry in header.items() if name != "__metadata__"}
 

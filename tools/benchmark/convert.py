@@ -75,9 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             ("export", converted, copy, "hf"),
         ):
             seconds, peak = timed(source, sys.executable, "-c", _CONVERT, source, dest, "--to", to)
-            rows.append(
-                f"| {name} | {seconds:.1f} | {seconds / copying:.2f} | {int(peak) * 1024 / 1e9:.2f} |"
-            )
+            rows.append(f"| {name} | {seconds:.1f} | {seconds / copying:.2f} | {int(peak) * 1024 / 1e9:.2f} |")
             shutil.rmtree(source)
     print(f"{options.layers} layers, {size / 1e9:.1f} GB in bf16\n")
     print("| | seconds | × copy | peak memory, GB |", "|---|---|---|---|", *rows, sep="\n")

@@ -23,9 +23,7 @@ class _Timed(Exception):
 def machine() -> Machine:
     runtime.start()
     device, dtype = jax.devices()[0], runtime.compute_dtype("auto")
-    return Machine(
-        platform=device.platform, device=device.device_kind, dtype=dtype.name, peak_rate=peak_rate(dtype)
-    )
+    return Machine(platform=device.platform, device=device.device_kind, dtype=dtype.name, peak_rate=peak_rate(dtype))
 
 
 def measure(task: Task) -> Measurement:

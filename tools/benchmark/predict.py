@@ -114,9 +114,7 @@ def compare(shape: str, videos: int, command_videos: int, frames: int) -> None:
     pool = ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as folder, pool:
         pool.submit(prepare, Work(Path(folder), max(videos, command_videos)), shape, frames).result()
-        print(
-            f"{shape} model, {frames} frames a video, 3 queries each, one device, {results.cores()} cores\n"
-        )
+        print(f"{shape} model, {frames} frames a video, 3 queries each, one device, {results.cores()} cores\n")
         print("| run as | videos | loop of watch, s | predict, s | speed-up |\n|---|---|---|---|---|")
         for name, count in {"commands": command_videos, "functions": videos}.items():
             loop, batch = pool.submit(measure, Work(Path(folder), count), name == "commands").result()

@@ -107,14 +107,8 @@ def table(results: Sequence[Result], workload: Workload, machine: Machine, *, co
         lines.append(f"| {' | '.join(cells)} |")
         if result.rate == result.supply:
             ran = measured.frames / measured.seconds
-            notes.append(
-                f"{side.title}, {result.height}p: held to its decoders' rate; prefetching gave {ran:.2f}."
-            )
+            notes.append(f"{side.title}, {result.height}p: held to its decoders' rate; prefetching gave {ran:.2f}.")
         if measured.late_compilations:
-            notes.append(
-                f"{side.title}, {result.height}p: compiled again in the timed steps, so it is understated."
-            )
-    notes.append(
-        "Start-up runs to the end of the warm-up. Only each side's first run has an empty compile cache."
-    )
+            notes.append(f"{side.title}, {result.height}p: compiled again in the timed steps, so it is understated.")
+    notes.append("Start-up runs to the end of the warm-up. Only each side's first run has an empty compile cache.")
     return "\n".join([*lines, "", *notes])

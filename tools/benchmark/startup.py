@@ -33,13 +33,11 @@ def _write_data(folder: Path, examples: int) -> Path:
         else:
             write_video(video, np.zeros((64, 32, 32, 3), np.uint8), 1)
         grounding += [
-            {"video_uid": video.name, "query": f"thing {number} {kind}", "timestamps": [[3, 9]]}
-            for kind in "ab"
+            {"video_uid": video.name, "query": f"thing {number} {kind}", "timestamps": [[3, 9]]} for kind in "ab"
         ]
         captions[video.name] = {
             kind: [
-                {"text": f"a red shape {number} {kind} {t}", "time": t, "timespan": [t - 8, t]}
-                for t in (20, 40, 60)
+                {"text": f"a red shape {number} {kind} {t}", "time": t, "timespan": [t - 8, t]} for t in (20, 40, 60)
             ]
             for kind in "ab"
         }
@@ -70,15 +68,11 @@ def _launch(data: Path, run_dir: Path, marks: Sequence[int]) -> tuple[float, lis
         f"checkpoint.every_steps={marks[0]}",
     ]
     began, held = time.perf_counter(), []
-    with subprocess.Popen(
-        [sys.executable, "-m", "jaxstream.train", *settings], stderr=subprocess.DEVNULL
-    ) as run:
+    with subprocess.Popen([sys.executable, "-m", "jaxstream.train", *settings], stderr=subprocess.DEVNULL) as run:
         for mark in marks:
             while not checkpoints.folder_of(run_dir, mark).exists():
                 if run.poll() is not None:
-                    sys.exit(
-                        f"the run ended early; see why with: python -m jaxstream.train {' '.join(settings)}"
-                    )
+                    sys.exit(f"the run ended early; see why with: python -m jaxstream.train {' '.join(settings)}")
                 time.sleep(0.05)
             seconds, process = time.perf_counter() - began, psutil.Process(run.pid)
             held.append(sum(each.memory_info().rss for each in [process, *process.children()]))
@@ -89,9 +83,7 @@ def _launch(data: Path, run_dir: Path, marks: Sequence[int]) -> tuple[float, lis
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark startup", description=__doc__)
     parser.add_argument("--examples", type=int, nargs="+", default=[40_000, 400_000])
-    parser.add_argument(
-        "--memory-steps", type=int, default=400, help="to follow memory over, on the first size"
-    )
+    parser.add_argument("--memory-steps", type=int, default=400, help="to follow memory over, on the first size")
     options = parser.parse_args(argv)
     print("| examples | first start, s | second start, s | memory, GB |\n|---|---|---|---|")
     for examples in options.examples:

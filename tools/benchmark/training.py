@@ -142,9 +142,7 @@ def _run_sides(
 
 def _gpu_tests() -> None:
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"]
-    if subprocess.run(
-        command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cuda"}, stdout=sys.stderr
-    ).returncode:
+    if subprocess.run(command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cuda"}, stdout=sys.stderr).returncode:
         raise UserError("the GPU tests failed; --no-tests times the sides regardless")
 
 

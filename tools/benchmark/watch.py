@@ -80,9 +80,7 @@ def prepare(work: Work) -> None:
     from jaxstream.weights.initial import write_random_base
     from jaxstream.weights.names import LMMS, to_files
 
-    write_random_base(
-        work.folder / "base", SHAPES[work.shape], [SYSTEM_TEXT, *QUERIES], jnp.dtype(work.dtype)
-    )
+    write_random_base(work.folder / "base", SHAPES[work.shape], [SYSTEM_TEXT, *QUERIES], jnp.dtype(work.dtype))
     base = open_base(work.folder / "base")
     new = {name: tensor for name, tensor in _with_heads(base).tensors.items() if name not in base.tensors}
     save_file({name: x.read(()) for name, x in to_files(new, LMMS).items()}, work.folder / "new.safetensors")
@@ -181,9 +179,7 @@ def long_stream(work: Work, frames: int) -> list[str]:
     lines = ["| frames of the tiny model | ms a frame | resident memory, MB |", "|---|---|---|"]
     for part in range(1, 6):
         rate = work.rate(lambda: sum(len(session.push(pictures[index % 64])) for index in range(fifth)))
-        lines.append(
-            f"| to {part * fifth:,} | {1000 / rate:.2f} | {psutil.Process().memory_info().rss / 1e6:.1f} |"
-        )
+        lines.append(f"| to {part * fifth:,} | {1000 / rate:.2f} | {psutil.Process().memory_info().rss / 1e6:.1f} |")
     return lines
 
 

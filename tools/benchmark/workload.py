@@ -117,13 +117,9 @@ def write_data(files: Files, workload: Workload, height: int) -> None:
             grounding.append({"video_uid": name, "query": _QUERY, "timestamps": [span]})
         else:
             times = [end / workload.fps for end in range(frames, 0, -_FRAMES_A_CAPTION)]
-            texts = [
-                {"text": f"{_CAPTION} {i}", "time": t, "timespan": [0.8 * t, t]} for i, t in enumerate(times)
-            ]
+            texts = [{"text": f"{_CAPTION} {i}", "time": t, "timespan": [0.8 * t, t]} for i, t in enumerate(times)]
             captions[name] = {"0": texts}
-    entries = [
-        entry | {"max_num_frames": max(lengths) + 1} for entry in made.entries(folder, "train", workload.fps)
-    ]
+    entries = [entry | {"max_num_frames": max(lengths) + 1} for entry in made.entries(folder, "train", workload.fps)]
     for entry, annotations in zip(entries, (grounding, captions), strict=True):
         write_json(Path(entry["anno_file"]), annotations)
     write_json(files.data(height), entries)

@@ -24,9 +24,7 @@ class Stream:
     the rest are rotated again to close the gap.
     """
 
-    def __init__(
-        self, model: StreamingModel, tokenizer: Tokenizer, usage: Usage, settings: WatchSettings
-    ) -> None:
+    def __init__(self, model: StreamingModel, tokenizer: Tokenizer, usage: Usage, settings: WatchSettings) -> None:
         self.model, self.tokenizer, self.usage, self.settings = model, tokenizer, usage, settings
         self.device = model.model.device
         self.cache = DynamicCache()
@@ -53,9 +51,7 @@ class Stream:
 
     def _read(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The last hidden state and its logits. The reference computes logits at every position."""
-        outputs = self.model.model(
-            inputs_embeds=inputs[None], use_cache=True, **{self.cache_argument: self.cache}
-        )
+        outputs = self.model.model(inputs_embeds=inputs[None], use_cache=True, **{self.cache_argument: self.cache})
         hidden = outputs.last_hidden_state[0]
         return hidden[-1], self.model.lm_head(hidden).float()[-1]
 
@@ -116,9 +112,7 @@ class Stream:
                 layer.keys, layer.values = layer.keys[:, :, :before], layer.values[:, :, :before]
         return tuple(tokens)
 
-    def watch(
-        self, pictures: Iterable[np.ndarray], messages: Iterable[tuple[float, str]]
-    ) -> Iterator[dict[str, Any]]:
+    def watch(self, pictures: Iterable[np.ndarray], messages: Iterable[tuple[float, str]]) -> Iterator[dict[str, Any]]:
         waiting = sorted(messages, key=lambda message: message[0])
         for index, picture in enumerate(pictures):
             time = index / self.usage.fps

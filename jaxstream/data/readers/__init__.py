@@ -42,11 +42,7 @@ def read_items(
     does not show its own. From a file with several splits this takes the test split, or else validation.
     """
     kind = kind or kind_of(data)
-    entries = (
-        [value for _, value in json_records(data)]
-        if kind == LIST
-        else [{"dataset_cls": kind, "anno_file": data}]
-    )
+    entries = [value for _, value in json_records(data)] if kind == LIST else [{"dataset_cls": kind, "anno_file": data}]
     given = {key: value for key, value in {"video_root": videos, "split": split}.items() if value}
     entries = [entry | given if isinstance(entry, dict) else entry for entry in entries]
     problems: list[str] = []
@@ -65,9 +61,7 @@ def read_items(
         items += members[: entry.max_examples]
         notes += [f"{source.name}: skipped {count:,} {what}" for what, count in source.skipped.items()]
         if entry.max_examples and entry.max_examples < len(members):
-            notes.append(
-                f"{source.name}: max_examples took the first {entry.max_examples:,} of {len(members):,}"
-            )
+            notes.append(f"{source.name}: max_examples took the first {entry.max_examples:,} of {len(members):,}")
     repeated = [id for id, count in Counter(str(item.id) for item in items).items() if count > 1]
     raise_problems(problems + [f"{data}: the id {id} names more than one item" for id in repeated])
     if not items:
@@ -118,9 +112,7 @@ def read_list(
 def raise_problems(problems: Sequence[str]) -> None:
     if problems := list(dict.fromkeys(problems)):
         more = [f"and {len(problems) - MOST_PROBLEMS:,} more"] if len(problems) > MOST_PROBLEMS else []
-        raise UserError(
-            listing(f"Problems in the data ({len(problems):,}):", problems[:MOST_PROBLEMS] + more)
-        )
+        raise UserError(listing(f"Problems in the data ({len(problems):,}):", problems[:MOST_PROBLEMS] + more))
 
 
 def _entries(data: Path | Entries, origin: Path | str, problems: list[str]) -> list[tuple[str, Entry]]:

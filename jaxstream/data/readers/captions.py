@@ -63,9 +63,7 @@ def read_captions(source: Source) -> Iterator[Item]:
         if not records:
             source.skipped["videos with no captions"] += 1
         for narration in source.valid(Narration, records):
-            said = [
-                Said("assistant", one.text, one.time, one.timespan, one.learn) for one in narration.captions
-            ]
+            said = [Said("assistant", one.text, one.time, one.timespan, one.learn) for one in narration.captions]
             yield Item(video, messages=said)
 
 
@@ -84,9 +82,7 @@ def read_segments(source: Source) -> Iterator[Item]:
         for video in source.valid(ActivityNetVideo, records):
             # ActivityNet puts v_ before YouTube's 11 characters, which may themselves begin so.
             id = video.id.removeprefix("v_") if len(video.id) == 13 else video.id
-            yield _captioned(
-                id, video.duration, [*zip(video.timestamps, video.sentences, strict=True)], source
-            )
+            yield _captioned(id, video.duration, [*zip(video.timestamps, video.sentences, strict=True)], source)
         return
     entries = list(source.valid(DatabaseVideo, records))
     split = source.split_among({entry.subset for entry in entries})
@@ -98,9 +94,7 @@ def read_segments(source: Source) -> Iterator[Item]:
             source.skipped[f"videos of the split {entry.subset}"] += 1
 
 
-def _captioned(
-    id: str, duration: float, segments: list[tuple[tuple[float, float], str]], source: Source
-) -> Item:
+def _captioned(id: str, duration: float, segments: list[tuple[tuple[float, float], str]], source: Source) -> Item:
     said = [Said("assistant", text.strip(), timespan=span) for span, text in segments if span[0] <= span[1]]
     if len(said) < len(segments):
         source.skipped["segments that end before they start"] += len(segments) - len(said)

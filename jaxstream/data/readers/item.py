@@ -34,9 +34,7 @@ class Spans(NamedTuple):
         return max((span[1] for span in self.spans), default=0)
 
     def frames(self, count: int, fps: Fraction) -> list[slice]:
-        return [
-            slice(*(min(math.floor(exact(time) * fps), count) for time in span[:2])) for span in self.spans
-        ]
+        return [slice(*(min(math.floor(exact(time) * fps), count) for time in span[:2])) for span in self.spans]
 
     def on_frames(self, count: int, fps: Fraction, duration: Fraction) -> np.ndarray:
         labels = np.zeros(count, np.float32)
@@ -62,10 +60,7 @@ class Scores(NamedTuple):
         """NaN after the scores end."""
         step = (self.rate or len(self.values) / duration) / fps
         # A rate written with many digits would overflow 64-bit products.
-        top = (
-            np.arange(count, dtype=np.int64 if max(step.as_integer_ratio()) < 2**31 else object)
-            * step.numerator
-        )
+        top = np.arange(count, dtype=np.int64 if max(step.as_integer_ratio()) < 2**31 else object) * step.numerator
         if self.rate is None:
             # The frame that sampling takes: the first one at or after the time, or else the last.
             return self.values[np.minimum(-(-top // step.denominator), len(self.values) - 1).astype(int)]

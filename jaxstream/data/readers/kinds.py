@@ -88,15 +88,11 @@ def kind_of(path: Path) -> str:
         case ".json":
             content = read_json(path)
             members = content.values() if isinstance(content, dict) else content
-            keys = _keys(content) | _keys(
-                next(iter(members), None) if isinstance(content, dict | list) else None
-            )
+            keys = _keys(content) | _keys(next(iter(members), None) if isinstance(content, dict | list) else None)
             if known := [kind for key, kind in _JSON_KEYS.items() if key in keys]:
                 return known[0]
             if not keys & {"video", "query", "messages"} or "video_uid" in keys:
-                raise UserError(
-                    f"{path}: cannot tell its kind; name it with dataset_cls in a list of data sets"
-                )
+                raise UserError(f"{path}: cannot tell its kind; name it with dataset_cls in a list of data sets")
     return "plain"
 
 

@@ -78,9 +78,7 @@ def _check_columns(columns: Mapping[str, str], source: Source) -> None:
         if name in COLUMNS or HEAD_COLUMN.fullmatch(name):
             continue
         if nearest := difflib.get_close_matches(name, COLUMNS, n=1, cutoff=0.8):
-            source.problems.append(
-                f"{place}: unknown column {name}; did you mean {nearest[0]}? If not, rename it"
-            )
+            source.problems.append(f"{place}: unknown column {name}; did you mean {nearest[0]}? If not, rename it")
         else:
             source.skipped[f"column named {name}"] = 1
 

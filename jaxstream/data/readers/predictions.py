@@ -141,7 +141,5 @@ def _frames(frames: list[Any]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     if times.ndim != 1 or not np.isfinite(times).all() or (np.diff(times) <= 0).any():
         raise ValueError("the times of debug_data should rise")
     heads = [name.removesuffix("_score") for name in names if name != "highlight_score"]
-    scores = {
-        name: column.reshape(len(times), -1)[:, -1] for name, column in zip(names, columns, strict=True)
-    }
+    scores = {name: column.reshape(len(times), -1)[:, -1] for name, column in zip(names, columns, strict=True)}
     return times, {head: scores[f"{head}_score"] for head in heads}

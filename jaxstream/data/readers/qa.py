@@ -57,14 +57,10 @@ def read_test_file(source: Source) -> Iterator[Item]:
         messages = [message.said() for message in question.conversation]
         item = Item(question.video, id=question.question_id, duration=question.duration, worded=False)
         if isinstance(question.answer, Saliency):
-            saliency = question.answer.model_copy(
-                update={"duration": question.answer.duration or item.duration}
-            )
+            saliency = question.answer.model_copy(update={"duration": question.answer.duration or item.duration})
             item.labels, item.ratings = saliency.labels(), saliency.ratings()
         elif question.answer:
-            messages += [
-                Said("assistant", answer.content, timespan=answer.time) for answer in question.answer
-            ]
+            messages += [Said("assistant", answer.content, timespan=answer.time) for answer in question.answer]
         if question.timestamps is not None:
             item.labels = {RELEVANCE: Spans(question.timestamps)}
         if item.labels and messages[0].role == "user" and not messages[0].time:

@@ -57,9 +57,7 @@ def json_lines(path: Path, problems: list[str]) -> Iterator[tuple[str, Any]]:
         try:
             yield place, parse_json(line)
         except json.JSONDecodeError as error:
-            problems.append(
-                f"{place}, column {error.colno}: {error.msg}; each line should be one JSON object"
-            )
+            problems.append(f"{place}, column {error.colno}: {error.msg}; each line should be one JSON object")
         except ValueError as error:
             problems.append(f"{place}: {error}")
 

@@ -38,9 +38,7 @@ def exact(number: float) -> Fraction:
 class Timeline:
     """An example being laid out along its video. A position counts the frames that lie before it."""
 
-    def __init__(
-        self, dataset: str, id: str, duration: Fraction, fps: Fraction, seed: int, wordings: Wordings
-    ) -> None:
+    def __init__(self, dataset: str, id: str, duration: Fraction, fps: Fraction, seed: int, wordings: Wordings) -> None:
         self.fps = fps
         self.end = duration * fps
         """The exact position of the video's end."""
@@ -163,8 +161,6 @@ class Timeline:
             elif turn.role == "user" and position <= start:
                 opening = [*opening, turn] if position == asked_at else [turn]
                 asked_at = position
-            elif start < position < stop or (
-                position == stop and (turn.role == "assistant" or stop == self.now)
-            ):
+            elif start < position < stop or (position == stop and (turn.role == "assistant" or stop == self.now)):
                 turns.append(turn)
         return (*opening, *turns)

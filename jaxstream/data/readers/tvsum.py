@@ -58,16 +58,12 @@ def _pair(source: Source) -> Iterator[tuple[str, str, float, np.ndarray]]:
     for place, line in text_lines(anno):
         parts = re.fullmatch(r'"?([^\s"]+)"?\s+\S+\s+"?([1-5](?:,[1-5])*+)"?', line)
         if not parts:
-            source.problems.append(
-                f"{place}: should hold an id, a category, and ratings of 1 to 5 with commas"
-            )
+            source.problems.append(f"{place}: should hold an id, a category, and ratings of 1 to 5 with commas")
             continue
         ratings = np.frombuffer(parts[2][::2].encode(), np.uint8) - ord("0")
         others = raters.setdefault(parts[1], [])
         if others and len(ratings) != len(others[0]):
-            source.problems.append(
-                f"{place}: {len(ratings)} ratings, and the first rater gave {len(others[0])}"
-            )
+            source.problems.append(f"{place}: {len(ratings)} ratings, and the first rater gave {len(others[0])}")
         else:
             others.append(ratings)
     for id, all_ratings in raters.items():

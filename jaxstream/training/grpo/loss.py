@@ -23,9 +23,7 @@ def action_log_probabilities(
     if not frames:
         return words
     log_odds = model.head_values(select(hidden, at_frames))["informative"]
-    return jnp.concatenate(
-        [jax.nn.log_sigmoid(jnp.where(batch["speaks"], log_odds, -log_odds)), words], axis=1
-    )
+    return jnp.concatenate([jax.nn.log_sigmoid(jnp.where(batch["speaks"], log_odds, -log_odds)), words], axis=1)
 
 
 def policy_loss(settings: Grpo, log_probabilities: jax.Array, batch: Arrays) -> tuple[jax.Array, Arrays]:

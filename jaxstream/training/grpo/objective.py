@@ -35,16 +35,12 @@ class Grpo:
         self._rewards = Rewards(self._settings)
         self._watches = bool(job.sizes[:, 1].any())
         if self._watches and "informative" not in dict(job.source.spec.heads):
-            raise UserError(
-                "GRPO on videos samples when to speak from the informative head, and this model has none"
-            )
+            raise UserError("GRPO on videos samples when to speak from the informative head, and this model has none")
         self.trained_heads = {"informative"} if self._watches else set()
         rewards = [f"reward_{name}" for name in self._rewards.weights]
         self.metric_names = ["reward", *rewards, "reply_tokens", *["replies", "reply_f1"] * self._watches]
         self.largest = self._with_replies(job.buckets[-1])
-        self._longest = max(
-            self._with_replies(bucket).tokens for bucket in (*job.buckets, *job.validation_buckets)
-        )
+        self._longest = max(self._with_replies(bucket).tokens for bucket in (*job.buckets, *job.validation_buckets))
         self._log_probabilities = functools.partial(
             action_log_probabilities, job.source.spec, self._settings.temperature
         )
@@ -61,9 +57,7 @@ class Grpo:
     def extra_values(self) -> int:
         """The sampler's weights and cache, and the starting model's trained weights."""
         job, decoder = self._job, self._job.source.spec.decoder
-        weights = sum(
-            math.prod(shape) * (1 + (name in job.trained)) for name, shape in job.step_shapes.items()
-        )
+        weights = sum(math.prod(shape) * (1 + (name in job.trained)) for name, shape in job.step_shapes.items())
         slots = job.config.examples_per_device * self._settings.group * window(job, self._longest)
         return weights + 2 * slots * decoder.layers * decoder.key_heads * decoder.head_size
 
@@ -87,9 +81,7 @@ class Grpo:
         return described(self._empty_rows, self._job, bucket, execution)
 
     def loss(self, weights: Weights, batch: Arrays, execution: Execution) -> tuple[jax.Array, Arrays]:
-        losses, metrics = policy_loss(
-            self._settings, self._log_probabilities(execution, weights, batch), batch
-        )
+        losses, metrics = policy_loss(self._settings, self._log_probabilities(execution, weights, batch), batch)
         return losses, {"metrics": batch["metrics"] | metrics, "sizes": batch["sizes"]}
 
     def start(self, source: BatchSource, execution: Execution, weights: Weights) -> None:
@@ -101,9 +93,7 @@ class Grpo:
             for n in job.trained
         }
         self._starting_weights = {**weights, **job.source.load(like)}
-        reference = jax.jit(
-            functools.partial(self._log_probabilities, execution), out_shardings=sharding.by_rows(mesh)
-        )
+        reference = jax.jit(functools.partial(self._log_probabilities, execution), out_shardings=sharding.by_rows(mesh))
         self._reference = {
             bucket: reference.lower(self._starting_weights, self.describe_batch(bucket, execution)).compile()
             for bucket in source.steps.used_buckets()
@@ -123,9 +113,7 @@ class Grpo:
                 arrays["reference"] = self._reference[prompts.bucket](self._starting_weights, arrays)
                 yield prompts._replace(arrays=arrays)
 
-    def _members(
-        self, groups: Sequence[Sequence[Episode]], bucket: Bucket, count: int
-    ) -> list[dict[str, Any]]:
+    def _members(self, groups: Sequence[Sequence[Episode]], bucket: Bucket, count: int) -> list[dict[str, Any]]:
         """This host's rows of `count` batches, in which row r of batch m is member m of group r."""
         batches = [self._empty_rows(bucket, len(groups)) for _ in range(count)]
         for row, group in enumerate(groups):
@@ -136,9 +124,7 @@ class Grpo:
                 batches, group, metrics, advantages(rewards or [0]), strict=False
             ):
                 arrays["tokens"][row, : len(episode.tokens)] = episode.tokens
-                arrays["speaks"][row, : len(episode.frame_choices)] = [
-                    c.speaks for c in episode.frame_choices
-                ]
+                arrays["speaks"][row, : len(episode.frame_choices)] = [c.speaks for c in episode.frame_choices]
                 for first, choices in ((0, episode.frame_choices), (bucket.frames, episode.token_choices)):
                     at = row, slice(first, first + len(choices))
                     arrays["positions"][at] = [choice.position for choice in choices]
@@ -153,12 +139,8 @@ class Grpo:
 
     def _measure(self, episode: Episode) -> dict[str, float]:
         rollout = episode.rollout()
-        measured = self._rewards(rollout) | {
-            "reply_tokens": len(episode.token_choices) / max(1, len(rollout.replies))
-        }
-        return measured | (
-            {"replies": len(rollout.replies), "reply_f1": reply_f1(rollout)} if self._watches else {}
-        )
+        measured = self._rewards(rollout) | {"reply_tokens": len(episode.token_choices) / max(1, len(rollout.replies))}
+        return measured | ({"replies": len(rollout.replies), "reply_f1": reply_f1(rollout)} if self._watches else {})
 
     def _shown(self, episodes: Sequence[Episode]) -> str:
         rollouts = [episode.rollout() for episode in episodes[:_SAMPLES]]
@@ -168,9 +150,7 @@ class Grpo:
         sizes = np.array([report["sizes"] for _, report in outcomes]).reshape(-1, 3)
         spec = self._job.source.spec
         # Sampling and the starting model are a forward pass each: together, a step that trains nothing.
-        operations = step_operations(spec, self._job.config.model.train, sizes) + step_operations(
-            spec, (), sizes
-        )
+        operations = step_operations(spec, self._job.config.model.train, sizes) + step_operations(spec, (), sizes)
         work = {
             "tokens": int(sizes[:, 0].sum()),
             "frames": int(sizes[:, 1].sum()),
@@ -194,13 +174,9 @@ class Grpo:
         self._players.adopt(weights)
         batches = self._source.validation(step)
         while some := list(itertools.islice(batches, self._settings.group)):  # as many as fill the engines
-            for batch, groups in zip(
-                some, self._players.play(some, None, self._source.while_waiting), strict=True
-            ):
+            for batch, groups in zip(some, self._players.play(some, None, self._source.while_waiting), strict=True):
                 (rows,) = self._members(groups, batch.bucket, 1)
-                report = spread_rows(
-                    {key: rows[key] for key in ("metrics", "weight")}, self._mesh, len(batch.examples)
-                )
+                report = spread_rows({key: rows[key] for key in ("metrics", "weight")}, self._mesh, len(batch.examples))
                 flight.add(self._to_all_hosts(report), functools.partial(collect, batch.examples))
                 shown = [*shown, *itertools.chain(*groups)][:_SAMPLES]
         flight.drain()

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxstream import sharding
 from jaxstream.config import Usage
-from jaxstream.data.rows import SPARE
+from jaxstream.data.schedule import SPARE
 from jaxstream.inference.loading import LoadedModel, read_weights
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.layers import Weights
@@ -24,9 +24,7 @@ _FRAMES_A_STEP = 4  # a chunk is read again from each reply, and a sampled polic
 
 def window(job: Job, longest: int) -> int:
     """Cache room for the longest rollout and for one more step, so that the cache never has to grow."""
-    return longest + max(
-        _FRAMES_A_STEP * (job.encoder.tokens_per_frame + 16), job.config.grpo.max_reply_tokens + 128
-    )
+    return longest + max(_FRAMES_A_STEP * (job.encoder.tokens_per_frame + 16), job.config.grpo.max_reply_tokens + 128)
 
 
 @jax.jit
@@ -55,9 +53,7 @@ class Players:
         for device, *_ in self._rows.values():
             own = read_weights(job.source, frozen, dtype, device)
             model = LoadedModel(job.source.spec, own, {}, job.encoder, watching, usage, dtype, device)
-            self._engines.append(
-                SamplingEngine(model, job.config.examples_per_device * settings.group, _FRAMES_A_STEP)
-            )
+            self._engines.append(SamplingEngine(model, job.config.examples_per_device * settings.group, _FRAMES_A_STEP))
         self._threads = ThreadPoolExecutor(len(self._engines))
         self.adopt(weights)
         list(self._threads.map(SamplingEngine.compile, self._engines))
@@ -79,19 +75,11 @@ class Players:
 
         def chances(number: int) -> list[np.random.Generator | None]:
             members = range(config.grpo.group)
-            return (
-                [None]
-                if step is None
-                else [np.random.default_rng([config.seed, step, number, n]) for n in members]
-            )
+            return [None] if step is None else [np.random.default_rng([config.seed, step, number, n]) for n in members]
 
         def groups(engine: SamplingEngine, rows: range, batch: Batch) -> list[list[Episode]]:
             device = engine.model.device
-            features = (
-                _split_frames(_on(batch.arrays["features"], device))
-                if batch.bucket.frames
-                else [[]] * len(rows)
-            )
+            features = _split_frames(_on(batch.arrays["features"], device)) if batch.bucket.frames else [[]] * len(rows)
             present = np.asarray(_on(batch.arrays["weight"], device))
             return [
                 [
@@ -100,19 +88,13 @@ class Players:
                 ]
                 if number != SPARE and weight
                 else []
-                for number, frames, weight in zip(
-                    batch.examples[rows].tolist(), features, present, strict=True
-                )
+                for number, frames, weight in zip(batch.examples[rows].tolist(), features, present, strict=True)
             ]
 
         def on_one(engine: SamplingEngine, rows: range) -> list[list[list[Episode]]]:
             by_batch = [groups(engine, rows, batch) for batch in batches]
-            engine.play(
-                [episode for found in by_batch for group in found for episode in group], between_steps
-            )
+            engine.play([episode for found in by_batch for group in found for episode in group], between_steps)
             return by_batch
 
         by_engine = list(self._threads.map(on_one, self._engines, self._rows))
-        return [
-            [group for found in same_batch for group in found] for same_batch in zip(*by_engine, strict=True)
-        ]
+        return [[group for found in same_batch for group in found] for same_batch in zip(*by_engine, strict=True)]

@@ -60,17 +60,14 @@ def timely(rollout: Rollout) -> float:
         return max(0, 2 * _word_f1(reply.text, answer.text) - 1) * (1 - lateness / 2)
 
     best = (
-        max((worth(r, answer) for r in rollout.replies if answer.covers(r)), default=0)
-        for answer in rollout.answers
+        max((worth(r, answer) for r in rollout.replies if answer.covers(r)), default=0) for answer in rollout.answers
     )
     return sum(best) / max(1, len(rollout.answers))
 
 
 def stray(rollout: Rollout) -> float:
     """Minus the replies outside every span, for each answer."""
-    outside = [
-        reply for reply in rollout.replies if not any(answer.covers(reply) for answer in rollout.answers)
-    ]
+    outside = [reply for reply in rollout.replies if not any(answer.covers(reply) for answer in rollout.answers)]
     return -len(outside) / max(1, len(rollout.answers))
 
 
@@ -102,9 +99,7 @@ def equation(rollout: Rollout) -> float:
     _, opened, rest = rollout.text.rpartition("<answer>")
     given, closed, _ = rest.partition("</answer>")
     found = countdown.parse(given) if opened and closed else None
-    return float(
-        found is not None and any(found == countdown.parse(answer.text) for answer in rollout.answers)
-    )
+    return float(found is not None and any(found == countdown.parse(answer.text) for answer in rollout.answers))
 
 
 def reply_f1(rollout: Rollout) -> float:
@@ -124,21 +119,15 @@ REWARDS: dict[str, Callable[[Rollout], float]] = {
 
 class Rewards:
     def __init__(self, settings: Grpo) -> None:
-        own = {
-            name: load_function(path, f"grpo.functions.{name}") for name, path in settings.functions.items()
-        }
+        own = {name: load_function(path, f"grpo.functions.{name}") for name, path in settings.functions.items()}
         self._functions = REWARDS | own
         weights = dict.fromkeys(own, 1.0) | settings.rewards
         for name in weights:
             if name not in self._functions:
-                raise UserError(
-                    f"grpo.rewards.{name}: there is no such reward; {suggestion(name, self._functions)}"
-                )
+                raise UserError(f"grpo.rewards.{name}: there is no such reward; {suggestion(name, self._functions)}")
         self.weights = {name: weight for name, weight in weights.items() if weight}
         if not self.weights:
-            raise UserError(
-                f"grpo.rewards gives no reward a weight; choose from {', '.join(self._functions)}"
-            )
+            raise UserError(f"grpo.rewards gives no reward a weight; choose from {', '.join(self._functions)}")
 
     def __call__(self, rollout: Rollout) -> dict[str, float]:
         """Each reward unweighted, as `reward_NAME`, and their weighted sum as `reward`."""

@@ -78,9 +78,7 @@ class Episode(Dialogue):
         if len(self.replies) == self._most_replies:
             return False
         speaks = self._chance.random() < probability if self._chance else probability > 0.5
-        self.frame_choices.append(
-            Choice(position, math.log(probability if speaks else 1 - probability), speaks)
-        )
+        self.frame_choices.append(Choice(position, math.log(probability if speaks else 1 - probability), speaks))
         return speaks
 
     def accept(self, offer: Offer, head_scores: Iterable[dict[str, float]]) -> list[Moment]:
@@ -101,9 +99,7 @@ class Episode(Dialogue):
 
     def rollout(self) -> Rollout:
         example = self._example
-        prompt = "\n".join(
-            turn.text for turn in example.turns if isinstance(turn, Message) and turn.role == "user"
-        )
+        prompt = "\n".join(turn.text for turn in example.turns if isinstance(turn, Message) and turn.role == "user")
         return Rollout(example.dataset, example.id, prompt, tuple(self.replies), tuple(self._answers))
 
 
