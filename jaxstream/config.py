@@ -28,6 +28,7 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 Part = Literal["lora", "projector", "heads", "lm_head", "embeddings", "decoder"]
 Pooling = Literal["bilinear", "average", "max"]
 HeadKind = Literal["softmax", "sigmoid", "log_variance", "linear"]
+Layout = Literal["per-frame", "shared", "published"]
 Precision = Literal["auto", "bfloat16", "float32"]
 Data = Path | tuple[dict[str, Any], ...] | None
 
@@ -110,7 +111,7 @@ class Usage(Settings):
     """How a model is meant to watch a stream. It is stored with the model, as the defaults of `watch`."""
 
     fps: PositiveFloat = 2
-    layout: Literal["per-frame", "shared", "published"] = "shared"
+    layout: Layout = "shared"
     system: str = SYSTEM_TEXT
     heads: tuple[str, ...] = ()
     """The heads that were trained. The others give no score."""

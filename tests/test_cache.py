@@ -80,12 +80,14 @@ def test_errors_do_not_build_up_as_positions_pass_two_to_the_32():
 
 
 def test_fused_attention_is_merged_with_the_sink_by_its_log_sum(monkeypatch):
-    calls, fused = [], jax.nn.dot_product_attention
+    calls = []
 
-    def portable(*arrays, implementation, **options):
-        calls.append(implementation)
-        return fused(*arrays, implementation="xla", **options)
+    def portable(q, k, v, mask, scale, return_residual):
+        """As cuDNN gives it: the log-sum is [rows, heads, queries], and a query that sees no key has no result."""
+        calls.append(scale)
+        out, log_total = jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, return_residual=True)
+        return jax.numpy.where(mask.any(axis=-1).swapaxes(1, 2)[..., None], out, np.nan), log_total.swapaxes(1, 2)
 
-    monkeypatch.setattr(cache_module.jax.nn, "dot_product_attention", portable)
+    monkeypatch.setattr(cache_module, "cudnn_attention", portable)
     check(Slots(sink=8, window=160, spare=128), sinks=[8, 3], length=700, kernel="cudnn", on_cpu=False)
-    assert calls == ["cudnn"]
+    assert len(calls) == 1

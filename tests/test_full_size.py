@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import contextmanager
 from dataclasses import replace
 
 import jax
@@ -14,7 +15,9 @@ from jaxstream import sharding
 from jaxstream.data.plan import Bucket
 from jaxstream.errors import UserError
 from jaxstream.hardware import CARDS, GIB, MEMORY_SHARE
-from jaxstream.model.network import TOWER, encode_frames
+from jaxstream.inference import programs
+from jaxstream.model.cache import Cache, Cursor, Slots
+from jaxstream.model.network import TOWER, encode_frames, parameter_shapes
 from jaxstream.training import absent_devices, memory
 from jaxstream.training.forward import Execution
 from jaxstream.training.placement import demand_of, place
@@ -86,13 +89,19 @@ def test_the_step_and_the_tower_lower_for_tpu_with_one_splash_pass_each_way(job)
     assert "splash_mha_fwd" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
-def compiled_for_h100s(job, count, limit):
+@contextmanager
+def skipping_if_cudnn_needs_a_card():
     try:
-        return place(job, Supervised(job), BF16, absent_devices.h100s(count), limit)
+        yield
     except jax.errors.JaxRuntimeError as error:
         if "deviceless" not in str(error).lower():
             raise
         pytest.skip(f"JAX {jax.__version__} needs a card to compile cuDNN attention")
+
+
+def compiled_for_h100s(job, count, limit):
+    with skipping_if_cudnn_needs_a_card():
+        return place(job, Supervised(job), BF16, absent_devices.h100s(count), limit)
 
 
 @needs_cuda
@@ -138,6 +147,32 @@ def test_finetune_compiles_within_a_24_gb_card(job):
     layout = compiled_for_h100s(light, 1, capacity("rtx4090", 1)).layout
     print(layout, layout.memory)
     assert layout.recompute == "full" and sum(layout.memory) <= 22 * GIB
+
+
+@needs_cuda
+def test_watching_compiles_for_an_h100_with_a_float32_log_sum(job):
+    spec = job.source.spec.model_copy(update={"decoder": job.source.spec.decoder.model_copy(update={"layers": 2})})
+    slots, device = Slots(sink=64, window=2048, spare=800), absent_devices.h100s(1)[0]
+
+    def like(*shape, dtype=BF16):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.sharding.SingleDeviceSharding(device))
+
+    def tokens(length):
+        row = like(1, dtype=jnp.int32)
+        return programs.Tokens(like(1, length, dtype=jnp.int32), row, Cursor(row, like(1, dtype=jnp.uint32), row))
+
+    weights = {
+        name: (like(*shape[1:]),) * 2 if name.startswith(programs.LAYERS) else like(*shape)
+        for name, shape in parameter_shapes(spec).items()
+        if not name.startswith(TOWER)
+    }
+    setup, cache = programs.Setup(spec, slots, BF16, "cudnn", False), Cache(*[like(*slots.shape(spec.decoder, 1))] * 2)
+    frames = [like(*spec.feature_shape)] * 16, like(1, 16, dtype=jnp.int32)
+    with skipping_if_cudnn_needs_a_card():
+        text = programs.advance.lower(setup, weights, cache, tokens(792), *frames).compile().as_text()
+    assert re.search(r"f32\[1,28,792\].*__cudnn\$fmha", text)
+    generate = programs.generate.lower(setup, 200, 0, weights, cache, tokens(5), programs.Greedy())
+    assert " while(" in generate.compile().as_text()
 
 
 def chosen(job, card, count, **changes):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxstream.model import cache
 from jaxstream.model.attention import attention, choose_kernel
 from jaxstream.train import train
 from tests.closeness import attention_errors
@@ -34,6 +35,17 @@ def test_cudnn_in_the_decoder(length):
 def test_cudnn_in_the_tower(queries):
     shapes = (2, queries, 16, 72), (2, 729, 16, 72)
     assert max(attention_errors(CUDNN, *shapes, causal=False, dtype=jnp.bfloat16, gradients=False)) < 2e-2
+
+
+@pytest.mark.parametrize("offset", [0, 5])
+def test_cudnn_over_the_cache_agrees_with_plain_attention_at_large_logits(offset):
+    keys = jax.random.split(jax.random.key(0), 3)
+    shapes = (1, 256, 28, 128), (1, 512, 4, 128), (1, 512, 4, 128)
+    q, k, v = (jax.random.normal(key, shape, jnp.bfloat16) for key, shape in zip(keys, shapes, strict=True))
+    visible = (jnp.arange(512) <= 2 * jnp.arange(256)[:, None])[None]
+    fused, plain = (kernel(q + offset, k + offset, v, visible) for kernel in (cache._fused, cache._plain))
+    assert jnp.abs(fused.weighted - plain.weighted / plain.total).max() < 5e-2
+    assert jnp.abs(fused.peak - plain.peak - jnp.log(plain.total)).max() < 1e-2
 
 
 def test_a_bfloat16_step_is_near_a_float32_one(tmp_path):

@@ -18,7 +18,7 @@ from jaxstream.training.batches import BatchSource
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo import rewards
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
-from jaxstream.training.grpo.rewards import Answer, Rollout, Said
+from jaxstream.training.grpo.rewards import Answer, Rollout, Utterance
 from jaxstream.weights.initial import with_new_parts, write_random_base
 from jaxstream.weights.names import LMMS, to_files
 from jaxstream.weights.opening import open_model
@@ -30,7 +30,7 @@ TEXT_ONLY = SHAPES["tiny"].model_copy(update={"tower": None})
 
 
 def rollout(*replies, answers=(("a red ball rolls", 2, 6), ("a dog barks", 10, 12))):
-    return Rollout("set", "one", "Narrate.", tuple(Said(*r) for r in replies), tuple(Answer(*a) for a in answers))
+    return Rollout("set", "one", "Narrate.", tuple(Utterance(*r) for r in replies), tuple(Answer(*a) for a in answers))
 
 
 @pytest.mark.parametrize(
@@ -189,6 +189,28 @@ def test_sampler_and_trainer_agree_and_the_policy_leaves_its_start(finished):
     assert max(gap for _, gap in history(finished, "sampler_gap")) < 1e-5
     divergence = [kl for _, kl in history(finished, "kl")]
     assert max(divergence[:2]) < 1e-9 < 1e-4 < divergence[3]  # the first update has rate 0
+
+
+def test_the_policy_learns_to_do_what_pays(streams, tmp_path):
+    """The same run under a reward for talk and a penalty on it, which only the sign of the advantage tells apart."""
+    only_talk = ["grpo.rewards={timely: 0, stray: 0, repeats: 0}", "steps=10", "examples_per_device=2"]
+    quiet = ["validation.every_steps=10", "validation.at_start=false"]
+    replies = [
+        np.array(
+            history(
+                train(*streams, *only_talk, *quiet, f"grpo.rewards.talk={sign}", f"run_dir={tmp_path / str(sign)}"),
+                "replies",
+            )
+        )
+        for sign in (1, -1)
+    ]
+    assert replies[0][0, 1] == replies[1][0, 1]
+    assert replies[0][-3:, 1].mean() > replies[1][-3:, 1].mean() + 0.5
+
+
+def test_examples_with_no_reply_are_left_out_and_listed(finished):
+    listed = [json.loads(line) for line in (finished / "left-out.jsonl").read_text().splitlines()]
+    assert sorted(entry["dataset"] for entry in listed) == ["grounding"] * 12 + ["questions"] * 12
 
 
 def test_rewards_and_rollouts_are_logged(finished):

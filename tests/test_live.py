@@ -6,6 +6,7 @@ import json
 import threading
 from contextlib import contextmanager
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def clip(folder, form):
 
 
 @contextmanager
-def serving(*bodies):
+def serving(*bodies, sized=False):
     """Each request gets the next body with no length, as from a camera. None, and the end, are a 503."""
     waiting = list(bodies)
 
@@ -41,6 +42,8 @@ def serving(*bodies):
         def do_GET(self):
             body = waiting.pop(0) if waiting else None
             self.send_response(200 if body else 503)
+            if sized:
+                self.send_header("Content-Length", str(len(body or b"")))
             self.end_headers()
             self.wfile.write(body or b"")
 
@@ -90,6 +93,29 @@ def test_watch_follows_a_served_recording_to_its_end(tmp_path, capsys):
     lines = [json.loads(line) for line in out.splitlines()]
     assert lines[-1]["time"] == 1.5 and f"Dropped {4 - len(lines)} frames; reconnected 0 times" in err
     assert (tmp_path / "plot.png").exists()
+
+
+def test_a_recording_that_states_a_size_but_no_length_plays_once(tmp_path):
+    with serving(*[clip(tmp_path, "mpegts")] * 3, sized=True) as url:
+        source = LiveSource(url, Fraction(10), patience=1)
+        assert len(list(source)) + source.dropped == 20 and not source.reconnections
+
+
+def test_the_backlog_of_a_stall_is_skipped(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+
+    def wait(seconds):
+        clock.now += max(0, seconds)
+
+    monkeypatch.setattr(live, "_CATCH_UP", 1.05)
+    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    source, delays = LiveSource("rtsp://unused", Fraction(10)), []
+    source._closed = SimpleNamespace(wait=wait)
+    for filmed in np.arange(600) / 10:
+        clock.now = max(clock.now, filmed + (10 - filmed % 20) * (2 < filmed % 20 < 10))  # 8 s of every 20 stall
+        source._arrive(None, 0.1, is_recording=False)
+        delays.append(clock.now - filmed)
+    assert max(delays) > 7 and max(np.reshape(delays, (3, 200))[:, 100:].ravel()) < 2.5
 
 
 def test_names():

@@ -231,7 +231,7 @@ def test_only_trained_heads_give_scores():
     ],
 )
 def test_triggers(trigger, threshold, gap, wanted):
-    fires = Trigger(Usage(trigger=trigger, threshold=threshold), gap)
+    fires = Trigger(Usage(trigger=trigger, threshold=threshold, reply_gap=gap))
     values = [0.5, 0.75, 1, 0.75, 0.25, 1]
     assert [time for time, value in enumerate(values) if fires(time, {"informative": value})] == wanted
 

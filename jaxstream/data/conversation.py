@@ -1,4 +1,4 @@
-"""The one type that every reader yields, and that training, prediction and evaluation use."""
+"""A training example: what a reader's item becomes once it is laid out along its video."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -27,6 +27,8 @@ _LEEWAY = 0.25
 """Seconds of lateness that are made up at once, so that jitter does not add up to delay."""
 _CATCH_UP = 1.05
 """Frames that come in a burst are played this much faster than life, so that a backlog shrinks."""
+_MOST_BEHIND = 2.0
+"""Seconds of backlog after a stall that are played. The rest is skipped."""
 
 
 def is_live(source: str) -> bool:
@@ -57,6 +59,7 @@ class LiveSource:
         self._seconds = 0.0
         self._due: float | None = None
         """When, by our clock, the latest frame was to be shown."""
+        self._behind = 0.0
 
     def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
         threading.Thread(target=self._run, daemon=True).start()
@@ -109,24 +112,24 @@ class LiveSource:
                 raise ValueError("it has no video stream")
             stream = container.streams.video[0]
             length = container.duration / av.time_base if container.duration else None
-            first = previous = None
-            for frame in _frames_until_the_end(container, stream):
+            # A source with a length or a size is a recording, which would only start over.
+            is_recording = length is not None or (container.size or 0) > 0
+            previous, times = None, list[float]()
+            for frame in _frames_until_the_end(container, stream, times):
                 if self._closed.is_set():
                     return True
                 stamp = time.monotonic() if frame.time is None else frame.time
-                if first is None:
-                    first = stamp
+                if previous is None:
                     self.reconnections += self._due is not None
-                self._arrive(frame, None if previous is None else stamp - previous)
+                self._arrive(frame, None if previous is None else stamp - previous, is_recording)
                 previous = stamp
-        # A source with a length is a recording, which would only start over.
-        if length is None or first is None or previous is None:
+        if not is_recording or previous is None:
             return False
-        if previous - first < length - 2:
+        if length and times and times[1] - times[0] < length - 2:
             raise VideoError(f"{shown(self._source)}: breaks at {self._seconds:.1f} s of {length:.1f} s")
         return True
 
-    def _arrive(self, frame: av.VideoFrame, step: float | None) -> None:
+    def _arrive(self, frame: av.VideoFrame, step: float | None, is_recording: bool) -> None:
         """Times follow the source's clock, and ours where that one breaks."""
         now = time.monotonic()
         if self._due is None:
@@ -134,8 +137,11 @@ class LiveSource:
         else:
             step = step if step is not None and 0 <= step <= _LONGEST_STEP else max(0, now - self._due)
             self._seconds += step
-            self._due = max(now - _LEEWAY, self._due + step / _CATCH_UP)
-            self._closed.wait(self._due - now)
+            skips = self._behind > _MOST_BEHIND and not is_recording
+            due = max(now - _LEEWAY, self._due + (0 if skips else step / _CATCH_UP))
+            self._behind = max(0, self._behind + due - self._due - step)
+            self._due = due
+            self._closed.wait(due - now)
         index = math.floor(self._seconds * self._fps + 1e-6)
         if index >= self._next_index:
             self._next_index = index + 1
@@ -145,10 +151,18 @@ class LiveSource:
                 self._changed.notify()
 
 
-def _frames_until_the_end(container: Any, stream: Any) -> Iterator[av.VideoFrame]:
-    """A connection that breaks is an end like any other: the decoder still gives up what it holds."""
+def _frames_until_the_end(container: Any, stream: Any, times: list[float]) -> Iterator[av.VideoFrame]:
+    """A connection that breaks is an end like any other: the decoder still gives up what it holds.
+
+    `times` gets the least and greatest time of a packet of any stream, since sound may outlast the picture.
+    """
     with suppress(av.FFmpegError):
-        for packet in container.demux(stream):
+        for packet in container.demux():
+            if packet.pts is not None and packet.time_base:
+                seen = [*times, float(packet.pts * packet.time_base)]
+                times[:] = min(seen), max(seen)
+            if packet.stream is not stream:
+                continue
             # A live stream loses packets, and mends itself at its next keyframe.
             with suppress(av.InvalidDataError):
                 yield from packet.decode()

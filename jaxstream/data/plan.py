@@ -1,7 +1,7 @@
 """Which examples form each step, and the few shapes that they are padded to."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from jaxstream.errors import UserError
 
 if TYPE_CHECKING:
     from jaxstream.data.corpus import Corpus
+
+Count = TypeVar("Count", int, np.ndarray)
 
 MAX_STEPS = 10_000_000
 MAX_SLOTS = 200_000_000
@@ -45,16 +47,16 @@ def fit_buckets(sizes: np.ndarray, most: int = 8) -> tuple[Bucket, ...]:
     buckets = []
     for length in _best_lengths(sizes[:, 0], most):
         _, frames, text = sizes[sizes[:, 0] <= length].max(axis=0)
-        buckets.append(Bucket(length, int(frames), int(_round_up(text, 32))))
+        buckets.append(Bucket(length, int(frames), int(round_up(text, 32))))
     return tuple(buckets)
 
 
-def _round_up(values: np.ndarray, multiple: np.ndarray | int) -> np.ndarray:
+def round_up(values: Count, multiple: Count | int) -> Count:
     return -(-values // multiple) * multiple
 
 
 def _allowed_length(tokens: np.ndarray) -> np.ndarray:
-    return _round_up(tokens.astype(np.int64), np.where(tokens > 1024, 128, 32))
+    return round_up(tokens.astype(np.int64), np.where(tokens > 1024, 128, 32))
 
 
 def _best_lengths(tokens: np.ndarray, most: int) -> list[int]:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstream.data.plan import round_up
+from jaxstream.errors import UserError
 from jaxstream.inference import programs
 from jaxstream.inference.dialogue import Dialogue, Moment, Offer, TimedText, between_frames
 from jaxstream.inference.loading import LoadedModel
@@ -18,10 +20,6 @@ _TOKENS_A_STEP = 800
 _MOST_FRAMES_A_STEP = 32
 _TEXT_TOKENS_A_STEP = 128
 _SINK_UNIT = 64
-
-
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
 
 
 class Engine:
@@ -41,12 +39,12 @@ class Engine:
             fitting = _TOKENS_A_STEP // (rows * frame)
             self.chunk = chunk or settings.chunk or min(max(1, fitting), _MOST_FRAMES_A_STEP)
             after_reply = len(encoder.close_turn() + encoder.open_turn("stream"))
-            self._room = _round_up(self.chunk * frame + after_reply, 1 if on_cpu else 8)
+            self._room = round_up(self.chunk * frame + after_reply, 1 if on_cpu else 8)
         self._prompt_room = len(encoder.close_turn() + encoder.open_turn("assistant"))
         # A reply that is not kept is taken back whole.
         self._reach = max(self._room, self._prompt_room + settings.max_reply_tokens)
         spare = max(self._room, self._prompt_room) if model.usage.keep_replies else self._reach
-        slots = Slots(0, settings.window, _round_up(settings.window + spare, 16) - settings.window)
+        slots = Slots(0, settings.window, round_up(settings.window + spare, 16) - settings.window)
         self._setup = programs.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), on_cpu)
         self.cache = Cache(*(self._zeros(slots.shape(spec.decoder, rows)) for _ in Cache._fields))
         self._no_frame = self._zeros(spec.feature_shape)
@@ -63,6 +61,17 @@ class Engine:
 
     def step(self) -> list[tuple[int, Moment]]:
         """Reads a chunk in every row, and makes the replies that it calls for. Gives moments by row."""
+        try:
+            return self._step()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            advice = "use --memory sink" if self.model.settings.memory == "unbounded" else "lower --window or --chunk"
+            raise UserError(
+                f"the device ran out of memory; {advice}, or run fewer queries at once (--batch-size)"
+            ) from None
+
+    def _step(self) -> list[tuple[int, Moment]]:
         offers = [
             row.offer(self._room, self.chunk) if row and not row.prompt(self._prompt_room) else Offer()
             for row in self.rows
@@ -125,7 +134,7 @@ class Engine:
     def _make_room(self, sink: int, length: int) -> None:
         """The cache changes size only for a new query longer than any before, or if it is unbounded."""
         old = self._setup.slots
-        new = old._replace(sink=max(old.sink, _round_up(sink, _SINK_UNIT)))
+        new = old._replace(sink=max(old.sink, round_up(sink, _SINK_UNIT)))
         while self.model.settings.memory == "unbounded" and new.window < length:
             new = new._replace(window=2 * new.window)
         if new != old:

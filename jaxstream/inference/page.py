@@ -185,7 +185,8 @@ def _build(model: LoadedModel, folder: Path) -> gr.Blocks:
             [webcam, query, camera],
             [*outputs, camera],
             stream_every=1 / model.usage.fps,
-            **shared,
+            # A webcam holds its place for as long as it runs, so a limit would leave the next visitor waiting unseen.
+            **shared | {"concurrency_limit": None},
         )
     return page
 

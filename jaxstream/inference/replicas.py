@@ -7,9 +7,6 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
-
-from jaxstream.errors import UserError
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.passes import Line, Pass, run_passes
 from jaxstream.inference.settings import WatchSettings
@@ -57,8 +54,6 @@ def run_replicas(
     try:
         for _ in threads:
             while (result := results.get()) is not None:
-                if isinstance(result, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(result):
-                    raise UserError(f"a device ran out of memory at --batch-size {rows}; lower it, and resume")
                 if isinstance(result, BaseException):
                     raise result
                 yield result

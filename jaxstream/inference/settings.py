@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 import pydantic
 from pydantic import Field
 
-from jaxstream.config import Precision, Settings, Usage
+from jaxstream.config import Layout, Precision, Settings, Usage
 from jaxstream.errors import UserError, listing
 
 _WEIGHED_HEADS = {"alpha": "informative", "beta": "relevance", "epsilon": "uncertainty", "tau": "uncertainty"}
@@ -19,9 +19,7 @@ class WatchSettings(Settings):
     checkpoint: str = Field(default="last", description="of a run folder: last, best or a step")
     dtype: Precision = Field(default="auto", description="auto is bfloat16 on accelerators")
     fps: float | None = Field(default=None, gt=0, le=1000, description="frames watched for each second of video")
-    layout: Literal["per-frame", "shared", "published"] | None = Field(
-        default=None, description="how frames are laid out in turns"
-    )
+    layout: Layout | None = Field(default=None, description="how frames are laid out in turns")
     system: str | None = Field(default=None, description="the system text")
     memory: Literal["sink", "window", "unbounded"] = Field(
         default="sink", description="sink keeps the system text and the query beside the window"

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention as cudnn_attention
 
 from jaxstream.model.attention import Kernel
 from jaxstream.model.decoder import rotate
@@ -120,10 +121,12 @@ def _plain(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> _Par
 
 
 def _fused(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> _Partial:
-    out, log_total = jax.nn.dot_product_attention(
-        q, k, v, mask=visible[:, None], implementation="cudnn", return_residual=True
-    )
-    out, peak = (_grouped(x.astype(jnp.float32), k.shape[2]) for x in (out, log_total[..., None]))
+    # Not `jax.nn`'s wrapper, which rounds the log-sum to bf16. With large logits that would misweigh the sink.
+    out, log_total = cudnn_attention(q, k, v, mask=visible[:, None], scale=q.shape[-1] ** -0.5, return_residual=True)
+    sees_any = visible.any(axis=-1)[..., None, None]
+    out = jnp.where(sees_any, out.astype(jnp.float32), 0)
+    peak = jnp.where(sees_any, log_total.swapaxes(1, 2)[..., None], _MASKED)
+    out, peak = (_grouped(x, k.shape[2]) for x in (out, peak))
     return _Partial(out, peak, jnp.ones_like(peak))
 
 

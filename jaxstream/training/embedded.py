@@ -23,12 +23,7 @@ def expanded(config: Config, folder: Path) -> Config:
     """The config with the files in `folder` in place of those names."""
     if config.data in (Path(DEMO), Path(COUNTDOWN)):
         datasets = demo.datasets if config.data == Path(DEMO) else countdown.datasets
-        # The demo's grounding set has no replies to reward.
-        unwanted = "grounding" if config.objective == "grpo" else None
-        train, held_out = (
-            tuple(entry for entry in entries if entry["name"] != unwanted)
-            for entries in (datasets(folder, "train"), datasets(folder, "validation"))
-        )
+        train, held_out = datasets(folder, "train"), datasets(folder, "validation")
         validation = config.validation.model_copy(update={"data": config.validation.data or held_out})
         config = config.model_copy(update={"data": train, "validation": validation})
     if config.model.base == DEMO:

@@ -12,11 +12,11 @@ import numpy as np
 from jaxstream import cli
 from jaxstream.config import Config, Usage
 from jaxstream.data.controls import with_shuffled_queries
-from jaxstream.data.conversation import Conversation, Stream
+from jaxstream.data.conversation import Conversation, Message, Stream
 from jaxstream.data.corpus import Corpus, load_corpus
 from jaxstream.data.encoding import Encoder
 from jaxstream.data.plan import Bucket, Plan, fit_buckets, make_plan
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, listing
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import TOWER, parameter_shapes
 from jaxstream.training import embedded
@@ -113,6 +113,8 @@ def prepare(config: Config, demo_folder: Path, pinned: Mapping[str, Any] | None 
     """Checks the data before the model, whose files may take long to download."""
     config = embedded.expanded(config, demo_folder)
     corpus = load_corpus(config, pinned)
+    if config.objective == "grpo":
+        corpus = _with_replies_to_reward(corpus)
     settings = opening.resolve(config.model)
     config = config.model_copy(update={"model": settings})
     start = opening.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights)
@@ -144,6 +146,31 @@ def prepare(config: Config, demo_folder: Path, pinned: Mapping[str, Any] | None 
     if settings.adapter and not source.spec.heads and any(example.labels for example in corpus.train):
         cli.say(f"{settings.adapter} has no heads, so the frames' labels go unused; model.heads can add some")
     return job
+
+
+def _with_replies_to_reward(corpus: Corpus) -> Corpus:
+    """A video example with no reply, such as a grounding one, would reward the policy for never speaking."""
+
+    def usable(example: Conversation) -> bool:
+        said = (turn for turn in example.turns if isinstance(turn, Message))
+        return example.clip is None or any(turn.role == "assistant" and turn.learn for turn in said)
+
+    cause = "it has no reply to reward"
+    lost = [
+        {"dataset": example.dataset, "example": example.id, "cause": cause}
+        for example in (*corpus.train, *corpus.validation)
+        if not usable(example)
+    ]
+    notes = [
+        f"{name}: {count:,} examples left out, with no reply to reward"
+        for name, count in Counter(x["dataset"] for x in lost).items()
+    ]
+    train, validation = (list(filter(usable, examples)) for examples in (corpus.train, corpus.validation))
+    if not train:
+        raise UserError(listing("GRPO needs examples with replies, or text-only prompts:", notes))
+    return replace(
+        corpus, train=train, validation=validation, left_out=corpus.left_out + lost, summary=(*corpus.summary, *notes)
+    )
 
 
 def _laid_out(example: Conversation, per_frame: bool) -> Conversation:

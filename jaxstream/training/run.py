@@ -12,7 +12,7 @@ from jaxstream.owner import Owner
 from jaxstream.training import embedded, memory, report, run_folder
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.features import open_cache
-from jaxstream.training.grpo.objective import Grpo
+from jaxstream.training.grpo.objective import Rewarded
 from jaxstream.training.job import Job, prepare
 from jaxstream.training.loop import Loop
 from jaxstream.training.monitor import Monitor
@@ -26,7 +26,7 @@ from jaxstream.weights.checkpoints import Progress
 
 
 def choose_objective(job: Job) -> Objective:
-    objective = Grpo(job) if job.config.objective == "grpo" else Supervised(job)
+    objective = Rewarded(job) if job.config.objective == "grpo" else Supervised(job)
     metric = job.config.checkpoint.best
     datasets = {example.dataset for example in job.corpus.validation}
     known = [prefix + name for prefix in ("", *(f"{name}/" for name in datasets)) for name in objective.metric_names]

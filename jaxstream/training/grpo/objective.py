@@ -29,7 +29,7 @@ _SAMPLES = 4
 _SAMPLES_EVERY_STEPS = 10
 
 
-class Grpo:
+class Rewarded:
     def __init__(self, job: Job) -> None:
         self._job, self._settings = job, job.config.grpo
         self._rewards = Rewards(self._settings)
@@ -162,7 +162,7 @@ class Grpo:
         )
 
     def validate(self, step: int, weights: Weights, flight: Flight) -> Summary:
-        """One greedy rollout for each held-out prompt, as `watch` would give it."""
+        """One greedy rollout for each held-out prompt."""
         values: list[tuple[str, Any]] = []
         shown: list[Episode] = []
 

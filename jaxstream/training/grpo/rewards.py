@@ -16,7 +16,7 @@ from jaxstream.errors import UserError, suggestion
 from jaxstream.plugins import load_function
 
 
-class Said(NamedTuple):
+class Utterance(NamedTuple):
     time: float
     """That of the frame before it, in the video's seconds."""
     text: str
@@ -29,7 +29,7 @@ class Answer(NamedTuple):
     start: float
     end: float
 
-    def covers(self, reply: Said) -> bool:
+    def covers(self, reply: Utterance) -> bool:
         return self.start <= reply.time <= self.end
 
 
@@ -39,7 +39,7 @@ class Rollout:
     id: str
     prompt: str
     """The user's messages, one to a line."""
-    replies: tuple[Said, ...]
+    replies: tuple[Utterance, ...]
     answers: tuple[Answer, ...]
 
     @property
@@ -55,7 +55,7 @@ def _word_f1(first: str, second: str) -> float:
 def timely(rollout: Rollout) -> float:
     """For each answer, its best reply: more for being right, and half as much at its span's end as at its start."""
 
-    def worth(reply: Said, answer: Answer) -> float:
+    def worth(reply: Utterance, answer: Answer) -> float:
         lateness = (reply.time - answer.start) / (answer.end - answer.start or 1)
         return max(0, 2 * _word_f1(reply.text, answer.text) - 1) * (1 - lateness / 2)
 

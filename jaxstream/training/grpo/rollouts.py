@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxstream.config import Grpo
 from jaxstream.data.conversation import Conversation, Message, Stream
-from jaxstream.inference.dialogue import Dialogue, Moment, Offer
+from jaxstream.inference.dialogue import Dialogue, Moment, Offer, TimedText
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
-from jaxstream.training.grpo.rewards import Answer, Rollout, Said
+from jaxstream.training.grpo.rewards import Answer, Rollout, Utterance
 
 
 class Choice(NamedTuple):
@@ -24,22 +24,21 @@ class Choice(NamedTuple):
     speaks: bool = False
 
 
-def _script(example: Conversation) -> tuple[list[tuple[float, str]], list[Answer]]:
-    """The user's timed messages, and the replies that the data wants."""
+def _script(example: Conversation) -> tuple[list[TimedText], list[Answer]]:
+    """The messages that the policy is given, and the replies that the data wants of it."""
     frame, fps = (example.clip.first, float(example.clip.fps)) if example.clip else (0, 1)
-    messages, answers = [], []
+    messages: list[TimedText] = []
+    answers = []
     for turn in example.turns:
         if isinstance(turn, Stream):
             frame += turn.frames
-        elif turn.role == "user":
-            messages.append((frame / fps, turn.text))
-        elif example.clip:
+        elif turn.role == "user" or (example.clip is None and turn is not example.turns[-1]):
+            messages.append((frame / fps, turn.text, turn.role))
+        elif turn.learn:
             # The frame before the data's own reply always counts, even where the span falls between frames.
-            time = (frame - 1) / fps
+            time = max(0, frame - 1) / fps
             start, end = turn.span or (time, time)
             answers.append(Answer(turn.text, min(start, time), max(end, time)))
-        else:
-            answers.append(Answer(turn.text, 0, 0))
     return messages, answers
 
 
@@ -62,7 +61,7 @@ class Episode(Dialogue):
         self.tokens: list[int] = []
         self.frame_choices: list[Choice] = []
         self.token_choices: list[Choice] = []
-        self.replies: list[Said] = []
+        self.replies: list[Utterance] = []
         self.trigger: Any = self._decide
         if clip := example.clip:
             times = (index / float(clip.fps) for index in clip.indices)
@@ -93,7 +92,7 @@ class Episode(Dialogue):
         first = self.length + len(prompt) - 1
         self.token_choices += [Choice(*pair) for pair in enumerate(log_probabilities, first)]
         moment = super().finish(prompt, tokens, log_probabilities)
-        self.replies.append(Said(moment.time, moment.reply.text if moment.reply else ""))
+        self.replies.append(Utterance(moment.time, moment.reply.text if moment.reply else ""))
         self.key = self._new_key()
         return moment
 
