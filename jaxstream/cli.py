@@ -46,6 +46,4 @@ def run(command: Callable[[], int | None]) -> NoReturn:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         status = 130
-    # The cause is told. Background writes that it cut short would each print a traceback as they unwind.
-    sys.excepthook, sys.unraisablehook = lambda *_: None, lambda _: None
     sys.exit(status)

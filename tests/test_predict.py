@@ -19,6 +19,7 @@ from jaxstream.data.video import write_video
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
 from jaxstream.inference import passes
+from jaxstream.inference.engine import Engine
 from jaxstream.inference.journal import UNFINISHED
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.replicas import suited_rows
@@ -154,7 +155,7 @@ def test_the_default_batch_size(queries, platform, rows):
 def test_a_text_prompt_keeps_its_history(folder):
     model = LoadedModel.load(folder / "model", WatchSettings(**OPTIONS))
     item = passes.Item(None, messages=[passes.Said(**message) for message in HISTORY])
-    dialogue = passes._Engine(model).dialogue(passes._messages(item))
+    dialogue = Engine(model).dialogue(passes._messages(item))
     dialogue.ask()
     turns = [id for message in HISTORY[:3] for id in model.encoder.message(message["role"], "red")]
     assert dialogue.prompt(999) == model.encoder.system_turn() + turns + model.encoder.open_turn("assistant")

@@ -5,7 +5,6 @@ unsharded. Weights keep PyTorch's [output, input] order, so files load and save 
 Modules inside a layer stack carry a leading axis, given as `stack`.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -37,9 +36,13 @@ def bind(module: Module, weights: Weights, prefix: str = "") -> Module:
     return module
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def product(x: jax.Array, weight: jax.Array, result: DTypeLike | None = None) -> jax.Array:
     """`x @ weight.T` in the precision of `x`, which is also the result's unless `result` is given."""
+    is_mixed = weight.dtype != x.dtype or (result is not None and result != x.dtype)
+    return (_mixed_product if is_mixed else _plain_product)(x, weight, result)
+
+
+def _plain_product(x: jax.Array, weight: jax.Array, result: DTypeLike | None) -> jax.Array:
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=result)
 
 
@@ -51,7 +54,8 @@ def _product_backward(_: object, saved: tuple[jax.Array, ...], g: jax.Array) -> 
     return jnp.einsum("...o,oi->...i", g, weight.astype(x.dtype)), weight_gradient
 
 
-product.defvjp(lambda x, weight, result: (product.fun(x, weight, result), (x, weight)), _product_backward)
+_mixed_product = jax.custom_vjp(_plain_product, nondiff_argnums=(2,))
+_mixed_product.defvjp(lambda x, weight, result: (_plain_product(x, weight, result), (x, weight)), _product_backward)
 
 
 class Linear(nnx.Module):

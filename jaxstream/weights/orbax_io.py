@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,15 @@ logging.getLogger("absl").setLevel(logging.CRITICAL)
 
 _CHUNK_BYTES = 2**24
 _FILE_BYTES = 2**26
+
+
+def _unless_late_callback(unraisable: Any, report: Callable[[Any], Any] = sys.unraisablehook) -> None:
+    """After one write fails, each that was under way calls back into the event loop that Orbax has closed."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        report(unraisable)
+
+
+sys.unraisablehook = _unless_late_callback
 
 
 def _handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
