@@ -96,7 +96,7 @@ class Engine:
         if self.model.settings.memory == "sink":
             self._make_room(max((row.opening_length() for row in self.rows if row), default=0), 0)
         self._advance([Offer()] * len(self.rows))
-        if self.model.usage.trigger_heads:
+        if self.model.usage.trigger_heads or not self.model.usage.heads:  # without heads it can only answer text
             self._generate([[]] * len(self.rows))
 
     def chooser(self) -> programs.Chooser:
