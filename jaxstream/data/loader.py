@@ -1,7 +1,6 @@
 """Rows in a fixed order from Grain's worker processes, which are started again if they die or hang."""
 
 import contextlib
-import gc
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -38,6 +37,19 @@ def _prepare_worker(*_: int) -> None:
 
     cv2.setNumThreads(1)
     threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _start_tracker() -> None:
+    """Starts the process that frees shared memory at exit. Starting it later would undo `_drain`'s signal mask.
+
+    Freeing the rows that Grain still holds is its job, and nothing to warn the user of.
+    """
+    before = os.environ.get("PYTHONWARNINGS", "")
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"
+    try:
+        multiprocessing.resource_tracker.ensure_running()
+    finally:
+        os.environ["PYTHONWARNINGS"] = before
 
 
 class _Feed:
@@ -81,11 +93,10 @@ class _Feed:
             if worker.name.startswith("grain"):
                 worker.kill()
         self._thread.join(timeout=2)
-        gc.collect()  # Grain's iterators hold their last rows in cycles, and with them shared memory
 
 
 def _copied(row: Row) -> Row:
-    """Out of shared memory, which is scarce, and which nothing frees once we exit."""
+    """Out of shared memory, which is scarce."""
     return Row._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
 
 
@@ -106,8 +117,7 @@ class Loader:
     def __init__(self, read: Callable[[int], Row], count: int, workers: int, timeout: float) -> None:
         if not flags.FLAGS.is_parsed():
             flags.FLAGS.mark_as_parsed()  # Grain keeps its settings in absl's flags
-        # Started now, because starting it unblocks the signals that `_drain` blocks.
-        multiprocessing.resource_tracker.ensure_running()
+        _start_tracker()
         self._read, self._count, self._workers, self._timeout = read, count, workers, timeout
         self._position = 0
         self._lost_last = False
