@@ -194,3 +194,7 @@ class Config(Settings):
     checkpoint: Checkpoint = Checkpoint()
     mesh: MeshSettings = MeshSettings()
     cluster: Cluster = Cluster()
+
+    def rows_per_slot(self, slots: int) -> int:
+        """How many examples each data slot takes at once: `examples_per_device`, if a step has enough."""
+        return max(1, min(self.examples_per_device, self.examples_per_step // slots))

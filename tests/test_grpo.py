@@ -248,6 +248,15 @@ def test_a_stopped_run_resumes_to_the_same_bits_and_exports(streams, finished, t
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
+def test_two_hosts_sample_and_learn_what_one_does(streams, finished, tmp_path):
+    hosts = small_runs.launch_hosts(
+        [*streams, "examples_per_device=4", f"run_dir={tmp_path / 'run'}"], tmp_path / "log"
+    )
+    assert small_runs.finish(*hosts) == [0, 0], (tmp_path / "log.0").read_text()
+    for key in ("reward", "loss", "eval_reward"):
+        np.testing.assert_allclose(history(tmp_path / "run", key), history(finished, key), atol=1e-4)
+
+
 def test_the_countdown_recipe_runs_on_a_model_without_a_tower(tmp_path):
     assert recipes.load_config("countdown").model.base == "Qwen/Qwen2.5-3B-Instruct"
     countdown.render(tmp_path / "run" / "demo")

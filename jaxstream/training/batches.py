@@ -37,7 +37,8 @@ class Batch(NamedTuple):
 
 
 def row_count(job: Job, execution: Execution) -> int:
-    return sharding.MeshShape(**execution.mesh.shape).slots * job.config.examples_per_device
+    slots = sharding.MeshShape(**execution.mesh.shape).slots
+    return slots * job.config.rows_per_slot(slots)
 
 
 def described(

@@ -77,13 +77,12 @@ class Demand:
     shapes: dict[str, Shape]
     train: Collection[str]
     largest: Bucket
-    rows: int
-    """On each device."""
     value_bytes: int
     extra_values: int
 
-    def estimate(self, mesh: MeshShape, recompute: Recompute, platform: str) -> Memory:
-        decoder, size, rows = self.spec.decoder, self.value_bytes, self.rows
+    def estimate(self, mesh: MeshShape, recompute: Recompute, platform: str, rows: int = 1) -> Memory:
+        """With `rows` examples on each device."""
+        decoder, size = self.spec.decoder, self.value_bytes
         held = {name: sharding.shard_size(name, shape, mesh) for name, shape in self.shapes.items()}
         tower = sum(count for name, count in held.items() if name.startswith(TOWER))
         trained = sum(count for name, count in held.items() if part_of(name) in self.train)
@@ -127,15 +126,15 @@ def _fault(mesh: MeshShape, demand: Demand, examples: int) -> str | None:
     key_heads = demand.spec.decoder.key_heads
     if key_heads % mesh.tensor:
         return f"mesh.tensor={mesh.tensor} does not divide the model's {key_heads} key heads"
-    if mesh.slots * demand.rows > examples:
-        return f"{mesh} takes {mesh.slots * demand.rows} examples at once, and a step has {examples}"
+    if mesh.slots > examples:
+        return f"{mesh} takes {mesh.slots} examples at once, and a step has {examples}"
     return None
 
 
 def _layouts(config: Config, demand: Demand, devices: Devices) -> list[Layout]:
     modes: tuple[Recompute, ...] = ("named", "full") if config.recompute == "auto" else (config.recompute,)
     return [
-        Layout(mesh, mode, demand.estimate(mesh, mode, devices.platform))
+        Layout(mesh, mode, demand.estimate(mesh, mode, devices.platform, config.rows_per_slot(mesh.slots)))
         for mesh in _meshes(devices.count, config.mesh)
         if not _fault(mesh, demand, config.examples_per_step)
         for mode in modes
@@ -168,10 +167,10 @@ def _remedies(config: Config, demand: Demand, devices: Devices) -> list[str]:
     lighter = [part for part in demand.train if part in ("lora", "projector", "heads")]
     options = [
         ("", free, demand, devices),
-        ("examples_per_device=1 ", free, replace(demand, rows=1), devices),
+        ("examples_per_device=1 ", free.model_copy(update={"examples_per_device": 1}), demand, devices),
         (f"model.train=[{','.join(lighter)}] ", free, replace(demand, train=lighter), devices),
     ]
-    if config.examples_per_step < (wide := devices.count * demand.rows):
+    if config.examples_per_step < (wide := devices.count):
         options.append(
             (
                 f"examples_per_step={wide} ",

@@ -30,7 +30,6 @@ def demand_of(job: Job, objective: Objective, dtype: np.dtype) -> memory.Demand:
         job.shapes,
         config.model.train,
         objective.largest,
-        config.examples_per_device,
         dtype.itemsize,
         objective.extra_values,
     )

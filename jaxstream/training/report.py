@@ -27,7 +27,7 @@ def plan_lines(job: Job) -> list[str]:
 
 
 def layout_lines(job: Job, layout: Layout, devices: Devices, dtype: object) -> list[str]:
-    rows = layout.mesh.slots * job.config.examples_per_device
+    rows = layout.mesh.slots * job.config.rows_per_slot(layout.mesh.slots)
     padding = schedule.cut(job.plan.order, job.sizes[:, 0], job.buckets, rows).padding(job.sizes[:, 0])
     lines = [
         f"Devices: {devices.count} {devices.platform}, {dtype}, {layout}",

@@ -50,10 +50,10 @@ class Players:
         frozen = [name for name in job.step_shapes if name not in job.trained]
         self._rows = sharding.local_rows(execution.mesh, row_count(job, execution))
         self._engines = []
-        for device, *_ in self._rows.values():
+        for rows, (device, *_) in self._rows.items():
             own = read_weights(job.source, frozen, dtype, device)
             model = LoadedModel(job.source.spec, own, {}, job.encoder, watching, usage, dtype, device)
-            self._engines.append(SamplingEngine(model, job.config.examples_per_device * settings.group, _FRAMES_A_STEP))
+            self._engines.append(SamplingEngine(model, len(rows) * settings.group, _FRAMES_A_STEP))
         self._threads = ThreadPoolExecutor(len(self._engines))
         self.adopt(weights)
         list(self._threads.map(SamplingEngine.compile, self._engines))
