@@ -85,7 +85,9 @@ def _read(recipe: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"there is no recipe or file called {recipe}; {suggestion(recipe, names())}")
     if path.resolve() in seen:
         raise UserError(f"{path} extends itself")
-    values = _parse_yaml(read_text(path), path) or {}
+    values = _parse_yaml(read_text(path), path)
+    if values is None:
+        raise UserError(f"{path} is empty")
     if not isinstance(values, dict):
         raise UserError(f"{path} should hold `key: value` settings; for a list of data sets use data={path}")
     parent = values.pop("extends", None)

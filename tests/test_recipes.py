@@ -51,6 +51,12 @@ def test_a_file_extends_a_recipe_and_arguments_win(tmp_path):
     )
 
 
+def test_an_empty_file_is_not_taken_for_the_defaults(tmp_path):
+    (tmp_path / "mine.yaml").write_text("# nothing yet\n")
+    with pytest.raises(UserError, match=r"mine\.yaml is empty"):
+        load_config(str(tmp_path / "mine.yaml"))
+
+
 def test_a_sweep_gets_separate_folders_and_new_hardware_keeps_its_own():
     folders = {load_config("aha", *more).run_dir for more in ([], ["seed=1"], ["seed=2"], ["data=a/b"], ["data=a_b"])}
     assert len(folders) == 5
