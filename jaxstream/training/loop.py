@@ -49,6 +49,7 @@ class Loop:
     progress: Progress
     """Of the last step whose results have come back, which may be one behind `state`."""
     _outcomes: list[Outcome] = field(default_factory=list)
+    _profiling: bool = False
 
     def run(self, validate_first: bool) -> None:
         config, stepper = self.job.config, self.stepper
@@ -94,8 +95,6 @@ class Loop:
             self._flight.drain()
             jax.profiler.stop_trace()
             self._profiling = False
-
-    _profiling = False
 
     def _collect(self, examples: np.ndarray, report: dict[str, Any]) -> None:
         self._outcomes += outcomes_of(examples, report)
