@@ -38,6 +38,10 @@ def start(cluster: Cluster | None = None) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if cluster and cluster != Cluster() and not jax.distributed.is_initialized():
         _join(cluster)
+        if jax.default_backend() == "cpu" and jax.process_count() > 1:
+            # In JAX 0.12.1 a CPU host that takes a program from the cache and one that compiles it wait on
+            # each other for ever.
+            jax.config.update("jax_enable_compilation_cache", False)
         if not is_first_host():
             cli.silence()
 

@@ -79,11 +79,14 @@ def launch(settings, log, devices=1):
         )
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 def launch_hosts(settings, log, second=()):
     """Two processes of two devices, which meet on the loopback interface. `second` are that one's own settings."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    common = [*settings, f"cluster.coordinator=127.0.0.1:{port}", "cluster.processes=2"]
+    common = [*settings, f"cluster.coordinator=127.0.0.1:{free_port()}", "cluster.processes=2"]
     return [
         launch([*common, f"cluster.process_id={number}", *own], log.with_suffix(f".{number}"), devices=2)
         for number, own in enumerate([(), second])
