@@ -1,31 +1,10 @@
-"""What all commands share: messages and progress on standard error, and errors without a traceback."""
+"""How every command ends: with its status, and an error without a traceback."""
 
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
-
-from tqdm import tqdm
+from collections.abc import Callable
+from typing import NoReturn
 
 from jaxstream.errors import UserError
-
-_silent = False
-
-
-def silence() -> None:
-    """Every host but the first calls this, so that a job logs once."""
-    global _silent
-    _silent = True
-
-
-def say(*lines: str) -> None:
-    if lines and not _silent:
-        tqdm.write("\n".join(lines), file=sys.stderr)
-
-
-def progress(items: Iterable | None = None, **options: Any) -> tqdm:
-    """A progress bar. In a log file it redraws seldom."""
-    interval = 0.2 if sys.stderr.isatty() else 15
-    return tqdm(items, disable=_silent, mininterval=interval, maxinterval=60, dynamic_ncols=True, **options)
 
 
 def run(command: Callable[[], int | None]) -> NoReturn:
@@ -38,10 +17,7 @@ def run(command: Callable[[], int | None]) -> NoReturn:
     except BrokenPipeError:
         status = 141
     except OSError as error:
-        print(
-            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}",
-            file=sys.stderr,
-        )
+        print(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", file=sys.stderr)
         status = 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

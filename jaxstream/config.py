@@ -1,8 +1,12 @@
 """The settings of a run, typed and frozen. docs/settings.md explains each one."""
 
 import math
+import reprlib
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -13,7 +17,10 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
 )
+
+from jaxstream.errors import UserError, listing
 
 
 def _ascending(pair: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -47,6 +54,26 @@ SYSTEM_TEXT = (
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+Checked = TypeVar("Checked", bound=Settings)
+
+
+def validated(kind: type[Checked], values: object, origin: object, spelled: Callable[[str], str] = str) -> Checked:
+    """Lists every fault in `values`, each under its key as the user would have `spelled` it."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for fault in error.errors():
+            value = "" if fault["type"] == "missing" else f" is {reprlib.repr(fault['input'])}"
+            problems.append(f"{spelled('.'.join(map(str, fault['loc'])))}{value}: {fault['msg']}")
+        raise UserError(listing(f"{origin} is not valid:", problems)) from None
+
+
+def exact(number: float) -> Fraction:
+    """The number as it was written: 0.1 is a tenth, not the float nearest to it."""
+    return Fraction(*Decimal(str(number)).as_integer_ratio())
 
 
 class Lora(Settings):
@@ -113,6 +140,8 @@ class Usage(Settings):
     fps: PositiveFloat = 2
     layout: Layout = "shared"
     system: str = SYSTEM_TEXT
+    instruction: str | None = None
+    """How to ask for narration, if the model did not learn the built-in ways."""
     heads: tuple[str, ...] = ()
     """The heads that were trained. The others give no score."""
     trigger: Literal["threshold", "total"] = "threshold"
@@ -126,6 +155,10 @@ class Usage(Settings):
     tau: float = 0.3
     """The highlight score is alpha·informative + beta·relevance − epsilon·max(0, uncertainty − tau)."""
     smoothing: NonNegativeInt = 0
+
+    @property
+    def frame_rate(self) -> Fraction:
+        return exact(self.fps)
 
 
 class Validation(Settings):
@@ -198,3 +231,6 @@ class Config(Settings):
     def rows_per_slot(self, slots: int) -> int:
         """How many examples each data slot takes at once: `examples_per_device`, if a step has enough."""
         return max(1, min(self.examples_per_device, self.examples_per_step // slots))
+
+    def batch_rows(self, slots: int) -> int:
+        return slots * self.rows_per_slot(slots)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from jaxstream import cli
+from jaxstream import cli, console
 from jaxstream.errors import UserError
 from jaxstream.weights import destination, hub
 from jaxstream.weights.description import Names, Target
@@ -46,11 +46,11 @@ def convert(
     if names:
         model = replace(model, origin=model.origin.model_copy(update={"names": names}))
     conversion.write(model.cast(dtype) if dtype else model, to, folder, upload or folder.resolve().name)
-    cli.say(f"Wrote {folder}")
+    console.say(f"Wrote {folder}")
     if upload:
         if to == "peft" and not hub.is_hub_id(model.origin.base):
-            cli.say(f"The adapter names a local base, {model.origin.base}; its users must supply their own copy")
-        cli.say(f"Uploaded to {hub.upload(folder, upload, public=public)}")
+            console.say(f"The adapter names a local base, {model.origin.base}; its users must supply their own copy")
+        console.say(f"Uploaded to {hub.upload(folder, upload, public=public)}")
     return folder
 
 
@@ -67,12 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--adapter", metavar="ID_OR_DIR", help="a PEFT adapter or a run to put on SOURCE")
     add("--tower", metavar="ID_OR_DIR", help="a SigLIP model, if SOURCE is a Qwen2 or Llama model")
-    add(
-        "--checkpoint",
-        default="last",
-        metavar="last|best|N",
-        help="which checkpoint of a run (default: last)",
-    )
+    add("--checkpoint", default="last", metavar="last|best|N", help="which checkpoint of a run (default: last)")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="cast every weight (default: keep each)")
     add("--names", choices=get_args(Names), help="an adapter's module names (default: those it came with)")
     add("--overwrite", action="store_true", help="replace an earlier conversion, in DEST or on the hub")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxstream import cli
+from jaxstream import cli, console
 from jaxstream.errors import UserError, suggestion
 from jaxstream.files import write_text
 
@@ -41,10 +41,11 @@ def evaluate(
 ) -> Report:
     """Scores as the command does. `settings` such as `smoothing=2` are used as given, and never fitted."""
     from jaxstream.data.readers.predictions import predictions_file, read_degradation
-    from jaxstream.metrics import calibration_file, evaluation, moments
+    from jaxstream.metrics import evaluation, moments
     from jaxstream.metrics import protocol as protocols
     from jaxstream.metrics.benchmarks import BENCHMARKS
     from jaxstream.metrics.judge import Judge
+    from jaxstream.weights import calibration_file
 
     protocol = protocol or ("calibrated" if validation or save else "fixed")
     faults = {
@@ -53,7 +54,7 @@ def evaluate(
         f"--validation does not go with --protocol {protocol}": validation and protocol != "calibrated",
         "--save needs something fitted; leave out --protocol fixed": save and protocol == "fixed",
         "--calibration uses saved settings, and goes with no fitting": calibration and protocol != "fixed",
-        f"--save: {save} is not a model's folder": save and not Path(save).is_dir(),
+        f"--save: {save} is not a model's folder": save and not calibration_file.can_hold(Path(save)),
         "--submission is for qvhighlights": submission and benchmark != "qvhighlights",
         "--judge is for magqa": judge and benchmark != "magqa",
         "--judge and --judge-model go together": bool(judge) != bool(judge_model),
@@ -74,7 +75,8 @@ def evaluate(
         raise UserError(f"{truth} has no labels that {benchmark} can score{hint}")
 
     if calibration:
-        chosen = protocols.saved(rules, settings, labelled, Path(calibration))
+        stored = calibration_file.read(Path(calibration))
+        chosen = protocols.saved(rules, settings, labelled, Path(calibration, calibration_file.NAME), *stored)
     elif protocol == "fixed":
         chosen = protocols.fixed(rules, settings)
     else:
@@ -90,12 +92,13 @@ def evaluate(
     rater = Judge(judge, judge_model, verdicts) if judge and judge_model else None
     report = evaluation.score(benchmark, cases, chosen, notes, read_degradation(file), rater, baseline, seed)
     if save:
-        protocols.save(chosen, Path(save), {"benchmark": benchmark, "data": Path((validation or [truth])[-1]).name})
-        cli.say(f"Saved the settings in {Path(save) / calibration_file.NAME}")
+        about = {"benchmark": benchmark, "data": Path((validation or [truth])[-1]).name, "protocol": chosen.name}
+        calibration_file.add(Path(save), {**about, **chosen.fit})
+        console.say(f"Saved the settings in {Path(save) / calibration_file.NAME}")
     if submission:
         lines = (json.dumps(moments.submission(case, chosen.of(case))) + "\n" for case in cases)
         write_text(Path(submission), "".join(lines))
-        cli.say(f"Wrote {submission}")
+        console.say(f"Wrote {submission}")
     return report
 
 
@@ -124,30 +127,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="jaxstream evaluate", description=__doc__, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
     add("benchmark", metavar="BENCHMARK", choices=NAMES, help=", ".join(NAMES))
-    add(
-        "predictions",
-        metavar="PREDICTIONS",
-        help="predict's folder or file, the reference's, or a submission",
-    )
+    add("predictions", metavar="PREDICTIONS", help="predict's folder or file, the reference's, or a submission")
     add("truth", metavar="TRUTH", help="the annotations, as given to predict")
     add("--json", action="store_true", help="print JSON, not a table")
-    add(
-        "--split",
-        choices=("train", "val", "test"),
-        help="of a file with several (default: test, or else val)",
-    )
+    add("--split", choices=("train", "val", "test"), help="of a file with several (default: test, or else val)")
     add("--submission", metavar="FILE", help="write a QVHighlights submission")
     add("--no-baseline", dest="baseline", action="store_false", help="leave out the random baseline")
     add("--seed", type=int, help="of the intervals, the baseline and the folds (default: 0)")
 
     add = parser.add_argument_group("calibration").add_argument
-    add(
-        "--calibrate",
-        dest="protocol",
-        action="store_const",
-        const="calibrated",
-        help="cross-validate by video",
-    )
+    add("--calibrate", dest="protocol", action="store_const", const="calibrated", help="cross-validate by video")
     add("--validation", nargs=2, metavar=("PREDICTIONS", "TRUTH"), help="fit on these instead")
     add("--protocol", choices=("fixed", "calibrated", "published"), help="published fits on the test set")
     add("--save", metavar="MODEL", help="calibrate, and keep the settings in this folder for watch")

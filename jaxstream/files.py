@@ -61,6 +61,21 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path}: {error}") from None
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object, {{...}}")
+    return value
+
+
+def read_versioned(path: Path, supported: int) -> dict[str, Any]:
+    """Refuses stored data whose format version this release does not read."""
+    stored = read_object(path)
+    if (found := stored.get("format")) != supported:
+        raise UserError(f"{path} has format version {found}, and this jaxstream reads {supported}; upgrade it")
+    return stored
+
+
 def parse_json(text: str) -> Any:
     """Raises ValueError also for a key with two values, where `json` would keep the last in silence."""
     return json.loads(text, object_pairs_hook=_without_loss)
@@ -73,9 +88,3 @@ def _without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if value is not result[key] and value != result[key]:
                 raise ValueError(f"the key {key!r} comes twice in one object, with different values")
     return result
-
-
-def check_format(path: Path, found: Any, supported: int) -> None:
-    """Refuses stored data whose format version this release does not read."""
-    if found != supported:
-        raise UserError(f"{path} has format version {found}, and this jaxstream reads {supported}; upgrade it")

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import psutil
 
-from jaxstream import cli
+from jaxstream import console
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 
@@ -60,7 +60,7 @@ class Owner:
     def _is_alive(self, other: dict[str, Any]) -> bool:
         if other.get("host") == self._me["host"]:
             return other.get("started") is not None and other["started"] == _start_time(other["pid"])
-        cli.say(f"{other.get('host')} last ran in {self._path.parent}; watching whether it still does")
+        console.say(f"{other.get('host')} last ran in {self._path.parent}; watching whether it still does")
         deadline = time.monotonic() + SILENCE_SECONDS
         while time.monotonic() < deadline and self._read() == other:
             time.sleep(BEAT_SECONDS / 4)

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-import pydantic
-
-from jaxstream import cli
-from jaxstream.config import Cluster
+from jaxstream import cli, console
+from jaxstream.config import Cluster, validated
 from jaxstream.data.conversation import DegradationKind
-from jaxstream.errors import UserError, listing, suggestion
+from jaxstream.errors import UserError, suggestion
 from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
 
 SOME_FAILED = 3
@@ -34,11 +32,7 @@ def predict(
     """Predicts as the command does, and returns the summary. Failed items are in it, and raise nothing."""
     from jaxstream.data.readers import read_items
 
-    for option, count in {
-        "--max-frames": max_frames,
-        "--batch-size": batch_size,
-        "--devices": devices,
-    }.items():
+    for option, count in {"--max-frames": max_frames, "--batch-size": batch_size, "--devices": devices}.items():
         if count is not None and count < 1:
             raise UserError(f"{option} {count}: give 1 or more")
     if degrade and degrade not in get_args(DegradationKind):
@@ -51,17 +45,14 @@ def predict(
     from jaxstream.inference.predicting import Request, run
 
     runtime.start(cluster)
-    cli.say(*items.notes)
+    console.say(*items.notes)
     request = Request(str(model), str(data), items.items, settings or WatchSettings(), degrade, max_frames)
     return run(request, Path(out), batch_size, devices)
 
 
 def _cluster(options: argparse.Namespace) -> Cluster:
-    try:
-        return Cluster(**{name: getattr(options, f"cluster.{name}") for name in Cluster.model_fields})
-    except pydantic.ValidationError as error:
-        problems = (f"--cluster.{p['loc'][0]} {p['input']}: {p['msg']}" for p in error.errors())
-        raise UserError(listing("bad options:", problems)) from None
+    given = {name: getattr(options, f"cluster.{name}") for name in Cluster.model_fields}
+    return validated(Cluster, given, "an option", "--cluster.{}".format)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxstream import cli
+from jaxstream import console
 from jaxstream.config import Cluster, Precision
 from jaxstream.errors import UserError
 from jaxstream.files import cache_home
@@ -43,7 +43,7 @@ def start(cluster: Cluster | None = None) -> None:
             # each other for ever.
             jax.config.update("jax_enable_compilation_cache", False)
         if not is_first_host():
-            cli.silence()
+            console.silence()
 
 
 def _join(cluster: Cluster) -> None:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxstream import cli
+from jaxstream import cli, console
 from jaxstream.errors import UserError
 from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
 
@@ -37,7 +37,7 @@ def serve(model: str | Path, settings: WatchSettings | None = None, port: int = 
 
         page = launch(loaded, Path(folder), HOST, port)
         try:
-            cli.say(f"Open http://{HOST}:{port}")
+            console.say(f"Open http://{HOST}:{port}")
             threading.Event().wait()
         finally:
             page.close(verbose=False)

@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxstream import cli
+from jaxstream import cli, console
 from jaxstream.errors import UserError
-from jaxstream.inference.settings import WatchSettings, add_arguments, frame_rate, from_arguments
+from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
 
 
 def watch(
@@ -41,7 +41,7 @@ def watch(
     from jaxstream.inference.watching import Outputs, load_to_watch, watch_to_end
 
     loaded = load_to_watch(model, settings, for_reel=bool(reel))
-    source = LiveSource(str(video), frame_rate(loaded.usage), reconnect_seconds, cli.say) if live else Path(video)
+    source = LiveSource(str(video), loaded.usage.frame_rate, reconnect_seconds, console.say) if live else Path(video)
     watch_to_end(loaded, source, queries, messages, Outputs(out, plot, reel, reel_seconds))
 
 
@@ -82,13 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--plot", type=Path, metavar="FILE.png", help="draw the scores over thumbnails")
     add("--reel", type=Path, metavar="FILE.mp4", help="cut the highlights, with their sound")
     add("--reel-seconds", type=float, default=30, metavar="N", help="the reel's length (default: 30)")
-    add(
-        "--reconnect-seconds",
-        type=float,
-        default=60,
-        metavar="N",
-        help="wait for a lost stream (default: 60)",
-    )
+    add("--reconnect-seconds", type=float, default=60, metavar="N", help="wait for a lost stream (default: 60)")
     options = parser.parse_args(argv)
     passed_on = ("out", "plot", "reel", "reel_seconds", "reconnect_seconds")
     cli.run(

@@ -10,9 +10,10 @@ import pytest
 
 from jaxstream.config import Config
 from jaxstream.data import catalog
+from jaxstream.data.container import VideoError
 from jaxstream.data.conversation import Stream
 from jaxstream.data.corpus import load_corpus
-from jaxstream.data.video import VideoError, VideoInfo
+from jaxstream.data.video import VideoInfo
 
 CAPTIONS = "DenseVideoCaptioningStreamDataset"
 QA = "MAGQAStreamDataset"

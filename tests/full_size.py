@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from jaxstream import recipes
-from jaxstream.data.video import write_video
+from jaxstream.data.writing import write_video
 from jaxstream.files import write_json
 from jaxstream.model.spec import SHAPES
 from jaxstream.training.job import prepare

@@ -11,7 +11,7 @@ import numpy as np
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from jaxstream import recipes
-from jaxstream.data.video import write_video
+from jaxstream.data.writing import write_video
 from jaxstream.files import write_json
 from jaxstream.model.spec import SHAPES
 from jaxstream.weights import checkpoints, orbax_io

@@ -21,7 +21,7 @@ from jaxstream import sharding
 from jaxstream.config import Lora, ModelSettings
 from jaxstream.convert import convert
 from jaxstream.data import made
-from jaxstream.data.video import write_video
+from jaxstream.data.writing import write_video
 from jaxstream.errors import UserError
 from jaxstream.model.layers import bind
 from jaxstream.model.network import Model, encode_frames

@@ -90,10 +90,7 @@ def test_dtype_casts_every_weight(base, out):
     [
         ({UP: None}, f"{UP} is missing"),
         ({"extra.weight": np.zeros(2, np.float32)}, "extra.weight is unexpected"),
-        (
-            {UP: np.zeros((3, 96), ml_dtypes.bfloat16)},
-            rf"{UP} has shape \[3, 96\], and should have \[192, 96\]",
-        ),
+        ({UP: np.zeros((3, 96), ml_dtypes.bfloat16)}, rf"{UP} has shape \[3, 96\], and should have \[192, 96\]"),
         ({UP: np.zeros((192, 96), np.int8)}, f"{UP} is I8"),
         ({UP: np.zeros((192, 96), np.int64)}, f"{UP} holds integers"),
         ({UP: np.zeros((192, 96), np.float16)}, "up_proj.weight has another dtype"),

@@ -8,8 +8,8 @@ import pytest
 
 from jaxstream.config import Config
 from jaxstream.data import catalog
+from jaxstream.data.container import VideoError
 from jaxstream.data.corpus import load_corpus
-from jaxstream.data.video import VideoError
 from jaxstream.errors import UserError
 from tests.annotations import GROUNDING, folder, load, outline, query  # noqa: F401
 
@@ -34,10 +34,7 @@ def test_a_list_file_with_relative_paths(folder, entry, monkeypatch):
     (folder.path / "list.json").write_text(json.dumps([entry, entry | {"weight": 2}, entry | {"name": "c"}]))
     corpus = load_corpus(Config(data="list.json"))
     assert list(corpus.weights.items()) == [("anno", 1), ("anno-2", 2), ("c", 1)]
-    assert corpus.report()[:2] == [
-        "anno: 40 examples, 320 frames",
-        "anno-2 (weight 2): 40 examples, 320 frames",
-    ]
+    assert list(corpus.summary)[:2] == ["anno: 40 examples, 320 frames", "anno-2 (weight 2): 40 examples, 320 frames"]
     assert (folder.path / "meta.json").read_text() == stale
     with pytest.raises(UserError, match="the name c is taken"):
         load(entry | {"name": "c"}, entry | {"name": "c"})
@@ -48,7 +45,7 @@ def test_holes_are_listed_up_to_a_share(folder, entry):
     folder.videos(v1="", v2="junk", v3="junk", v4="junk")
     corpus = load(entry)
     assert [item["cause"] for item in corpus.left_out] == ["absent", "empty"] + ["broken: not a video"] * 3
-    assert corpus.report()[1] == "  videos left out: 5 of 20 (1 absent, 1 empty, 3 broken)"
+    assert list(corpus.summary)[1] == "  videos left out: 5 of 20 (1 absent, 1 empty, 3 broken)"
     folder.videos(v5="")
     with pytest.raises(UserError, match=r"6 of 20 videos .*loader.max_missing_share"):
         load(entry)
@@ -152,7 +149,7 @@ def test_named_validation_data_that_overlaps_is_reported(folder, entry):
     (folder.path / "list.json").write_text(json.dumps([folder.grounding(NAMES[:3], file="held.json")]))
     corpus = load(entry, validation={"data": folder.path / "list.json", "max_examples": 2})
     assert (len(corpus.train), len(corpus.validation)) == (40, 2)
-    assert "  videos that are also trained on: 2" in corpus.report()
+    assert "  videos that are also trained on: 2" in corpus.summary
 
 
 def test_real_videos(shared, tmp_path):

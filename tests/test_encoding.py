@@ -1,8 +1,8 @@
 # ruff: noqa: F811
 import hashlib
 import json
-import pickle
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -37,6 +37,16 @@ def tokenizer(request):
     return request.getfixturevalue("qwen") if request.param == "qwen" else Tokenizer(byte_backend())
 
 
+def reply_ranges(encoder, conversation):
+    """The start and stop of each learned reply, with its end marker, in the rendered text."""
+    ranges = []
+    for count, turn in enumerate(conversation.turns, 1):
+        if isinstance(turn, Message) and turn.role == "assistant" and turn.learn:
+            stop = len(encoder.render(replace(conversation, turns=conversation.turns[:count])))
+            ranges.append([stop - len(turn.text + END), stop])
+    return ranges
+
+
 def test_qwen_ids(qwen):
     assert (qwen.start, qwen.end, qwen.encode("Hello world")) == (151644, 151645, [9707, 1879])
     assert Encoder(qwen, "", 49).open_turn("stream") == [198, 151644, 4027, 198]
@@ -49,12 +59,11 @@ def test_markup_in_text_stays_text(tokenizer):
     assert tokenizer.decode(np.array(ids)) == text
 
 
-def test_saving_and_pickling(tmp_path):
+def test_a_saved_truncation_is_ignored(tmp_path):
     backend = byte_backend()
     backend.enable_truncation(2)
     Tokenizer(backend).save(tmp_path)
-    encoder = pickle.loads(pickle.dumps(Encoder(Tokenizer.load(tmp_path), "s", 2)))
-    assert len(encoder.tokenizer.encode(END)) == len(END)
+    assert len(Tokenizer.load(tmp_path).encode(END)) == len(END)
 
 
 def test_bad_tokenizers(tmp_path):
@@ -86,7 +95,7 @@ def test_ids_equal_those_of_the_whole_text(tokenizer, tmp_path):
         ids = np.where(np.array(expected.ids) == whole.token_to_id(PLACEHOLDER), FRAME, expected.ids)
         assert encoded.tokens.tolist() == ids.tolist()
         assert encoded.frame_ends.tolist() == np.flatnonzero(ids == FRAME)[2::3].tolist()
-        ranges = encoder.learned_ranges(conversation)
+        ranges = reply_ranges(encoder, conversation)
         learned = [i for i, (at, _) in enumerate(expected.offsets) if any(a <= at < b for a, b in ranges)]
         assert (encoded.text_positions + 1).tolist() == learned
         assert size.tolist() == [len(ids), len(encoded.frame_ends), len(learned)]
@@ -124,7 +133,7 @@ def test_known_answers_from_annotations(shared, qwen, folder, index):
     text = encoder.render(example)
     assert len(text) == known["rendered_length"]
     assert hashlib.sha256(text.encode()).hexdigest() == known["rendered_sha256"]
-    assert [list(span) for span in encoder.learned_ranges(example)] == known["learned_character_ranges"]
+    assert reply_ranges(encoder, example) == known["learned_character_ranges"]
     encoded = encoder.encode(example)
     assert len(encoded.frame_ends) == known["frames"]
     learned = "".join(text[start:stop] for start, stop in known["learned_character_ranges"])

@@ -51,29 +51,15 @@ def test_qvhighlights_gives_the_published_figures(shared):
 
 def test_a_submission_scores_as_its_predictions_do(write, tmp_path):
     query = {"qid": 1, "query": "dog", "vid": "v", "duration": 8}
-    labels = {
-        "relevant_windows": [[2, 6]],
-        "relevant_clip_ids": [1, 2],
-        "saliency_scores": [[4, 4, 4], [2, 2, 2]],
-    }
+    labels = {"relevant_windows": [[2, 6]], "relevant_clip_ids": [1, 2], "saliency_scores": [[4, 4, 4], [2, 2, 2]]}
     truth = write("val.jsonl", [query | labels])
     predictions = write("p.jsonl", [scored(1, relevance=[0, 0, 0.5, 0.25, 0.5, 0.5, 0.25])])
-    evaluate(
-        "qvhighlights",
-        predictions,
-        write("test.jsonl", [query]),
-        submission=tmp_path / "s.jsonl",
-        smoothing=0,
-    )
+    evaluate("qvhighlights", predictions, write("test.jsonl", [query]), submission=tmp_path / "s.jsonl", smoothing=0)
     line = json.loads((tmp_path / "s.jsonl").read_text())
     assert (line["qid"], line["vid"], line["pred_saliency_scores"]) == (1, "v", [0, 0.75, 1, 0.25])
     figures = values(evaluate("qvhighlights", predictions, truth, smoothing=0))
     assert figures == values(evaluate("qvhighlights", tmp_path / "s.jsonl", truth))
-    assert [figures[name] for name in ("HL-min-VeryGood-mAP", "HL-min-Fair-Hit1", "MR-full-mAP")] == [
-        50,
-        100,
-        100,
-    ]
+    assert [figures[name] for name in ("HL-min-VeryGood-mAP", "HL-min-Fair-Hit1", "MR-full-mAP")] == [50, 100, 100]
 
 
 def test_a_submission_replaces_no_input(write):
@@ -90,14 +76,7 @@ def test_tvsum_in_our_form_and_the_references(write):
     ours = scored("a", relevance=[0.1, 0.3, 0.2, 0.4])
     theirs = {"video_uuid": "a", "true_frames_list": [0, 2, 4, 6], "debug_data": ours["debug_data"]}
     top5 = 100 * (1 + (1 / 2 + 2 / 3) / 2) / 2
-    expected = {
-        "top5_mAP": top5,
-        "mAP@50": 250 / 3,
-        "mAP@15": 100,
-        "F1@15": 100,
-        "spearman": 0.8,
-        "kendall": 2 / 3,
-    }
+    expected = {"top5_mAP": top5, "mAP@50": 250 / 3, "mAP@15": 100, "F1@15": 100, "spearman": 0.8, "kendall": 2 / 3}
     for path in (write("ours.jsonl", [ours]), write("theirs.json", json.dumps([theirs], indent=4))):
         assert values(evaluate("tvsum", path, truth)) == pytest.approx(expected)
 
@@ -148,12 +127,7 @@ def test_youcook2(write):
     path = write("p.jsonl", [scored("v_abcdefghijk", replies=[*replies, assistant("serve", 30)])])
     figures = values(evaluate("youcook2", path, write("val.json", {"v_abcdefghijk": video})))
     # The IoUs are 0.8, 0.6 and 0, so the four thresholds match 2, 2, 1 and 0 of three captions.
-    expected = {
-        "SODA_c": 100 * 2 * 1.4 / 5,
-        "CIDEr": 1000 * 5 / 12,
-        "F1": 100 * 2 * 5 / (12 + 8),
-        "captions": 3,
-    }
+    expected = {"SODA_c": 100 * 2 * 1.4 / 5, "CIDEr": 1000 * 5 / 12, "F1": 100 * 2 * 5 / (12 + 8), "captions": 3}
     assert figures == pytest.approx(expected)
 
 
@@ -215,8 +189,7 @@ def test_a_video_is_never_scored_with_settings_fitted_on_it(write):
     """Each video needs the head that misleads on the other, so only a leak can score well."""
     good, bad = [0, 0, 1, 1], [1, 1, 0, 0]
     truth = write(
-        "t.jsonl",
-        [{"id": id, "video": id[0], "query": id, "scores": good} for id in ("a1", "a2", "b1", "b2")],
+        "t.jsonl", [{"id": id, "video": id[0], "query": id, "scores": good} for id in ("a1", "a2", "b1", "b2")]
     )
     rows = [scored(id, informative=good, relevance=bad) for id in ("a1", "a2")]
     rows += [scored(id, informative=bad, relevance=good) for id in ("b1", "b2")]
@@ -231,6 +204,9 @@ def test_a_video_is_never_scored_with_settings_fitted_on_it(write):
 
 def test_calibration_is_fitted_on_validation_and_saved(write, tmp_path):
     test, validation = signal_set(write, "test", 6, signal=2), signal_set(write, "val", 5, signal=2)
+    with pytest.raises(UserError, match="is not a model's folder"):
+        evaluate("plain", *test, save=tmp_path)
+    (tmp_path / "jaxstream.json").touch()
     report = evaluate("plain", *test, validation=validation, save=tmp_path, epsilon=0)
     assert (report.protocol, values(report)["highlight_ap"]) == ("validation", 100)
     assert values(evaluate("plain", *test))["highlight_ap"] < 100
@@ -242,6 +218,11 @@ def test_calibration_is_fitted_on_validation_and_saved(write, tmp_path):
         evaluate("plain", *validation, calibration=tmp_path)
     with pytest.raises(UserError, match="every validation video is also tested"):
         evaluate("plain", *test, validation=test)
+    renamed = [
+        row | {"video": str(tmp_path / row["video"])} for row in map(json.loads, test[1].read_text().splitlines())
+    ]
+    with pytest.raises(UserError, match="every validation video is also tested"):
+        evaluate("plain", *test, validation=(test[0], write("renamed.jsonl", renamed)))
 
     truth = write("talk.jsonl", [{"id": id, "video": id, "text": "Hi", "start": 1, "end": 1} for id in "ab"])
     path = write("talk-p.jsonl", [scored(id, informative=[0.13, 0.17, 0.1]) for id in "ab"])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxstream import train, watch
-from jaxstream.data.video import write_video
+from jaxstream.data.writing import write_video
 from jaxstream.evaluate import evaluate
 from jaxstream.model.spec import SHAPES
 from jaxstream.predict import predict

@@ -110,9 +110,7 @@ def test_a_signal_during_validation_saves_and_the_validation_is_done_on_resume(s
     validation = BatchSource.validation
     with monkeypatch.context() as patch:
         patch.setattr(
-            BatchSource,
-            "validation",
-            lambda *given: (signal.raise_signal(signal.SIGTERM), validation(*given))[1],
+            BatchSource, "validation", lambda *given: (signal.raise_signal(signal.SIGTERM), validation(*given))[1]
         )
         with pytest.raises(UserError, match="SIGTERM and saved at step 2"):
             train(*command)

@@ -113,10 +113,7 @@ def test_the_step_compiles_for_h100s(job, count):
     assert layout[:2] == ((count, 1, 1), "named") and sum(layout.memory) < 55e9
     estimate = demand_of(job, Supervised(job), BF16).estimate(*layout[:2], "gpu")
     assert sum(estimate) == pytest.approx(sum(layout.memory), rel=0.1)
-    assert sorted(re.findall(r'custom_call_target="__cudnn\$(\w+)"', text)) == [
-        "fmhaSoftmax",
-        "fmhaSoftmaxBackward",
-    ]
+    assert sorted(re.findall(r'custom_call_target="__cudnn\$(\w+)"', text)) == ["fmhaSoftmax", "fmhaSoftmaxBackward"]
     assert not re.search(r"= bf16\[28,(18944,3584|3584,18944|3584,3584)\]\S* (copy|fusion|transpose|convert)\(", text)
 
     exchanged = re.findall(

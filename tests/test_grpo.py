@@ -70,8 +70,7 @@ def test_countdown_rewards_on_worked_cases(text, form, equation):
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["9**9**9**9", "1/(2-2)", "exit()", "2(3)", "7//2", "-3+5", "1.5*2", "(" * 90, "()", "1 2", "007", ""],
+    "text", ["9**9**9**9", "1/(2-2)", "exit()", "2(3)", "7//2", "-3+5", "1.5*2", "(" * 90, "()", "1 2", "007", ""]
 )
 def test_only_plain_arithmetic_is_an_equation(text, recwarn):
     assert countdown.parse(text) is None and not recwarn
@@ -114,11 +113,7 @@ def test_loss_and_gradient_agree_with_trl(tmp_path):
     source = with_new_parts(open_model(tmp_path), ModelSettings(train=("decoder",)), 0)
     weights = {name: jnp.asarray(tensor.read(())) for name, tensor in source.tensors.items()}
     execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), jnp.float32, "blocked")
-    batch = {
-        "tokens": tokens,
-        "positions": np.tile(np.arange(5, 15), (4, 1)),
-        "speaks": np.zeros((4, 0), bool),
-    }
+    batch = {"tokens": tokens, "positions": np.tile(np.arange(5, 15), (4, 1)), "speaks": np.zeros((4, 0), bool)}
 
     def log_probabilities(weights):
         return action_log_probabilities(source.spec, settings.temperature, execution, weights, batch)
@@ -168,13 +163,7 @@ def streams(small, tmp_path_factory):
     """GRPO on the small videos, with a reward of the user's that tells rollouts apart."""
     path = tmp_path_factory.mktemp("reward") / "mine.py"
     path.write_text("def talk(rollout):\n    return len(rollout.text) / 10\n")
-    grpo = [
-        "group=2",
-        "temperature=0.8",
-        "max_reply_tokens=3",
-        "max_replies=2",
-        f"functions.talk={path}:talk",
-    ]
+    grpo = ["group=2", "temperature=0.8", "max_reply_tokens=3", "max_replies=2", f"functions.talk={path}:talk"]
     rest = ["steps=4", "validation.share=0.2", "validation.every_steps=2", "mesh.fsdp=2", "mesh.tensor=2"]
     return ["grpo", *small[1:], "model.train=[lora,heads,projector]", *rest, *(f"grpo.{one}" for one in grpo)]
 
@@ -230,10 +219,7 @@ def test_rewards_and_rollouts_are_logged(finished):
 
 
 def test_a_stopped_run_resumes_to_the_same_bits_and_exports(streams, finished, tmp_path, monkeypatch):
-    command, training = (
-        [*streams, "examples_per_device=2", f"run_dir={tmp_path / 'run'}"],
-        BatchSource.training,
-    )
+    command, training = ([*streams, "examples_per_device=2", f"run_dir={tmp_path / 'run'}"], BatchSource.training)
 
     def stop_at_four(source, step):
         if step == 4:
@@ -262,13 +248,7 @@ def test_the_countdown_recipe_runs_on_a_model_without_a_tower(tmp_path):
     countdown.render(tmp_path / "run" / "demo")
     texts = (tmp_path / "run" / "demo" / "countdown-validation.jsonl").read_text().splitlines()
     write_random_base(tmp_path / "base", TEXT_ONLY, texts)
-    small = [
-        "steps=2",
-        "grpo.group=2",
-        "grpo.max_reply_tokens=5",
-        "validation.max_examples=8",
-        "loader.workers=0",
-    ]
+    small = ["steps=2", "grpo.group=2", "grpo.max_reply_tokens=5", "validation.max_examples=8", "loader.workers=0"]
     mesh = ["mesh.data=4", "mesh.tensor=2", "examples_per_device=2"]
     run_dir = train("countdown", f"model.base={tmp_path / 'base'}", f"run_dir={tmp_path / 'run'}", *small, *mesh)
     assert [tokens for _, tokens in history(run_dir, "reply_tokens")] == pytest.approx([5, 5], abs=0.5)

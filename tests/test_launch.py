@@ -13,12 +13,7 @@ SCRIPT = Path(__file__).parents[1] / "tools" / "train.sbatch"
 
 @pytest.mark.parametrize(
     ("srun", "status", "requeued"),
-    [
-        ("exit 0", 0, False),
-        ("exit 1", 1, False),
-        ("exit 143", 143, True),
-        ("kill -TERM $PPID; exit 143", 143, False),
-    ],
+    [("exit 0", 0, False), ("exit 1", 1, False), ("exit 143", 143, True), ("kill -TERM $PPID; exit 143", 143, False)],
 )
 def test_the_sbatch_file_requeues_only_at_the_time_limit(tmp_path, srun, status, requeued):
     for name, ending in (("srun", srun), ("scontrol", "")):

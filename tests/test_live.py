@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from jaxstream.data import live
+from jaxstream.data.container import VideoError
 from jaxstream.data.live import LiveSource, is_live, shown
-from jaxstream.data.video import VideoError, write_video
+from jaxstream.data.writing import write_video
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.watch import watch
 from tests.test_watch import remux, write_model

@@ -36,12 +36,7 @@ def test_frame_metrics():
     }
     labels = {"informative": np.array([0, 1, 0, np.nan]), "relevance": np.array([0, 0.2, 0.6, 1])}
     assert frame_metrics(scores, labels) == pytest.approx(
-        {
-            "informative_ap": 0.5,
-            "relevance_ap": 5 / 6,
-            "relevance_spearman": 0.8,
-            "uncertainty_error_spearman": 1,
-        }
+        {"informative_ap": 0.5, "relevance_ap": 5 / 6, "relevance_spearman": 0.8, "uncertainty_error_spearman": 1}
     )
     assert set(frame_metrics(scores, labels)) <= set(frame_metric_names(scores))
     for value in (0, 1, np.nan):

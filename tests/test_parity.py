@@ -14,7 +14,8 @@ import torch
 
 from jaxstream import sharding
 from jaxstream.data import made
-from jaxstream.data.video import read_clip, write_video
+from jaxstream.data.video import read_clip
+from jaxstream.data.writing import write_video
 from jaxstream.model.layers import bind
 from jaxstream.model.network import TOWER, Model
 from jaxstream.recipes import load_config
@@ -133,7 +134,7 @@ def test_outputs_losses_and_gradients(case, data, tmp_path):
     mesh = sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1])
     execution = Execution(mesh, np.dtype("float32"), "blocked", config.recompute.replace("auto", "named"))
     with closing(BatchSource(job, execution, None, 0, False)) as source:
-        (batch,) = source.training(1)
+        (batch,) = (Supervised(job).batch(loaded, 1, mesh) for loaded in source.training(1))
 
     def compute(trained, frozen, arrays):
         losses, report = Supervised(job).loss(frozen | trained, arrays, execution, training=False)
@@ -210,10 +211,7 @@ def test_ten_optimiser_steps(recipe, settings, data, tmp_path):
 def test_tuned_pytorch_computes_what_the_reference_does(dtype, tolerance, data, tmp_path):
     saved = hf_models.save(hf_models.random_model(), tmp_path)
     config = load_config(*arguments("aha", data, saved), "examples_per_step=6")
-    start, (conversations, encoder) = (
-        new_parts(prepare(config, tmp_path), saved),
-        planned_examples(config, 49),
-    )
+    start, (conversations, encoder) = (new_parts(prepare(config, tmp_path), saved), planned_examples(config, 49))
     results = []
     for kind, precision in ((StreamingModel, torch.float32), (TunedModel, dtype)):
         model = kind.load(saved.base, config.model, precision)

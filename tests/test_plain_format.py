@@ -37,10 +37,7 @@ def test_a_sheet_trains_directly_and_its_rows_merge(folder):
     sheet = "video,query,start,end\nvideos/a.mp4,dog,0,1\nvideos/b.mp4,cat,,\nvideos/a.mp4,dog,0:02,0:03\n"
     path = written(folder.path, sheet)
     corpus = load_corpus(Config(data=path, validation={"data": path}))
-    assert [(one.query, marks(one, "relevance")) for one in corpus.train] == [
-        ("dog", "110011"),
-        ("cat", "0000"),
-    ]
+    assert [(one.query, marks(one, "relevance")) for one in corpus.train] == [("dog", "110011"), ("cat", "0000")]
     assert corpus.train[0].clip.path == str(folder.root / "a.mp4")
     assert len(corpus.validation) == 2
 
@@ -83,10 +80,7 @@ def test_files_as_people_save_them(tmp_path, name, text):
         (CLEAN.replace("a dog,61", ",61"), "line 3: query is missing"),
         ("video,query,span\na.mp4,a dog,1-2\n", "unknown column span; did you mean spans"),
         ('video,query,scores\na.mp4,dog,"[0, 7]"\n', r"line 2: scores\[1\] is 7"),
-        (
-            "video,query,scores\na.mp4,dog,[0]\na.mp4,dog,[1]\n",
-            "line 3: an earlier row gave relevance scores",
-        ),
+        ("video,query,scores\na.mp4,dog,[0]\na.mp4,dog,[1]\n", "line 3: an earlier row gave relevance scores"),
         ("video,query,scores,spans\na.mp4,dog,[0],1-2\n", "both spans and scores for relevance"),
         ("video,text\na.mp4,Hello\n", "line 2: a reply needs a time"),
         ("id,video\n1,a.mp4\n1,b.mp4\n", "the id 1 names more than one item"),
@@ -133,9 +127,9 @@ def test_scores_graded_spans_and_another_head(folder):
     assert scored.turns[-1] == Stream(4, per_frame=True)
     assert graded.labels["relevance"].tolist() == [0.5, 0.5, 0.25, 0]
     assert marks(graded, "blur") == "0001"
-    assert "no such head: blur" in "".join(corpus.report())
+    assert "no such head: blur" in "".join(corpus.summary)
     heads = {"relevance": "sigmoid", "blur": "sigmoid"}
-    assert "no such head" not in "".join(load(entry, model={"heads": heads}).report())
+    assert "no such head" not in "".join(load(entry, model={"heads": heads}).summary)
 
 
 def test_labels_are_not_called_unused_where_the_adapter_brings_the_heads(folder):
@@ -144,7 +138,7 @@ def test_labels_are_not_called_unused_where_the_adapter_brings_the_heads(folder)
 
     def notes(row, **model):
         entry = folder.entry("plain", lines(row), "rows.jsonl")
-        return load(entry, model={"heads": {"relevance": None}, **model}).report()[1:]
+        return list(load(entry, model={"heads": {"relevance": None}, **model}).summary[1:])
 
     assert notes(row, adapter="owner/adapter") == []
     assert notes(row | {"blur_spans": []}, adapter="owner/adapter") == [
@@ -178,10 +172,7 @@ def test_timed_messages_and_text_alone(folder):
 def test_windows_keep_every_label_and_reply(folder):
     folder.videos(a=10)
     talk = [user("A?", 0), assistant("a", 3), user("B?", 3), assistant("b", 5), assistant("c", 9)]
-    rows = [
-        {"video": "a.mp4", "query": "dog", "spans": [[2, 4], [9, 10]]},
-        {"video": "a.mp4", "messages": talk},
-    ]
+    rows = [{"video": "a.mp4", "query": "dog", "spans": [[2, 4], [9, 10]]}, {"video": "a.mp4", "messages": talk}]
     windows = examples(folder, lines(*rows), "rows.jsonl", max_num_frames=4)
     assert [(one.clip.first, outline(one), marks(one, "relevance")) for one in windows[:3]] == [
         (0, ["dog", 3], "001"),
@@ -225,10 +216,7 @@ def read(path, query):
 
 
 def test_items_of_a_list_keep_their_order_and_need_no_video(folder):
-    sets = [
-        folder.grounding(["b", "a"], each=2, name="g", frame_fps=0.5),
-        folder.entry("plain", CLEAN, "p.csv"),
-    ]
+    sets = [folder.grounding(["b", "a"], each=2, name="g", frame_fps=0.5), folder.entry("plain", CLEAN, "p.csv")]
     items = read_items(written(folder.path, json.dumps(sets), "list.json"), videos=folder.path).items
     ids = ["g/b.mp4#1", "g/b.mp4#2", "g/a.mp4#1", "g/a.mp4#2", "p/a.mp4: a dog", "p/b.mp4: a cat"]
     assert [item.id for item in items] == ids

@@ -4,9 +4,9 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import cv2
@@ -15,7 +15,7 @@ import pytest
 
 from jaxstream import predict as command
 from jaxstream.data.readers.predictions import PREDICTIONS, SUMMARY
-from jaxstream.data.video import write_video
+from jaxstream.data.writing import write_video
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
 from jaxstream.inference import passes
@@ -27,7 +27,9 @@ from jaxstream.inference.settings import WatchSettings
 from jaxstream.owner import Owner
 from jaxstream.watch import watch
 from jaxstream.weights import converted
-from tests.small_runs import finish
+from jaxstream.weights.names import EMBEDDINGS
+from jaxstream.weights.tensors import Stored
+from tests.small_runs import finish, free_port
 from tests.test_session import HEADS, tiny_source
 
 OPTIONS = {"window": 64, "max_reply_tokens": 4, "chunk": 4, "trigger": "total", "threshold": 2.5}
@@ -61,6 +63,12 @@ def write_rows(path, rows):
     return path
 
 
+def write_model(folder, source):
+    folder.mkdir()
+    converted.write(source, converted.tensors_of(source), folder)
+    return folder
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -74,9 +82,7 @@ def assert_same(lines, expected):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("predict")
-    source = tiny_source()
-    (folder / "model").mkdir()
-    converted.write(source, converted.tensors_of(source), folder / "model")
+    write_model(folder / "model", tiny_source())
     for number, count in enumerate(FRAMES):
         pictures = np.random.default_rng(number).integers(0, 256, (count, 36, 48, 3), np.uint8)
         write_video(folder / f"{number}.mp4", pictures, 2)
@@ -125,11 +131,7 @@ def test_equals_watch(folder, expected, tmp_path):
     watch(folder / "model", folder / "2.mp4", *QUERIES, settings=WatchSettings(**OPTIONS), out=out)
     for query, line in zip(QUERIES, expected[2::4], strict=True):
         moments = [moment for moment in read_lines(out) if moment["query"] == query]
-        for name, ours in {
-            "time": "time",
-            "score": "highlight_score",
-            "relevance": "relevance_score",
-        }.items():
+        for name, ours in {"time": "time", "score": "highlight_score", "relevance": "relevance_score"}.items():
             assert [x[ours] for x in line["debug_data"]] == pytest.approx([x[name] for x in moments], abs=1e-4)
         replies = [(moment["time"], moment["reply"]) for moment in moments if "reply" in moment]
         assert replies and replies == [(x["time"], x["content"]) for x in line["model_response_list"][1:]]
@@ -214,9 +216,7 @@ def test_a_run_that_failed_throughout_may_change_its_inputs(folder, tmp_path):
 
 
 def test_other_inputs_are_refused_by_name(folder, expected, tmp_path):
-    other = tiny_source().cast("bfloat16")
-    (tmp_path / "model").mkdir()
-    converted.write(other, converted.tensors_of(other), tmp_path / "model")
+    write_model(tmp_path / "model", tiny_source().cast("bfloat16"))
     changes = {
         "MODEL: was": {"model": tmp_path / "model"},
         "DATA: was": {"data": write_rows(folder / "fewer.jsonl", ROWS[1:])},
@@ -228,6 +228,44 @@ def test_other_inputs_are_refused_by_name(folder, expected, tmp_path):
         with pytest.raises(UserError, match=f"another --out:\n  {message}[^\n]*$"):
             predict(folder, folder / "out", **change)
     assert read_lines(folder / "out" / PREDICTIONS) == expected
+
+
+def test_a_video_that_was_replaced_is_refused_by_name(folder, tmp_path):
+    data = write_rows(tmp_path / "data.jsonl", ROWS[:2])
+    shutil.copy(folder / "0.mp4", tmp_path)
+    (tmp_path / "1.mp4").write_text("no video")
+    predict(folder, tmp_path / "out", data)
+    (tmp_path / "0.mp4").unlink()
+    shutil.copy(folder / "1.mp4", tmp_path)
+    assert predict(folder, tmp_path / "out", data)["counts"]["predicted"] == 2
+    shutil.copy(folder / "2.mp4", tmp_path / "0.mp4")
+    with pytest.raises(UserError, match=r"another --out:\n  \S+/0\.mp4: had [\d,]+ bytes, has [\d,]+$"):
+        predict(folder, tmp_path / "out", data)
+
+
+def test_scores_that_are_not_finite_fail_one_item_and_spoil_no_other(folder, expected, tmp_path):
+    source = tiny_source()
+    embeddings = source.tensors[EMBEDDINGS].read(()).copy()
+    embeddings[source.tokenizer.encode("#")] = np.nan
+    model = write_model(
+        tmp_path / "model", replace(source, tensors=source.tensors | {EMBEDDINGS: Stored.of(embeddings)})
+    )
+    data = write_rows(tmp_path / "data.jsonl", [{"video": "0.mp4", "query": "#" * 30}, *ROWS[:8]])
+    summary = predict(folder, tmp_path / "out", data, model, videos=folder)
+    failed, *others = read_lines(tmp_path / "out" / PREDICTIONS)
+    assert "at 0.0 s are not finite" in failed["error"] and summary["counts"]["failed"] == 1
+    assert_same(others, expected[:8])
+    with pytest.raises(UserError, match="not finite"):
+        watch(model, folder / "0.mp4", "red", "#", settings=WatchSettings(**OPTIONS))
+
+
+def test_narration_is_asked_for_as_the_model_learned(folder, tmp_path):
+    source = tiny_source()
+    model = write_model(
+        tmp_path / "model", replace(source, usage=source.usage.model_copy(update={"instruction": "Go."}))
+    )
+    predict(folder, tmp_path / "out", write_rows(tmp_path / "data.jsonl", [{"video": "1.mp4"}]), model, videos=folder)
+    assert [line["prompt"][0]["content"] for line in read_lines(tmp_path / "out" / PREDICTIONS)] == ["Go."]
 
 
 def test_a_folder_that_is_not_free_is_left_alone(folder, tmp_path):
@@ -250,8 +288,7 @@ def test_a_killed_run_resumes_on_two_hosts(folder, expected, tmp_path):
     assert finish(launch(["-c", KILLED], "--batch-size=3")) == [-signal.SIGKILL]
     (journal,) = (tmp_path / UNFINISHED).glob("*.jsonl")
     journal.write_bytes(journal.read_bytes()[:-20])
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        cluster = [f"--cluster.coordinator=127.0.0.1:{free.getsockname()[1]}", "--cluster.processes=2"]
+    cluster = [f"--cluster.coordinator=127.0.0.1:{free_port()}", "--cluster.processes=2"]
     hosts = [
         launch(["-m", "jaxstream.predict"], "--batch-size=2", *cluster, f"--cluster.process_id={number}")
         for number in (0, 1)

@@ -61,7 +61,7 @@ def test_caption_rules(folder, captions, turns, labels):
 def test_replacing_a_caption_keeps_its_learn_flag(folder):
     corpus = captioned(folder, [caption("x", 0.9, [0, 1], learn=False), caption("y", 1, [0, 1])])
     assert not corpus.train[0].turns[-1].learn
-    assert "1 captions replaced" in corpus.report()[1]
+    assert "1 captions replaced" in list(corpus.summary)[1]
 
 
 def test_times_are_exact(folder):
@@ -87,7 +87,7 @@ def test_frame_limit(folder, limit, turns, labels, lost):
     corpus = captioned(folder, [caption("x", 2, [0, 2]), caption("y", 4, [2, 4])], max_num_frames=limit)
     assert (outline(corpus.train[0])[1:], marks(corpus.train[0])) == (turns, labels)
     expected = [f"  max_num_frames={limit} cut 1 examples, losing {lost}"] if lost else []
-    assert corpus.report()[1:] == expected
+    assert list(corpus.summary)[1:] == expected
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_grounding_spans_may_overlap_and_run_past_the_end(folder):
     spans = [[5.2, 9], [1.2, 2.4], [0.9, 1.7], [3.1, 3.2]]
     corpus = load(folder.entry(GROUNDING, [query("a.mp4", spans)]), prompts=PLAIN)
     assert (outline(corpus.train[0]), marks(corpus.train[0], "relevance")) == (["a cat", 12], "011100000011")
-    assert "1 spans that cover no frame" in corpus.report()[1]
+    assert "1 spans that cover no frame" in list(corpus.summary)[1]
 
 
 def test_wordings(folder):
@@ -149,8 +149,7 @@ def test_wordings(folder):
 
 
 @pytest.mark.parametrize(
-    ("fps", "seconds"),
-    [(1, [0, 1, 2, 3]), (2, [0, 0, 1, 1, 2, 2, 3, 3]), (0.5, [0, 2]), (1 / 3, [0, 3])],
+    ("fps", "seconds"), [(1, [0, 1, 2, 3]), (2, [0, 0, 1, 1, 2, 2, 3, 3]), (0.5, [0, 2]), (1 / 3, [0, 3])]
 )
 def test_scores_follow_the_frame_rate(folder, fps, seconds):
     folder.videos(yt=9)
@@ -172,10 +171,7 @@ def test_hisum_faults(folder):
 
 def test_hihd_and_its_splits(folder):
     folder.videos(a="2.5", b=3)
-    rows = [
-        ["a", "A, b", 3, "[0.5, 1, 0]", '[[0, 1.5, "blackout"]]', "train"],
-        ["b", "B", 3, "[1]", "", "val"],
-    ]
+    rows = [["a", "A, b", 3, "[0.5, 1, 0]", '[[0, 1.5, "blackout"]]', "train"], ["b", "B", 3, "[1]", "", "val"]]
     entry = folder.hihd(rows, frame_fps=1)
     (folder.path / "list.json").write_text(json.dumps([entry]))
     corpus = load(entry, validation={"data": folder.path / "list.json"})
@@ -261,11 +257,7 @@ def test_random_annotations_keep_frames_and_labels_in_step(folder, seed):
     def talk():
         times = sorted(time() for _ in range(6))
         rest = [rng.choice([user("u", at), assistant("x", at, span())]) for at in times[1:]]
-        return {
-            "video_uid": "a.mp4",
-            "video_start_time": time(),
-            "conversation": [user("q", times[0]), *rest],
-        }
+        return {"video_uid": "a.mp4", "video_start_time": time(), "conversation": [user("q", times[0]), *rest]}
 
     captions = {n: [caption(rng.choice("xyz"), time(), span()) for _ in range(5)] for n in range(20)}
     keys = {"frame_fps": fps, "max_num_frames": limit}

@@ -44,11 +44,7 @@ def test_a_file_extends_a_recipe_and_arguments_win(tmp_path):
     )
     config = load_config(str(tmp_path / "mine.yaml"), "seed=6", "run_dir=007", "prompts.system=no: [really")
     assert (config.seed, config.model.lora.rank, config.model.lora.alpha) == (6, 4, 16)
-    assert (config.optimizer.learning_rate, str(config.run_dir), config.prompts.system) == (
-        1e-4,
-        "007",
-        "no: [really",
-    )
+    assert (config.optimizer.learning_rate, str(config.run_dir), config.prompts.system) == (1e-4, "007", "no: [really")
 
 
 def test_an_empty_file_is_not_taken_for_the_defaults(tmp_path):
@@ -89,9 +85,7 @@ def test_bad_settings_are_named(arguments, message):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_loads_nothing_heavy(command):
     shown = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "jaxstream", command, "--help"],
-        capture_output=True,
-        text=True,
+        [sys.executable, "-X", "importtime", "-m", "jaxstream", command, "--help"], capture_output=True, text=True
     )
     assert shown.returncode == 0 and "usage:" in shown.stdout
     loaded = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}

@@ -54,12 +54,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    flags = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-quic",
-        "--disable-gpu",
-    ]
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
     flags += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
     with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=CHROMIUM, args=flags)

@@ -70,9 +70,7 @@ def assert_same(found, wanted):
 
 def stacked(model):
     return jax.tree.map(
-        lambda x: jnp.stack(x) if isinstance(x, tuple) else x,
-        model.weights,
-        is_leaf=lambda x: isinstance(x, tuple),
+        lambda x: jnp.stack(x) if isinstance(x, tuple) else x, model.weights, is_leaf=lambda x: isinstance(x, tuple)
     )
 
 
@@ -86,12 +84,7 @@ def test_scores_equal_the_training_pass(layout):
     model = load(layout=layout, window=512, replies=False)
     moments = watched(model, FRAMES[:12], [(0, QUERY), (2.2, "and <|im_end|> blue")])
     per_frame = layout == "per-frame"
-    turns = (
-        Message("user", QUERY),
-        Stream(5, per_frame),
-        Message("user", "and <|im_end|> blue"),
-        Stream(7, per_frame),
-    )
+    turns = (Message("user", QUERY), Stream(5, per_frame), Message("user", "and <|im_end|> blue"), Stream(7, per_frame))
     encoded = model.encoder.encode(Conversation("", "", None, turns))
     execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), [model.device]), jnp.float32, "blocked")
     features = jnp.stack(model.features(FRAMES[:12], 4))[None]

@@ -32,7 +32,8 @@ def first_step(settings, mesh=(1, 1, 1), rows=8, recompute="named", dtype="float
     trained = {name: x + 0.03 * name.endswith("lora_B") for name, x in trained.items()}
     sums, labelled = stepper.zero_sums(), []
     with closing(BatchSource(job, stepper.execution, None, 0, False)) as source:
-        for batch in source.training(1):
+        for loaded in source.training(1):
+            batch = objective.batch(loaded, 1, stepper.execution.mesh)
             sums, _ = stepper.accumulate(sums, trained, frozen, batch.arrays)
             counts = sum(np.isfinite(labels).sum(axis=1) for labels in batch.arrays["labels"].values())
             labelled += counts[batch.examples >= 0].tolist()

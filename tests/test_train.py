@@ -18,12 +18,7 @@ from jaxstream.weights import checkpoints
 from tests import small_runs
 from tests.small_runs import curve, history
 
-VALIDATED = [
-    "validation.share=0.2",
-    "validation.every_steps=2",
-    "checkpoint.every_steps=1",
-    "validation.pictures=2",
-]
+VALIDATED = ["validation.share=0.2", "validation.every_steps=2", "checkpoint.every_steps=1", "validation.pictures=2"]
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +36,7 @@ def test_the_run_folder_describes_the_run(finished):
     assert yaml.safe_load((finished / "config.yaml").read_text())["model"]["lora"]["rank"] == 8
     usage = json.loads((finished / "model.json").read_text())["usage"]
     assert (usage["fps"], usage["layout"], usage["system"]) == (1, "shared", small_runs.SYSTEM)
+    assert usage["instruction"] == "Narrate."
     assert usage["heads"] == ["informative", "relevance", "uncertainty"]
     assert list((finished / "tensorboard").rglob("*.xplane.pb"))
 
@@ -72,11 +68,7 @@ def test_best_is_low_for_losses_and_high_for_the_rest():
         checkpoints.Progress(step=n, validation={"loss": x, "a/loss_text": x, "relevance_ap": x})
         for n, x in enumerate((2, 1, 3))
     ]
-    assert [checkpoints.best(saved, name).step for name in ("loss", "a/loss_text", "relevance_ap")] == [
-        1,
-        1,
-        2,
-    ]
+    assert [checkpoints.best(saved, name).step for name in ("loss", "a/loss_text", "relevance_ap")] == [1, 1, 2]
 
 
 def test_a_finished_run_is_left_alone_and_a_changed_one_is_refused(small, finished, tmp_path):
@@ -177,12 +169,7 @@ def test_a_head_without_labels_counts_as_untrained(small):
 
 def test_a_dry_run_reports_and_writes_nothing(small, tmp_path):
     report = dry_run.dry_run(small_runs.config(small, f"run_dir={tmp_path / 'run'}"))
-    for part in (
-        "grounding: 12 examples, 44 frames",
-        "6 steps of 8 examples",
-        "Trained values: ",
-        "mesh.data=8",
-    ):
+    for part in ("grounding: 12 examples, 44 frames", "6 steps of 8 examples", "Trained values: ", "mesh.data=8"):
         assert part in report
     assert f"<|im_start|>system\n{small_runs.SYSTEM}<|im_end|>" in report and "Memory for each device" in report
     assert not (tmp_path / "run").exists()
@@ -191,10 +178,7 @@ def test_a_dry_run_reports_and_writes_nothing(small, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (
-            ["mesh.tensor=4"],
-            r"mesh.tensor=4 does not divide the model's 2 key heads(.|\n)*mesh.data=8 mesh.fsdp=1",
-        ),
+        (["mesh.tensor=4"], r"mesh.tensor=4 does not divide the model's 2 key heads(.|\n)*mesh.data=8 mesh.fsdp=1"),
         (
             ["mesh.data=8", "examples_per_step=4"],
             r"takes 8 examples at once(.|\n)*mesh.data=4 mesh.fsdp=1 mesh.tensor=2",

@@ -14,10 +14,12 @@ import cv2
 import numpy as np
 import pytest
 
+from jaxstream.data.container import VideoError
 from jaxstream.data.conversation import Clip, Degradation
 from jaxstream.data.decoder import Decoder
-from jaxstream.data.frames import degrade
-from jaxstream.data.video import VideoError, VideoInfo, letterbox, probe, read_clip, read_frames, write_video
+from jaxstream.data.frames import degrade, letterbox
+from jaxstream.data.video import VideoInfo, probe, read_clip, read_frames
+from jaxstream.data.writing import write_video
 
 SIDE = 48
 BITS = 12

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from jaxstream import watch
-from jaxstream.data.video import probe, write_video
+from jaxstream.data.video import probe
+from jaxstream.data.writing import write_video
 from jaxstream.weights import converted
 from tests.test_session import HEADS, QUERY, tiny_source
 
@@ -99,12 +100,7 @@ def test_ctrl_c_keeps_its_output(model, video, tmp_path):
     code = "import signal as s, jaxstream.watch as w; s.signal(s.SIGINT, s.default_int_handler); w.main()"
     command = [sys.executable, "-c", code, model, video, *QUICK, "--query", QUERY]
     command += ["--fps", "1000", "--plot", tmp_path / "plot.png"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         first = process.stdout.readline()
         process.send_signal(signal.SIGINT)
         lines, err = [first, *process.stdout], process.stderr.read()
@@ -120,7 +116,7 @@ def test_ctrl_c_keeps_its_output(model, video, tmp_path):
         (["absent.mp4"], "absent.mp4: absent"),
         (["VIDEO", "--query", "long " * 50, "--out", "notes.txt"], "and the cache holds 32"),
         (["VIDEO", "--query", " "], "not empty"),
-        (["VIDEO", "--fps", "0"], "--fps 0: Input should be greater than 0"),
+        (["VIDEO", "--fps", "0"], "--fps is '0': Input should be greater than 0"),
         (["VIDEO", "--trigger-heads", "motion"], "--trigger-heads needs a trained motion head"),
         (["VIDEO", "--reel", "VIDEO"], "would overwrite the video"),
         (["VIDEO", "--reel", "r.mp4", "--reel-seconds", "0"], "a length above 0"),

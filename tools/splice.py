@@ -11,7 +11,8 @@ import cv2
 import numpy as np
 
 from jaxstream.data.made import VIDEO_FOLDER, Event, Split, write_split
-from jaxstream.data.video import probe, read_frames, write_video
+from jaxstream.data.video import probe, read_frames
+from jaxstream.data.writing import write_video
 from jaxstream.errors import UserError
 
 QUERY_AND_CAPTION = {

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import stat
-import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
-from tqdm import tqdm
 
-from jaxstream.data.video import VideoError, probe
+from jaxstream import console
+from jaxstream.data.container import VideoError
+from jaxstream.data.video import probe
 from jaxstream.errors import UserError, listing
 from jaxstream.files import cache_home, replacing
 
@@ -137,8 +137,8 @@ def _probe_all(root: Path, files: Mapping[str, os.stat_result]) -> Iterable[tupl
     try:
         failed = []
         results = pool.map(attempt, files)
-        for name, finding in tqdm(
-            results, f"Probing {root}", len(files), leave=False, file=sys.stderr, unit="video", delay=1
+        for name, finding in console.progress(
+            results, desc=f"Probing {root}", total=len(files), leave=False, unit="video", delay=1
         ):
             if isinstance(finding, str):
                 failed.append(name)

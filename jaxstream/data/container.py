@@ -17,7 +17,7 @@ NOT_VIDEOS = {"concat", "dash", "hls", "imf", "image2", "tty", "bin", "xbin", "a
 # These store no presentation times, or only some, so FFmpeg's are guesses where frames are reordered.
 DECODE_ORDER_FORMATS = {"avi", "asf", "mpeg"}
 # Old files have titles that are not UTF-8. PyAV 19 accepts them unasked, and has dropped the option.
-LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 MAX_LEADING_PACKETS = 2000
 FAR_FUTURE = Fraction(10**7)
 
@@ -98,12 +98,7 @@ class Container:
             raise VideoError(f"{self.path}: empty")
         self._size = status.st_size
         try:
-            # The prefix keeps a name from being read as a URL; the list keeps a playlist off the network.
-            self._file = av.open(
-                f"file:{self.path.absolute()}",
-                container_options={"protocol_whitelist": "file"},
-                **LENIENT_TAGS,
-            )
+            self._file = open_local(self.path)
         except av.FFmpegError as error:
             cause = "cannot be read" if isinstance(error, OSError) else "not a video, or cut off"
             raise VideoError(f"{self.path}: {cause}: {error.strerror}") from None
@@ -204,6 +199,11 @@ class Container:
             return False
         short = self._file.duration is not None and self._claimed_seconds() > self.end * self.tick + 1
         return short or not any(bytes(last))
+
+
+def open_local(path: Path) -> av.container.InputContainer:
+    """The prefix keeps a name from being read as a URL, and the list keeps a playlist off the network."""
+    return av.open(f"file:{path.absolute()}", container_options={"protocol_whitelist": "file"}, **_LENIENT_TAGS)
 
 
 def time_of(item: av.Packet | av.VideoFrame) -> int:

@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from jaxstream.config import Config
@@ -17,7 +16,6 @@ from jaxstream.data.readers import raise_problems, read_list
 from jaxstream.data.readers.source import VALIDATION
 from jaxstream.data.split import real_paths, split_by_video, spread
 from jaxstream.errors import UserError
-from jaxstream.files import check_format
 
 VIDEOS_FORMAT = 1
 
@@ -35,10 +33,7 @@ class Corpus:
     videos: dict[str, Any] = field(default_factory=dict)
     """What the probes found, as JSON holds it. A resumed run hands it back as `pinned`."""
     summary: tuple[str, ...] = ()
-
-    def report(self) -> list[str]:
-        """Short lines for the screen: what each data set gives, and what it lost."""
-        return list(self.summary)
+    """Short lines for the screen: what each data set gives, and what it lost."""
 
 
 @contextmanager
@@ -105,8 +100,6 @@ def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None) -> Corp
 def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[list[Dataset], list[Dataset]]:
     if config.data is None:
         raise UserError("there is no data to train on; set data=FILE to a .csv, a .jsonl or a JSON list")
-    if pinned:
-        check_format(Path("the run's list of videos"), pinned.get("format"), VIDEOS_FORMAT)
     problems: list[str] = []
     lists = [
         read_list(config.data, "train", problems),

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxstream.config import Config
+from jaxstream.config import Config, exact
 from jaxstream.data.catalog import Finding, survey
 from jaxstream.data.conversation import Clip, Conversation, Message, Stream
 from jaxstream.data.prompts import Wordings, draw
 from jaxstream.data.readers import Annotations
 from jaxstream.data.readers.item import Item
-from jaxstream.data.readers.timeline import INFORMATIVE, RELEVANCE, Cut, Timeline, Unusable, exact
+from jaxstream.data.readers.timeline import INFORMATIVE, RELEVANCE, Cut, Timeline, Unusable
 from jaxstream.errors import listing
 
 MIN_SAMPLE = 256

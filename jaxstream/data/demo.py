@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from jaxstream.data.made import VIDEO_FOLDER, Event, Split, entries, write_split
-from jaxstream.data.video import write_video
+from jaxstream.data.writing import write_video
 
 COLOURS = {"red": (230, 40, 40), "green": (40, 210, 60), "blue": (50, 80, 240), "yellow": (235, 220, 40)}
 BACKGROUND = 16

@@ -102,25 +102,15 @@ class Encoder:
 
     def render(self, conversation: Conversation) -> str:
         """The text, with a placeholder for each frame token. For people to read: never tokenise it."""
-        return self._rendered(conversation)[0]
-
-    def learned_ranges(self, conversation: Conversation) -> list[tuple[int, int]]:
-        """The start and stop of each stretch of the rendered text that counts in the text loss."""
-        return self._rendered(conversation)[1]
-
-    def _rendered(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         text = f"{START}{_content('system', self.system)}{END}"
-        ranges = []
         for turn in conversation.turns:
             if isinstance(turn, Stream):
                 repeats, frames = _stream_turns(turn)
                 body = PLACEHOLDER * (frames * self.tokens_per_frame)
                 text += f"\n{START}{_content('stream', body)}{END}" * repeats
-                continue
-            text += f"\n{START}{_content(turn.role, turn.text)}{END}"
-            if _is_learned(turn):
-                ranges.append((len(text) - len(turn.text) - len(END), len(text)))
-        return text, ranges
+            else:
+                text += f"\n{START}{_content(turn.role, turn.text)}{END}"
+        return text
 
 
 def _content(role: str, body: str = "") -> str:

@@ -17,7 +17,7 @@ import grain
 import numpy as np
 from absl import flags
 
-from jaxstream import cli
+from jaxstream import console
 from jaxstream.data.rows import Row
 from jaxstream.errors import UserError
 
@@ -107,7 +107,7 @@ def affordable_workers(wanted: int, row_bytes: int) -> int:
     workers = min(wanted, shutil.disk_usage(_SHARED_MEMORY).free // max(1, _ROWS_A_WORKER * row_bytes))
     if workers < wanted:
         needed = wanted * _ROWS_A_WORKER * row_bytes / 1e9
-        cli.say(f"{_SHARED_MEMORY} has room for {workers} of {wanted} data workers; all would need {needed:.2g} GB")
+        console.say(f"{_SHARED_MEMORY} has room for {workers} of {wanted} data workers; all would need {needed:.2g} GB")
     return workers
 
 
@@ -139,7 +139,7 @@ class Loader:
                 self._lost_last = False
                 break
             self.close()
-            cli.say(f"Starting the data workers again: {outcome}")
+            console.say(f"Starting the data workers again: {outcome}")
         else:
             if self._lost_last:
                 raise UserError(

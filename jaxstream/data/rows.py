@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstream.data.clip_table import ClipTable
+from jaxstream.data.container import VideoError
 from jaxstream.data.conversation import Clip
 from jaxstream.data.feature_cache import FeatureCache
-from jaxstream.data.video import VideoError, read_clip
+from jaxstream.data.video import read_clip
 
 _RETRY_SECONDS = (0.2, 1.0)  # a shared disk or a bucket may fail for a moment
 

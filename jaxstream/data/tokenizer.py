@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import tokenizers
 
@@ -24,9 +24,6 @@ class Tokenizer:
         self.start = self._marker(START)
         self.end = self._marker(END)
         self.size: int = backend.get_vocab_size(with_added_tokens=True)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._backend,)
 
     def _marker(self, token: str) -> int:
         found = self._backend.token_to_id(token)

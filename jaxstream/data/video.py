@@ -1,27 +1,22 @@
-"""Reads and writes videos. A video is a local file, or a folder of images with a frame rate.
+"""Reads videos. A video is a local file, or a folder of images with a frame rate.
 
 Frame `i` is the first one shown at or after `i / fps`, counted from the video's first, or else the last.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from jaxstream.data.container import VideoError
 from jaxstream.data.conversation import Clip
 from jaxstream.data.decoder import Decoder
 from jaxstream.data.frames import degrade, letterbox
 from jaxstream.data.images import ImageFolder
-from jaxstream.files import replacing
-
-__all__ = ["VideoError", "VideoInfo", "letterbox", "probe", "read_clip", "read_frames", "write_video"]
 
 
 @dataclass(frozen=True)
@@ -65,39 +60,6 @@ def read_frames(
             if rgb is None:
                 return
             yield rgb
-
-
-def write_video(
-    path: str | Path,
-    frames: Iterable[np.ndarray],
-    fps: Fraction | int,
-    options: Mapping[str, str] | None = None,
-) -> None:
-    """Writes RGB frames as H.264 in MP4, whole or not at all. `options` go to x264, such as `crf`."""
-    remaining = iter(frames)
-    first = next(remaining, None)
-    if first is None:
-        raise ValueError(f"{path}: a video needs at least one frame")
-    height, width = first.shape[:2]
-    pixels = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # Halved colour needs even sides.
-    reformatter = VideoReformatter()
-    with replacing(Path(path)) as file, av.open(file, "w", format="mp4") as output:
-        stream = output.add_stream("libx264", rate=fps, options=dict(options or {}))
-        codec = stream.codec_context
-        codec.width, codec.height, codec.pix_fmt = width, height, pixels
-        codec.thread_count = 1  # The bytes would otherwise depend on the number of cores.
-        codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
-        for number, rgb in enumerate(itertools.chain([first], remaining)):
-            frame = reformatter.reformat(
-                av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24"),
-                format=pixels,
-                dst_colorspace=Colorspace.ITU709,
-                dst_color_range=ColorRange.MPEG,
-                threads=1,
-            )
-            frame.pts = number
-            output.mux(stream.encode(frame))
-        output.mux(stream.encode(None))
 
 
 def _open(path: str | Path, fps: Fraction, source_fps: Fraction | None) -> Decoder | ImageFolder:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstream.data.video import letterbox, read_frames
+from jaxstream.data.frames import letterbox
+from jaxstream.data.video import read_frames
 from jaxstream.errors import UserError
-from jaxstream.inference.dialogue import Dialogue, Moment, TimedText
+from jaxstream.inference.dialogue import Moment, TimedText
 from jaxstream.inference.engine import Engine
-from jaxstream.inference.settings import frame_rate
 
 _MOST_CHUNKS_AHEAD = 4
 """How far one query may run ahead of another on the same video, whose features wait for it meanwhile."""
@@ -37,6 +37,14 @@ class Seen(NamedTuple):
     moment: Moment
 
 
+class Failed(NamedTuple):
+    """One conversation has stopped, and the task's others go on."""
+
+    task: Task
+    conversation: int
+    error: UserError
+
+
 class Ended(NamedTuple):
     """Follows a task's last moment. After an error, the moments before it still stand."""
 
@@ -44,7 +52,7 @@ class Ended(NamedTuple):
     error: UserError | None
 
 
-def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Iterator[Seen | Ended]:
+def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Iterator[Seen | Failed | Ended]:
     """Each conversation's moments come in order. Tasks start in order, and may end in any."""
     waiting = iter(tasks)
     running: list[_Running] = []
@@ -63,6 +71,8 @@ def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Iterator[Seen | Ended]:
             owners = {row: (one.task, number) for one in running for number, row in enumerate(one.rows)}
             for row, moment in engine.step():
                 yield Seen(*owners[row], moment)
+            for one in running:
+                yield from one.take_failures()
             for one in [one for one in running if one.is_over]:
                 running.remove(one)
                 one.close()
@@ -78,7 +88,7 @@ def _feed(engine: Engine, running: Sequence["_Running"]) -> None:
     if wanted:
         features = engine.model.features([picture for *_, picture in wanted], engine.chunk * len(engine.rows))
         for (one, time, _), feature in zip(wanted, features, strict=True):
-            for dialogue in one.dialogues:
+            for dialogue in one.dialogues.values():
                 dialogue.frames.append((time, feature))
 
 
@@ -88,22 +98,23 @@ class _Running:
     def __init__(self, engine: Engine, task: Task) -> None:
         self.task, self._engine = task, engine
         self.error: UserError | None = None
-        self.dialogues: list[Dialogue] = [engine.dialogue(messages) for messages in task.conversations]
+        self.dialogues = dict(enumerate(map(engine.dialogue, task.conversations)))
+        """Those that have not failed, by their number in the task."""
         self._decoded: queue.Queue[Any] = queue.Queue(2 * engine.chunk * len(self.dialogues))
         self._closed, self._read_all = threading.Event(), task.video is None
         self._thread = None
         if task.video is None:
-            for dialogue in self.dialogues:
+            for dialogue in self.dialogues.values():
                 dialogue.ask()
         else:
             self._thread = threading.Thread(target=self._decode, args=(engine.model.image_size,), daemon=True)
             self._thread.start()
         self.rows = [place for place, row in enumerate(engine.rows) if row is None][: len(self.dialogues)]
-        for row, dialogue in zip(self.rows, self.dialogues, strict=True):
+        for row, dialogue in zip(self.rows, self.dialogues.values(), strict=True):
             engine.rows[row] = dialogue
 
     def _decode(self, size: int) -> None:
-        video, fps = self.task.video, frame_rate(self._engine.model.usage)
+        video, fps = self.task.video, self._engine.model.usage.frame_rate
         assert video is not None
         try:
             for index, rgb in enumerate(read_frames(video, fps) if isinstance(video, str | Path) else video):
@@ -116,7 +127,7 @@ class _Running:
 
     def next_frames(self) -> Iterator[tuple[float, np.ndarray]]:
         """A chunk for each of the task's rows, so that the tower's blocks are full when the rows are."""
-        chunk, held = self._engine.chunk, [len(dialogue.frames) for dialogue in self.dialogues]
+        chunk, held = self._engine.chunk, [len(dialogue.frames) for dialogue in self.dialogues.values()]
         batch = chunk * len(self.rows)
         if self._read_all or min(held) >= chunk or max(held) >= _MOST_CHUNKS_AHEAD * batch:
             return
@@ -129,9 +140,15 @@ class _Running:
                 return
             yield item
 
+    def take_failures(self) -> Iterator[Failed]:
+        for number, dialogue in list(self.dialogues.items()):
+            if dialogue.error:
+                del self.dialogues[number]
+                yield Failed(self.task, number, dialogue.error)
+
     @property
     def is_over(self) -> bool:
-        return self._read_all and not any(dialogue.is_busy for dialogue in self.dialogues)
+        return not any(dialogue.is_busy or not self._read_all for dialogue in self.dialogues.values())
 
     def close(self) -> None:
         for row in self.rows:

@@ -78,6 +78,8 @@ class Dialogue:
         self.length = self.sink = 0
         """Tokens in the cache, and how many of them stay there."""
         self.spoken: set[int] = set()
+        self.error: UserError | None = None
+        """Why it has stopped for good."""
         self._text = [] if usage.layout == "published" else encoder.system_turn()
         self._messages: list[tuple[float, list[int]]] = []
         self._started = self._in_stream = self._after_frame = False
@@ -138,11 +140,11 @@ class Dialogue:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.frames or self._replying)
+        return bool(self.frames or self._replying) and not self.error
 
     def offer(self, room: int, most_frames: int) -> Offer:
         """Waiting text, then whole frames up to the next message. They are used up only by `accept`."""
-        if self._replying or not self.frames:
+        if self._replying or not self.is_busy:
             return Offer(self._text[:room] if self._replying else ())
         self._admit(self.frames[0][0])
         self._open_stream()
@@ -165,7 +167,8 @@ class Dialogue:
         for end, scores in zip(offer.frame_ends, head_scores, strict=False):
             time = self.frames.popleft()[0]
             if not all(map(math.isfinite, scores.values())):
-                raise UserError(f"the model's scores at {time:.1f} s are not finite: {scores}")
+                self.error = UserError(f"the model's scores at {time:.1f} s are not finite: {scores}")
+                break
             if has_highlight_score(usage):
                 scores["score"] = float(highlight_score(scores, usage.alpha, usage.beta, usage.epsilon, usage.tau))
             moment = Moment(time, scores)

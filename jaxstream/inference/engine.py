@@ -1,12 +1,14 @@
 """Rows of dialogues that advance together, each at its own pace, in shapes that are compiled once."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstream.config import Usage
+from jaxstream.data.encoding import Encoder
 from jaxstream.data.plan import round_up
 from jaxstream.errors import UserError
 from jaxstream.inference import programs
@@ -22,10 +24,32 @@ _TEXT_TOKENS_A_STEP = 128
 _SINK_UNIT = 64
 
 
+class Room(NamedTuple):
+    """The tokens that one step may add to a row."""
+
+    read: int
+    prompt: int
+    """Those that open a reply."""
+    reach: int
+    """By reading or by replying."""
+
+    @classmethod
+    def of(cls, encoder: Encoder, usage: Usage, chunk: int, reply_tokens: int, multiple: int = 8) -> Self:
+        after_reply = len(encoder.close_turn() + encoder.open_turn("stream"))
+        read = round_up(chunk * _frame_tokens(encoder, usage) + after_reply, multiple) if chunk else _TEXT_TOKENS_A_STEP
+        prompt = len(encoder.close_turn() + encoder.open_turn("assistant"))
+        return cls(read, prompt, max(read, prompt + reply_tokens))
+
+
+def _frame_tokens(encoder: Encoder, usage: Usage) -> int:
+    return encoder.tokens_per_frame + len(between_frames(encoder, usage))
+
+
 class Engine:
     """Put a `dialogue()` in any of `rows`, give it frames, and call `step` while `is_busy`.
 
     `chunk` is the most frames that a row reads in a step. A row may be emptied or reused at any time.
+    A dialogue that gets an `error` stops, and the others go on.
     """
 
     def __init__(self, model: LoadedModel, rows: int = 1, chunk: int | None = None) -> None:
@@ -33,17 +57,13 @@ class Engine:
         self.rows: list[Dialogue | None] = [None] * rows
         spec, encoder, settings = model.spec, model.encoder, model.settings
         on_cpu = model.device.platform == "cpu"
-        self.chunk, self._room = 0, _TEXT_TOKENS_A_STEP
+        self.chunk = 0
         if spec.tower:
-            frame = spec.tokens_per_frame + len(between_frames(encoder, model.usage))
-            fitting = _TOKENS_A_STEP // (rows * frame)
+            fitting = _TOKENS_A_STEP // (rows * _frame_tokens(encoder, model.usage))
             self.chunk = chunk or settings.chunk or min(max(1, fitting), _MOST_FRAMES_A_STEP)
-            after_reply = len(encoder.close_turn() + encoder.open_turn("stream"))
-            self._room = round_up(self.chunk * frame + after_reply, 1 if on_cpu else 8)
-        self._prompt_room = len(encoder.close_turn() + encoder.open_turn("assistant"))
+        self._room = room = Room.of(encoder, model.usage, self.chunk, settings.max_reply_tokens, 1 if on_cpu else 8)
         # A reply that is not kept is taken back whole.
-        self._reach = max(self._room, self._prompt_room + settings.max_reply_tokens)
-        spare = max(self._room, self._prompt_room) if model.usage.keep_replies else self._reach
+        spare = max(room.read, room.prompt) if model.usage.keep_replies else room.reach
         slots = Slots(0, settings.window, round_up(settings.window + spare, 16) - settings.window)
         self._setup = programs.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), on_cpu)
         self.cache = Cache(*(self._zeros(slots.shape(spec.decoder, rows)) for _ in Cache._fields))
@@ -59,6 +79,12 @@ class Engine:
     def is_busy(self) -> bool:
         return any(row.is_busy for row in self.rows if row)
 
+    def check(self) -> None:
+        """Raises the error of a dialogue that has one."""
+        for row in self.rows:
+            if row and row.error:
+                raise row.error
+
     def step(self) -> list[tuple[int, Moment]]:
         """Reads a chunk in every row, and makes the replies that it calls for. Gives moments by row."""
         try:
@@ -73,7 +99,7 @@ class Engine:
 
     def _step(self) -> list[tuple[int, Moment]]:
         offers = [
-            row.offer(self._room, self.chunk) if row and not row.prompt(self._prompt_room) else Offer()
+            row.offer(self._room.read, self.chunk) if row and not row.prompt(self._room.prompt) else Offer()
             for row in self.rows
         ]
         moments = []
@@ -82,7 +108,10 @@ class Engine:
             for place, (row, scores) in enumerate(zip(self.rows, self._advance(offers).tolist(), strict=True)):
                 named = ({n: x for n, x in zip(names, frame, strict=True) if n in trained} for frame in scores)
                 moments += [(place, moment) for moment in (row.accept(offers[place], named) if row else ())]
-        prompts = [row.prompt(self._prompt_room) if row else [] for row in self.rows]
+                if row and row.error and offers[place].ids:
+                    # A masked value is multiplied by 0, so a NaN would spoil the row's next dialogue.
+                    self.cache = Cache._make(x.at[:, place].set(0) for x in self.cache)
+        prompts = [row.prompt(self._room.prompt) if row else [] for row in self.rows]
         if any(prompts):
             ids, log_probabilities, counts = self._generate(prompts)
             for place, (row, count) in enumerate(zip(self.rows, counts, strict=True)):
@@ -110,14 +139,14 @@ class Engine:
         return programs.Greedy(penalties)
 
     def _advance(self, offers: Sequence[Offer]) -> np.ndarray:
-        tokens = self._tokens([offer.ids for offer in offers], self._room)
+        tokens = self._tokens([offer.ids for offer in offers], self._room.read)
         features = [x for o in offers for x in (*o.features, *[self._no_frame] * self.chunk)[: self.chunk]]
         ends = _padded([offer.frame_ends for offer in offers], max(1, self.chunk))
         self.cache, scores = programs.advance(self._setup, self.model.weights, self.cache, tokens, features, ends)
         return np.asarray(scores)
 
     def _generate(self, prompts: Sequence[Sequence[int]]) -> programs.Generated:
-        model, tokens = self.model, self._tokens(prompts, self._prompt_room)
+        model, tokens = self.model, self._tokens(prompts, self._room.prompt)
         limits = model.settings.max_reply_tokens, model.encoder.tokenizer.end
         self.cache, generated = programs.generate(
             self._setup, *limits, model.weights, self.cache, tokens, self.chooser()
@@ -127,7 +156,7 @@ class Engine:
     def _tokens(self, ids: Sequence[Sequence[int]], room: int) -> programs.Tokens:
         lengths = [row.length if row else 0 for row in self.rows]
         sinks = [row.sink if row else 0 for row in self.rows]
-        self._make_room(max(sinks), max(lengths) + self._reach)
+        self._make_room(max(sinks), max(lengths) + self._room.reach)
         cursor = Cursor.at(lengths, sinks, self._setup.slots)
         return programs.Tokens._make((_padded(ids, room), np.array(list(map(len, ids)), np.int32), cursor))
 

@@ -4,19 +4,22 @@ Each start and host appends to a file of its own, so no line follows a torn one 
 """
 
 import json
+import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxstream.data.readers.item import Item
 from jaxstream.data.readers.predictions import PREDICTIONS, SUMMARY
 from jaxstream.errors import UserError, listing
-from jaxstream.files import PARTIAL_SUFFIX, replacing, write_json
-from jaxstream.weights.description import read_versioned
+from jaxstream.files import PARTIAL_SUFFIX, read_object, read_versioned, replacing, write_json
 
 FORMAT = 1
 INPUTS = "inputs.json"
 UNFINISHED = "unfinished-predictions"
+
+_SIZES = "video_bytes"
 
 
 class Kept(NamedTuple):
@@ -33,19 +36,21 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self.unfinished = folder, folder / UNFINISHED
 
-    def claim(self, inputs: Mapping[str, Any]) -> set[str]:
+    def claim(self, inputs: Mapping[str, Any], items: Sequence[Item]) -> set[str]:
         """Takes the folder for predictions from `inputs`. Gives the ids of those that it already holds."""
         for name in (PREDICTIONS, SUMMARY):
             if (self.folder / name).exists() and not (self.folder / INPUTS).exists():
                 raise UserError(f"{self.folder / name} has no {INPUTS} beside it; give another --out")
+        sizes = {path: _size(path) for path in _videos(items)}
         if done := {id for id, kept in self.index().items() if kept.error is None}:
             self.check(inputs)
+            sizes |= self._check_videos(_videos(item for item in items if str(item.id) in done), sizes)
         else:
             # With nothing to mix up, a run that failed throughout may be tried with other inputs.
             self.clear()
             for name in (PREDICTIONS, SUMMARY):
                 (self.folder / name).unlink(missing_ok=True)
-            write_json(self.folder / INPUTS, {"format": FORMAT, **inputs})
+        write_json(self.folder / INPUTS, {"format": FORMAT, **inputs, _SIZES: sizes})
         for leftover in self.folder.glob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink(missing_ok=True)
         return done
@@ -59,6 +64,18 @@ class Journal:
         ]:
             title = f"{self.folder} holds predictions from other inputs. Restore them, or give another --out:"
             raise UserError(listing(title, changes))
+
+    def _check_videos(self, watched: set[str], sizes: Mapping[str, int | None]) -> dict[str, int | None]:
+        """Gives the sizes that the `watched` videos had then. One that has since gone does no harm."""
+        before = {path: x for path, x in read_object(self.folder / INPUTS)[_SIZES].items() if path in watched}
+        if replaced := [
+            f"{path}: had {size:,} bytes, has {sizes[path]:,}"
+            for path, size in before.items()
+            if size and sizes[path] not in (None, size)
+        ]:
+            title = f"{self.folder} holds predictions of videos that have changed. Restore them, or give another --out:"
+            raise UserError(listing(title, replaced))
+        return before
 
     def record(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         with (self.unfinished / f"{name}.jsonl").open("x") as file:
@@ -93,6 +110,17 @@ class Journal:
 
     def clear(self) -> None:
         shutil.rmtree(self.unfinished, ignore_errors=True)
+
+
+def _videos(items: Iterable[Item]) -> set[str]:
+    return {os.path.realpath(path) for path in {item.path for item in items} if path}
+
+
+def _size(video: str) -> int | None:
+    try:
+        return sum(file.stat().st_size for file in (Path(video).iterdir() if Path(video).is_dir() else [Path(video)]))
+    except OSError:
+        return None
 
 
 def _read(text: bytes, path: Path, offset: int) -> tuple[str, Kept] | None:

@@ -15,7 +15,7 @@ from jaxstream.errors import UserError
 from jaxstream.inference import programs
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.attention import choose_kernel
-from jaxstream.model.network import TOWER, frames_per_block, parameter_shapes
+from jaxstream.model.network import LAYERS, TOWER, frames_per_block, parameter_shapes
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights.opening import open_model
 from jaxstream.weights.source import Source
@@ -79,4 +79,4 @@ def read_weights(source: Source, names: Iterable[str], dtype: np.dtype, device: 
     def place_layers(stack: Stored) -> tuple[jax.Array, ...]:
         return tuple(place(stack.layer(index)) for index in range(stack.shape[0]))
 
-    return {name: (place_layers if name.startswith(programs.LAYERS) else place)(source.tensors[name]) for name in names}
+    return {name: (place_layers if name.startswith(LAYERS) else place)(source.tensors[name]) for name in names}

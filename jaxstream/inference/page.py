@@ -80,14 +80,7 @@ def _watch_upload(
     with _errors_shown(Path(upload).parent if upload else None):
         if not upload or not seconds or seconds <= 0:
             raise UserError("give the reel a length above 0" if upload else "upload a video first")
-        yield (
-            None,
-            "",
-            "Starting",
-            gr.Radio(choices=[], value=None),
-            None,
-            gr.DownloadButton(interactive=False),
-        )
+        yield (None, "", "Starting", gr.Radio(choices=[], value=None), None, gr.DownloadButton(interactive=False))
         timeline, shown_at, stop = Timeline(model.usage), 0.0, None
         try:
             with closing(recorded_moments(model, Path(upload), [_checked(query)])) as moments:
@@ -160,12 +153,7 @@ def _build(model: LoadedModel, folder: Path) -> gr.Blocks:
             with gr.Column(scale=3):
                 colours = {name: colour(name, number) for number, name in enumerate(names)}
                 curves = gr.LinePlot(
-                    x="seconds",
-                    y="value",
-                    color="curve",
-                    color_map=colours,
-                    label="Scores",
-                    elem_id="curves",
+                    x="seconds", y="value", color="curve", color_map=colours, label="Scores", elem_id="curves"
                 )
                 replies = gr.Textbox(label="Replies", lines=6, max_lines=6, interactive=False)
                 reel = gr.Video(label="Highlight reel", interactive=False, height=220, elem_id="reel")

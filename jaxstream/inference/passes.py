@@ -15,11 +15,10 @@ from jaxstream.data.frames import degrade
 from jaxstream.data.readers.item import Item, Said
 from jaxstream.data.video import probe, read_frames
 from jaxstream.errors import UserError
-from jaxstream.inference.batch import Seen, Task, run_tasks
+from jaxstream.inference.batch import Failed, Seen, Task, run_tasks
 from jaxstream.inference.dialogue import Moment, TimedText
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
-from jaxstream.inference.settings import frame_rate
 
 Line = dict[str, Any]
 """An item's entry in the file of predictions."""
@@ -54,6 +53,7 @@ def run_passes(model: LoadedModel, rows: int, passes: Iterable[Pass], stop: thre
     engine = Engine(model, rows)
     refused: list[Line] = []
     moments: dict[Task, dict[int, list[Moment]]] = defaultdict(lambda: defaultdict(list))
+    errors: dict[Task, dict[int, UserError]] = defaultdict(dict)
 
     def fits(item: Item) -> bool:
         """Asked of each alone, so that a bad query does not fail the others on its video."""
@@ -68,7 +68,7 @@ def run_passes(model: LoadedModel, rows: int, passes: Iterable[Pass], stop: thre
         for view, items in passes:
             if items := list(filter(fits, items)):
                 # The next task is drawn while others run, so its video is open when its turn comes.
-                opened = opener.submit(_open, view, frame_rate(model.usage)) if view else None
+                opened = opener.submit(_open, view, model.usage.frame_rate) if view else None
                 yield Task(_frames(opened) if opened else None, list(map(_messages, items)), (items, opened))
 
     with ThreadPoolExecutor(1) as opener:
@@ -77,13 +77,15 @@ def run_passes(model: LoadedModel, rows: int, passes: Iterable[Pass], stop: thre
                 return
             if isinstance(event, Seen):
                 moments[event.task][event.conversation].append(event.moment)
-                continue
-            (items, opened), seen = event.task.key, moments.pop(event.task, {})
-            for number, item in enumerate(items):
-                if event.error:
-                    yield _line(item) | {"error": str(event.error)}
-                else:
-                    yield _line(item) | _outcome(item, seen[number], opened and opened.result().duration)
+            elif isinstance(event, Failed):
+                errors[event.task][event.conversation] = event.error
+            else:
+                (items, opened), seen, own = event.task.key, moments.pop(event.task, {}), errors.pop(event.task, {})
+                for number, item in enumerate(items):
+                    if error := own.get(number, event.error):
+                        yield _line(item) | {"error": str(error)}
+                    else:
+                        yield _line(item) | _outcome(item, seen[number], opened and opened.result().duration)
     yield from refused
 
 

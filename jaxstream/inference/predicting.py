@@ -8,13 +8,13 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxstream import cli, runtime
+from jaxstream import console, runtime
 from jaxstream.config import Usage
 from jaxstream.data.conversation import Degradation, DegradationKind
 from jaxstream.data.readers.item import Item
@@ -24,7 +24,7 @@ from jaxstream.files import read_json, write_json
 from jaxstream.inference.journal import Journal
 from jaxstream.inference.passes import Line, Pass, View, gathered
 from jaxstream.inference.replicas import run_replicas, suited_rows
-from jaxstream.inference.settings import WatchSettings, check_can_score, describe
+from jaxstream.inference.settings import WatchSettings, check_can_score, describe, flag
 from jaxstream.owner import Owner
 from jaxstream.weights.opening import open_model
 from jaxstream.weights.source import Source
@@ -73,31 +73,28 @@ class Request:
             "MODEL": f"weights {source.fingerprint()}",
             "DATA": f"{len(self.items):,} items, {data.hexdigest()[:16]}",
             "--videos": sorted(str(root.resolve()) for root in {item.root for item in self.items if item.video}),
-        } | {
-            f"--{name.replace('_', '-')}": value
-            for name, value in options.items()
-            if name not in ("chunk", "checkpoint")
-        }
+        } | {flag(name): value for name, value in options.items() if name not in ("chunk", "checkpoint")}
 
 
 def run(request: Request, out: Path, batch_size: int | None, most_devices: int | None) -> dict[str, Any]:
     began, journal = time.monotonic(), Journal(out)
     source = open_model(request.model, request.settings.checkpoint)
     usage = request.settings.applied_to(source.usage)
+    request = replace(request, items=[replace(item, instruction=usage.instruction) for item in request.items])
     options = request.options(usage)
     inputs = request.inputs(source, options)
     if watched := next((item for item in request.items if item.video), None):
         check_can_score(request.model, bool(source.spec.tower), usage)
         view = request.view(watched, usage)
-        cli.say(*describe(usage.model_copy(update={"fps": view and view.fps}), request.settings))
+        console.say(*describe(usage.model_copy(update={"fps": view and view.fps}), request.settings))
 
     host, hosts = jax.process_index(), jax.process_count()
     with ExitStack() as stack:
-        start = _agree(journal, inputs, stack)
+        start = _agree(journal, inputs, request.items, stack)
         plan, *reports = (journal.unfinished / f"{start}-{name}.json" for name in ("done", *range(hosts)))
         done = set(read_json(plan))
         passes = gathered((request.view(x, usage), x) for x in request.items if str(x.id) not in done)
-        cli.say(f"Items:   {len(request.items):,}" + f", of which {len(done):,} are done" * bool(done))
+        console.say(f"Items:   {len(request.items):,}" + f", of which {len(done):,} are done" * bool(done))
         share = passes[host::hosts]
         devices = jax.local_devices()[:most_devices][: len(share)]
         rows = batch_size or (suited_rows(share, devices) if share else 0)
@@ -113,13 +110,13 @@ def run(request: Request, out: Path, batch_size: int | None, most_devices: int |
         return _finish(journal, request.items, done, summary, began)
 
 
-def _agree(journal: Journal, inputs: dict[str, Any], stack: ExitStack) -> str:
+def _agree(journal: Journal, inputs: dict[str, Any], items: Sequence[Item], stack: ExitStack) -> str:
     """The first host takes the folder, and writes down what is done. Gives this start's name."""
     number = 0
     try:
         if runtime.is_first_host():
             stack.enter_context(Owner(journal.folder, "--out"))
-            done, following = journal.claim(inputs), journal.next_start()
+            done, following = journal.claim(inputs, items), journal.next_start()
             write_json(journal.unfinished / f"{following:06d}-done.json", sorted(done))
             number = following
     finally:
@@ -142,9 +139,9 @@ def _wait(condition: Callable[[], bool], seconds: float = math.inf) -> bool:
 
 def _shown(lines: Iterator[Line], share: Sequence[Pass], devices: int, rows: int) -> Iterator[Line]:
     if share:
-        cli.say(f"Devices: {devices}, with {rows} items at once on each")
+        console.say(f"Devices: {devices}, with {rows} items at once on each")
         total = sum(len(one.items) for one in share)
-        yield from cli.progress(lines, total=total, unit=" items", leave=False)
+        yield from console.progress(lines, total=total, unit=" items", leave=False)
 
 
 def _finish(
@@ -180,10 +177,10 @@ def _finish(
     summary["failures"] = failures
     write_json(journal.folder / SUMMARY, summary)
     journal.clear()
-    cli.say(f"Predicted {len(fresh):,} items in {seconds:.1f} s. Wrote {journal.folder / PREDICTIONS}")
+    console.say(f"Predicted {len(fresh):,} items in {seconds:.1f} s. Wrote {journal.folder / PREDICTIONS}")
     if failures:
         title = f"{len(failures):,} of {len(items):,} items failed; the same command tries them again:"
         shown = [f"{one['question_id']}: {one['error']}" for one in failures[:_FAILURES_SHOWN]]
         more = [f"and the others in {journal.folder / SUMMARY}"] * (len(failures) > _FAILURES_SHOWN)
-        cli.say(listing(title, shown + more))
+        console.say(listing(title, shown + more))
     return summary

@@ -12,11 +12,8 @@ from jaxstream.model.attention import Kernel
 from jaxstream.model.cache import Access, Cache, Cursor, Slots
 from jaxstream.model.decoder import DecoderLayers
 from jaxstream.model.layers import Weights, bind
-from jaxstream.model.network import Model, encode_frames, select
+from jaxstream.model.network import LAYERS, Model, encode_frames, select
 from jaxstream.model.spec import ModelSpec
-
-LAYERS = "decoder.layers."
-"""What the names of the decoder's stacked parameters start with."""
 
 
 class Setup(NamedTuple):
@@ -89,20 +86,12 @@ class Generated(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def generate(
-    setup: Setup,
-    longest: int,
-    end: int,
-    weights: Mapping[str, Any],
-    cache: Cache,
-    prompt: Tokens,
-    choose: Chooser,
+    setup: Setup, longest: int, end: int, weights: Mapping[str, Any], cache: Cache, prompt: Tokens, choose: Chooser
 ) -> tuple[Cache, Generated]:
     """A reply from each row that has a prompt, in one loop on the device."""
     model = bind(Model(setup.spec), weights)
 
-    def extend(
-        state: tuple[Cache, Tokens, Generated, jax.Array],
-    ) -> tuple[Cache, Tokens, Generated, jax.Array]:
+    def extend(state: tuple[Cache, Tokens, Generated, jax.Array]) -> tuple[Cache, Tokens, Generated, jax.Array]:
         cache, tokens, so_far, index = state
         last = jnp.maximum(tokens.counts - 1, 0)[:, None]
         hidden, cache = _decode(setup, model, weights, cache, tokens, None, last)

@@ -10,10 +10,10 @@ from typing import Any
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
 
-from jaxstream.data.container import LENIENT_TAGS, Container, VideoError
+from jaxstream.data.container import Container, VideoError, open_local
 from jaxstream.data.decoder import Decoder
+from jaxstream.data.writing import H264Stream
 from jaxstream.files import replacing
 
 _SAMPLE_RATE = 48_000
@@ -29,8 +29,7 @@ def write_reel(video: Path, spans: Sequence[tuple[float, float]], path: Path) ->
     fps = Fraction(rate.numerator, rate.denominator) if rate and 1 <= rate <= 60 else Fraction(30)
     with ExitStack() as stack:
         decoder = stack.enter_context(closing(Decoder(video, fps)))
-        options = {"protocol_whitelist": "file"}
-        sound = stack.enter_context(av.open(f"file:{video.absolute()}", container_options=options, **LENIENT_TAGS))
+        sound = stack.enter_context(open_local(video))
         track = sound.streams.best("audio")
         # By name, because moving the index to the front opens the file a second time.
         file = stack.enter_context(replacing(path))
@@ -44,7 +43,7 @@ def write_reel(video: Path, spans: Sequence[tuple[float, float]], path: Path) ->
                     samples = _samples(sound, track, origin + float(first / fps), owed)
                     writer.add_sound(_faded(samples, first == frames.start, piece.stop == frames.stop))
         writer.finish()
-    return float(writer.frames / fps)
+    return float(writer.video.frames / fps)
 
 
 def _frame_ranges(spans: Sequence[tuple[float, float]], fps: Fraction) -> Iterator[range]:
@@ -97,23 +96,15 @@ class _Writer:
 
     def __init__(self, output: Any, size: tuple[int, int], fps: Fraction, has_sound: bool) -> None:
         self._output, self._fps = output, fps
-        self._size = tuple(side + side % 2 for side in size)
-        self.frames = self._samples = 0
-        self._video = output.add_stream("libx264", rate=fps, options={"preset": "veryfast", "crf": "20"})
-        codec = self._video.codec_context
-        (codec.width, codec.height), codec.pix_fmt = self._size, "yuv420p"
-        codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
+        self._size, self._samples = (size[0] + size[0] % 2, size[1] + size[1] % 2), 0
+        self.video = H264Stream(output, self._size, fps, {"preset": "veryfast", "crf": "20"})
         self._audio = output.add_stream("aac", rate=_SAMPLE_RATE, layout="stereo") if has_sound else None
 
     def add_pictures(self, pictures: Iterator[np.ndarray]) -> int:
         """Returns how many samples of sound must follow."""
         for rgb in pictures:
-            frame = av.VideoFrame.from_ndarray(np.asarray(cv2.resize(rgb, self._size), np.uint8), format="rgb24")
-            frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
-            frame.pts = self.frames
-            self._output.mux(self._video.encode(frame))
-            self.frames += 1
-        return round(self.frames / self._fps * _SAMPLE_RATE) - self._samples if self._audio else 0
+            self.video.add(cv2.resize(rgb, self._size))
+        return round(self.video.frames / self._fps * _SAMPLE_RATE) - self._samples if self._audio else 0
 
     def add_sound(self, samples: np.ndarray) -> None:
         assert self._audio
@@ -123,5 +114,6 @@ class _Writer:
         self._samples += samples.shape[1]
 
     def finish(self) -> None:
-        for stream in filter(None, (self._video, self._audio)):
-            self._output.mux(stream.encode(None))
+        self.video.finish()
+        if self._audio:
+            self._output.mux(self._audio.encode(None))

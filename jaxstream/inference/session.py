@@ -7,7 +7,6 @@ from jaxstream.errors import UserError
 from jaxstream.inference.dialogue import Dialogue, Moment
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
-from jaxstream.inference.settings import frame_rate
 
 
 class Session:
@@ -45,7 +44,7 @@ class Session:
         if not isinstance(rgb, np.ndarray) or rgb.dtype != np.uint8 or rgb.shape[2:] != (3,) or not rgb.size:
             found = f"{rgb.dtype} {list(rgb.shape)}" if isinstance(rgb, np.ndarray) else type(rgb).__name__
             raise UserError(f"a frame must be a uint8 RGB array [height, width, 3], not {found}")
-        fps = frame_rate(self.model.usage)
+        fps = self.model.usage.frame_rate
         time = float(self._next_frame / fps) if time is None else time
         self._next_frame = round(time * fps) + 1
         (feature,) = self.model.features([letterbox(rgb, self.model.image_size)], 1)
@@ -54,4 +53,5 @@ class Session:
         moments: dict[int, Moment] = {}
         while self.engine.is_busy:
             moments.update(self.engine.step())
+        self.engine.check()
         return [moments[row] for row in sorted(moments)]

@@ -1,14 +1,12 @@
 """How to watch: the options that `watch`, `predict` and `serve` share. Imports no JAX."""
 
 import argparse
-from fractions import Fraction
 from typing import Any, Literal, get_args, get_origin
 
-import pydantic
 from pydantic import Field
 
-from jaxstream.config import Layout, Precision, Settings, Usage
-from jaxstream.errors import UserError, listing
+from jaxstream.config import Layout, Precision, Settings, Usage, validated
+from jaxstream.errors import UserError
 
 _WEIGHED_HEADS = {"alpha": "informative", "beta": "relevance", "epsilon": "uncertainty", "tau": "uncertainty"}
 
@@ -53,7 +51,7 @@ class WatchSettings(Settings):
             needs += [(option, head) for option in asked for head in usage.trigger_heads]
         for option, head in needs:
             if head not in usage.heads:
-                raise missing_head(_flag(option), head, usage)
+                raise missing_head(flag(option), head, usage)
         speaks = self.replies and set(usage.trigger_heads) <= set(usage.heads)
         return usage if speaks else usage.model_copy(update={"trigger_heads": ()})
 
@@ -66,11 +64,6 @@ def check_can_score(model: object, has_tower: bool, usage: Usage) -> None:
     if not has_tower or not usage.heads:
         lacks = "trained head" if has_tower else "vision tower"
         raise UserError(f"{model} has no {lacks}, so it cannot score a video; give a model trained on videos")
-
-
-def frame_rate(usage: Usage) -> Fraction:
-    """The rate as it was written, so that 0.1 is exactly a tenth."""
-    return Fraction(str(usage.fps))
 
 
 def describe(usage: Usage, settings: WatchSettings) -> list[str]:
@@ -89,7 +82,7 @@ def describe(usage: Usage, settings: WatchSettings) -> list[str]:
     ]
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -107,13 +100,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         elif get_origin(kind) is tuple:
             form = {"metavar": "A,B", "type": lambda text: text.split(",")}
         default = "" if field.default is None else f" (default: {field.default})"
-        group.add_argument(_flag(name), help=f"{field.description}{default}", **form)
+        group.add_argument(flag(name), help=f"{field.description}{default}", **form)
 
 
 def from_arguments(options: argparse.Namespace) -> WatchSettings:
     given = {name: getattr(options, name) for name in WatchSettings.model_fields}
-    try:
-        return WatchSettings(**{name: value for name, value in given.items() if value is not None})
-    except pydantic.ValidationError as error:
-        problems = (f"{_flag(str(p['loc'][0]))} {p['input']}: {p['msg']}" for p in error.errors())
-        raise UserError(listing("bad options:", problems)) from None
+    return validated(WatchSettings, {name: x for name, x in given.items() if x is not None}, "an option", flag)

@@ -11,18 +11,18 @@ from typing import IO
 
 import numpy as np
 
-from jaxstream import cli, runtime
+from jaxstream import console, runtime
 from jaxstream.data.live import LiveSource
 from jaxstream.data.video import read_frames
 from jaxstream.errors import UserError
 from jaxstream.files import replacing
-from jaxstream.inference.batch import Ended, Task, run_tasks
+from jaxstream.inference.batch import Seen, Task, run_tasks
 from jaxstream.inference.dialogue import Moment
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.highlights import has_highlight_score
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
-from jaxstream.inference.settings import WatchSettings, check_can_score, describe, frame_rate, missing_head
+from jaxstream.inference.settings import WatchSettings, check_can_score, describe, missing_head
 from jaxstream.inference.timeline import Thumbnails, Timeline
 from jaxstream.weights.opening import open_model
 
@@ -39,7 +39,7 @@ def load_to_watch(model: str | Path, settings: WatchSettings | None, for_reel: b
     check_can_score(model, bool(source.spec.tower), usage)
     if for_reel and not has_highlight_score(usage):
         raise missing_head("--reel", "informative or relevance", usage)
-    cli.say(*describe(usage, settings))
+    console.say(*describe(usage, settings))
     return LoadedModel.load(source, settings)
 
 
@@ -51,7 +51,7 @@ def recorded_moments(
     thumbnails: Thumbnails | None = None,
 ) -> Generator[tuple[int, Moment], None, None]:
     """Each query's number with its moments. If the video breaks, the error follows the last sound frame."""
-    fps = frame_rate(model.usage)
+    fps = model.usage.frame_rate
 
     def frames() -> Iterator[np.ndarray]:
         for index, rgb in enumerate(read_frames(video, fps)):
@@ -61,7 +61,7 @@ def recorded_moments(
 
     task = Task(frames(), [[(0, query), *messages] for query in queries])
     for event in run_tasks(Engine(model, len(queries)), [task]):
-        if not isinstance(event, Ended):
+        if isinstance(event, Seen):
             yield event.conversation, event.moment
         elif event.error:
             raise event.error
@@ -87,9 +87,9 @@ def live_moments(
             yield from enumerate(session.push(rgb, at))
             if source.dropped > noted and time.monotonic() - noted_at > _SECONDS_BETWEEN_NOTES:
                 noted, noted_at = source.dropped, time.monotonic()
-                cli.say(f"The source is faster than the model: {noted:,} frames dropped so far.")
+                console.say(f"The source is faster than the model: {noted:,} frames dropped so far.")
     finally:
-        cli.say(f"Dropped {source.dropped:,} frames; reconnected {source.reconnections} times.")
+        console.say(f"Dropped {source.dropped:,} frames; reconnected {source.reconnections} times.")
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def watch_to_end(
     stop: BaseException | None = None
     with ExitStack() as stack:
         stack.enter_context(closing(moments))
-        bar = stack.enter_context(cli.progress(unit=" frames", leave=False)) if outputs.lines else None
+        bar = stack.enter_context(console.progress(unit=" frames", leave=False)) if outputs.lines else None
         file: IO[str] | None = None
         try:
             for number, moment in moments:
@@ -135,16 +135,16 @@ def watch_to_end(
             stop = error
     if frames:
         took = f"{frames:,} frames in {time.monotonic() - started:.1f} s"
-        cli.say(f"Stopped at {reached:.1f} s of the video, after {took}." if stop else f"Watched {took}.")
+        console.say(f"Stopped at {reached:.1f} s of the video, after {took}." if stop else f"Watched {took}.")
     for number, (query, timeline) in enumerate(zip(queries, timelines, strict=False)):
         suffix = f"-{number + 1}" if len(queries) > 1 else ""
         if timeline and outputs.plot and thumbnails:
             path = outputs.plot.with_stem(outputs.plot.stem + suffix)
             with replacing(path) as picture:
                 picture.write(timeline.picture(query, thumbnails))
-            cli.say(f"Wrote {path}")
+            console.say(f"Wrote {path}")
         if timeline and outputs.reel and isinstance(video, Path):
             path = outputs.reel.with_stem(outputs.reel.stem + suffix)
-            cli.say(f"Wrote {path} ({timeline.write_reel(video, outputs.reel_seconds, path):.1f} s)")
+            console.say(f"Wrote {path} ({timeline.write_reel(video, outputs.reel_seconds, path):.1f} s)")
     if stop:
         raise stop

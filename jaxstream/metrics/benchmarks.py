@@ -52,10 +52,7 @@ _has_spans = functools.partial(_has_relevance, "spans")
 
 BENCHMARKS = {
     "tvsum": Benchmark(
-        summaries.tvsum,
-        _has_scores,
-        (curve_search("top5_mAP", FINE, summaries.tvsum_quality),),
-        HIGHLIGHT_SETTINGS,
+        summaries.tvsum, _has_scores, (curve_search("top5_mAP", FINE, summaries.tvsum_quality),), HIGHLIGHT_SETTINGS
     ),
     "mrhisum": Benchmark(
         summaries.mrhisum,

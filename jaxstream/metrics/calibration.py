@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstream.cli import progress
+from jaxstream.console import progress
 from jaxstream.metrics.case import Case, Scoring
 from jaxstream.metrics.replies import trigger_times
 from jaxstream.metrics.scores import highlight_score, smooth

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -44,6 +45,10 @@ class Case:
     def video(self) -> str:
         return self.item.video or f"text {self.item.id}"
 
+    def video_names(self) -> set[str]:
+        """As annotated and as found on disk, since two files of annotations may each name one video their way."""
+        return {self.video, *([os.path.realpath(self.item.path)] if self.item.path else [])}
+
     def labels(self, head: str) -> np.ndarray:
         """A label for each predicted frame, by the rule that training uses. NaN where there is none."""
         track, prediction = self.item.labels[head], self.prediction
@@ -58,10 +63,7 @@ class Case:
     @property
     def is_negative(self) -> bool:
         """Whether the annotations find nothing relevant. The predicted frames may miss what they do find."""
-        track = self.item.labels["relevance"]
-        if (values := getattr(track, "values", None)) is not None:
-            return not (values > 0).any()
-        return not any(len(span) < 3 or span[2] for span in getattr(track, "spans", ()))
+        return self.item.labels["relevance"].is_all_zero
 
     def spans(self) -> np.ndarray:
         """The start and end of each relevant moment."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
 
-from jaxstream.cli import progress
+from jaxstream.console import progress
 from jaxstream.errors import UserError
 from jaxstream.files import read_text
 from jaxstream.metrics.case import Pair

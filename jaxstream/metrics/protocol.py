@@ -5,11 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from jaxstream.config import Usage
+from jaxstream.config import validated
 from jaxstream.errors import UserError
-from jaxstream.metrics import calibration_file
 from jaxstream.metrics.benchmarks import Benchmark
 from jaxstream.metrics.calibration import fitted, folds, sweep
 from jaxstream.metrics.case import Case, Scoring
@@ -30,12 +27,8 @@ class Protocol:
         return self.by_video.get(case.video, self.scoring)
 
 
-def scoring_with(*settings: Mapping[str, Any], origin: Path | str = "settings") -> Scoring:
-    try:
-        return Scoring(**{name: value for some in settings for name, value in some.items()})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise UserError(f"{origin}: {fault['loc'][0]} is {fault['input']!r}: {fault['msg']}") from None
+def scoring_with(*settings: Mapping[str, Any], origin: Path | str = "a setting") -> Scoring:
+    return validated(Scoring, {name: value for some in settings for name, value in some.items()}, origin)
 
 
 def fixed(benchmark: Benchmark, given: Mapping[str, Any]) -> Protocol:
@@ -52,8 +45,9 @@ def calibrated(
 ) -> Protocol:
     """Fits the settings that are not `given`: on `validation`, by cross-validation, or on the test set."""
     given = {**given, "threshold_per_query": published}
-    start, tested, notes = scoring_with(benchmark.defaults, given), {case.video for case in cases}, []
-    pool = cases if validation is None else [case for case in validation if case.video not in tested]
+    start, notes = scoring_with(benchmark.defaults, given), []
+    tested = {name for case in cases for name in case.video_names()}
+    pool = cases if validation is None else [case for case in validation if tested.isdisjoint(case.video_names())]
     if validation is not None and len(pool) < len(validation):
         if not pool:
             raise UserError("every validation video is also tested; use --calibrate alone to cross-validate")
@@ -84,19 +78,15 @@ def calibrated(
     return Protocol(name, description, scoring, by_video, fit, notes)
 
 
-def save(protocol: Protocol, model: Path, about: Mapping[str, Any]) -> None:
-    """Writes the fitted settings into a model's folder. Others that it holds stay, with their history."""
-    earlier, fits = calibration_file.read(model) if (model / calibration_file.NAME).exists() else ({}, [])
-    settings = protocol.fit["settings"]
-    usage = {name: value for name, value in settings.items() if name in Usage.model_fields}
-    fit = {**about, "protocol": protocol.name, **protocol.fit}
-    kept = [old for old in fits if not old["settings"].keys() <= settings.keys()]
-    calibration_file.write(model, earlier | usage, [*kept, fit])
-
-
-def saved(benchmark: Benchmark, given: Mapping[str, Any], cases: Sequence[Case], model: Path) -> Protocol:
-    """The settings that `save` left in a model's folder."""
-    path, (usage, fits) = model / calibration_file.NAME, calibration_file.read(model)
+def saved(
+    benchmark: Benchmark,
+    given: Mapping[str, Any],
+    cases: Sequence[Case],
+    path: Path,
+    usage: Mapping[str, Any],
+    fits: Sequence[Mapping[str, Any]],
+) -> Protocol:
+    """The `usage` and `fits` that an earlier calibration left in the file `path`."""
     fits = [fit for fit in fits if fit["settings"].keys() & set(benchmark.settings)]
     if seen := {case.video for case in cases} & {video for fit in fits for video in fit["videos"]}:
         raise UserError(

@@ -51,10 +51,7 @@ class Report:
             rows.append((name, form.format(figure.value), interval, random, f"{figure.items:,}"))
         if self.figures:
             first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-            lines += [
-                "",
-                *("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows),
-            ]
+            lines += ["", *("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)]
         notes = list(self.notes)
         if self.missing:
             some = "; ".join(f"{id}: {cause}" for id, cause in list(self.missing.items())[:3])

@@ -16,7 +16,9 @@ Kernel = Literal["cudnn", "splash", "blocked"]
 SAVED = "saved"
 """Marks an activation that would take a matrix product to compute again."""
 
-_MASKED = -1e30
+MASKED = -1e30
+contract = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
 _SCORES_PER_BLOCK = 2**19  # 2 MB of float32 for each key head, which stays in a CPU's cache
 
 
@@ -79,7 +81,7 @@ def _head_by_head(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
 
     def one(head: tuple[jax.Array, ...]) -> jax.Array:
         q, k, v = head
-        scores = jnp.einsum("qd,kd->qk", q, k, preferred_element_type=jnp.float32)
+        scores = contract("qd,kd->qk", q, k)
         weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
         return ((weights.astype(v.dtype) @ v) / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
 
@@ -104,14 +106,11 @@ def _causal_in_blocks(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return out.transpose(1, 0, 3, 2, 4, 5).reshape(rows, -1, heads, size)[:, :length]
 
 
-_contract = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-
-
 def _block_scores(q: jax.Array, k: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
     block, group = k.shape[2], q.shape[2] // k.shape[2]
     query_position = i * block + jnp.arange(block * group)[:, None] // group
     visible = query_position >= j * block + jnp.arange(block)
-    return jnp.where(visible, _contract("bqd,bkd->bqk", q[i], k[j]), _MASKED)
+    return jnp.where(visible, contract("bqd,bkd->bqk", q[i], k[j]), MASKED)
 
 
 def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
@@ -122,12 +121,12 @@ def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array,
         scores = _block_scores(q, k, i, j)
         new_peak = jnp.maximum(peak[i], scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak[i] - new_peak)
-        out = out.at[i].set(out[i] * decay + _contract("bqk,bkd->bqd", weights.astype(v.dtype), v[j]))
+        out = out.at[i].set(out[i] * decay + contract("bqk,bkd->bqd", weights.astype(v.dtype), v[j]))
         total = total.at[i].set(total[i] * decay + weights.sum(axis=-1, keepdims=True))
         return (out, peak.at[i].set(new_peak), total), None
 
     column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = (jnp.zeros(q.shape, jnp.float32), column + _MASKED, column)
+    start = (jnp.zeros(q.shape, jnp.float32), column + MASKED, column)
     (out, peak, total), _ = jax.lax.scan(visit, start, np.tril_indices(len(q)))
     out, log_total = checkpoint_name(((out / total).astype(q.dtype), peak + jnp.log(total)), SAVED)
     return out, (q, k, v, out, log_total)
@@ -140,10 +139,10 @@ def _flash_backward(saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[jax.Arr
     def visit(carry: tuple[jax.Array, ...], pair: Any) -> tuple[Any, None]:
         (dq, dk, dv), (i, j) = carry, pair
         weights = jnp.exp(_block_scores(q, k, i, j) - log_total[i])
-        dscores = (weights * (_contract("bqd,bkd->bqk", g[i], v[j]) - baseline[i])).astype(q.dtype)
-        dq = dq.at[i].set(dq[i] + _contract("bqk,bkd->bqd", dscores, k[j]))
-        dk = dk.at[j].set(dk[j] + _contract("bqk,bqd->bkd", dscores, q[i]))
-        dv = dv.at[j].set(dv[j] + _contract("bqk,bqd->bkd", weights.astype(q.dtype), g[i]))
+        dscores = (weights * (contract("bqd,bkd->bqk", g[i], v[j]) - baseline[i])).astype(q.dtype)
+        dq = dq.at[i].set(dq[i] + contract("bqk,bkd->bqd", dscores, k[j]))
+        dk = dk.at[j].set(dk[j] + contract("bqk,bqd->bkd", dscores, q[i]))
+        dv = dv.at[j].set(dv[j] + contract("bqk,bqd->bkd", weights.astype(q.dtype), g[i]))
         return (dq, dk, dv), None
 
     start = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v))

@@ -7,7 +7,6 @@ The arrays hold no lengths. What a slot means follows from the `Cursor` alone, a
 the window, so moving the cursor back forgets the latest tokens and copies nothing.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -16,11 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention as cudnn_attention
 
-from jaxstream.model.attention import Kernel
+from jaxstream.model.attention import MASKED, Kernel, contract
 from jaxstream.model.decoder import rotate
 from jaxstream.model.spec import DecoderSpec
 
-_MASKED = -1e30
 _CPU_BLOCK = 256
 _FEWEST_FUSED_QUERIES = 128  # cuDNN splits its work by queries, so fewer would leave most of a card idle
 
@@ -84,8 +82,7 @@ def exact_rotation(spec: DecoderSpec, clock: jax.Array) -> tuple[jax.Array, jax.
     rotated once, as it is stored, and never again.
     """
     unit = 2 * np.pi / 2**32
-    frequencies = spec.rope_base ** -(np.arange(0, spec.head_size, 2) / spec.head_size)
-    phases = clock.astype(jnp.uint32)[..., None, None] * np.round(frequencies / unit).astype(np.uint32)
+    phases = clock.astype(jnp.uint32)[..., None, None] * np.round(spec.rope_frequencies() / unit).astype(np.uint32)
     angles = jax.lax.bitcast_convert_type(phases, jnp.int32).astype(jnp.float32) * np.float32(unit)
     return jnp.cos(angles), jnp.sin(angles)
 
@@ -111,9 +108,8 @@ def _grouped(x: jax.Array, key_heads: int) -> jax.Array:
 
 
 def _plain(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> _Partial:
-    contract = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
     scores = contract("bhqd,bkhd->bhqk", _grouped(q, k.shape[2]), k) * q.shape[-1] ** -0.5
-    scores = jnp.where(jnp.repeat(visible, q.shape[2] // k.shape[2], axis=1)[:, None], scores, _MASKED)
+    scores = jnp.where(jnp.repeat(visible, q.shape[2] // k.shape[2], axis=1)[:, None], scores, MASKED)
     peak = scores.max(axis=-1, keepdims=True)
     weights = jnp.exp(scores - peak)
     weighted = contract("bhqk,bkhd->bhqd", weights.astype(v.dtype), v)
@@ -125,7 +121,7 @@ def _fused(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> _Par
     out, log_total = cudnn_attention(q, k, v, mask=visible[:, None], scale=q.shape[-1] ** -0.5, return_residual=True)
     sees_any = visible.any(axis=-1)[..., None, None]
     out = jnp.where(sees_any, out.astype(jnp.float32), 0)
-    peak = jnp.where(sees_any, log_total.swapaxes(1, 2)[..., None], _MASKED)
+    peak = jnp.where(sees_any, log_total.swapaxes(1, 2)[..., None], MASKED)
     out, peak = (_grouped(x, k.shape[2]) for x in (out, peak))
     return _Partial(out, peak, jnp.ones_like(peak))
 
@@ -205,5 +201,5 @@ class Access:
         # host at each turn of such a loop.
         empty = _Partial._make(jnp.full(x.shape, 0, x.dtype) for x in jax.eval_shape(one, 0))
         blocks = -(-jnp.clip(filled, 1, count) // block)
-        start = empty._replace(peak=empty.peak + _MASKED)
+        start = empty._replace(peak=empty.peak + MASKED)
         return jax.lax.fori_loop(0, blocks, lambda number, found: found.merged(one(number)), start)

@@ -23,8 +23,7 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, Any], tuple[jax.A
 
 def rotation(spec: DecoderSpec, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
     """RoPE's cosines and sines for [..., length] positions, ready for `rotate`."""
-    frequencies = spec.rope_base ** -(np.arange(0, spec.head_size, 2) / spec.head_size)
-    angles = positions[..., None, None].astype(jnp.float32) * frequencies.astype(np.float32)
+    angles = positions[..., None, None].astype(jnp.float32) * spec.rope_frequencies().astype(np.float32)
     return jnp.cos(angles), jnp.sin(angles)
 
 

@@ -14,7 +14,8 @@ from jaxstream.model.siglip import Tower
 from jaxstream.model.spec import ModelSpec
 
 TOWER = "tower."
-"""What the names of the tower's parameters start with."""
+LAYERS = "decoder.layers."
+"""What the names of the tower's parameters start with, and those of the decoder's stacked ones."""
 
 
 class Model(nnx.Module):

@@ -36,6 +36,9 @@ class DecoderSpec(Settings):
     tied: bool = False
     """Whether the embeddings serve as `lm_head`."""
 
+    def rope_frequencies(self) -> np.ndarray:
+        return self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
+
 
 class ModelSpec(Settings):
     decoder: DecoderSpec

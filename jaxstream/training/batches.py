@@ -4,7 +4,7 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxstream import cli, sharding
+from jaxstream import console, sharding
 from jaxstream.data import schedule
 from jaxstream.data.clip_table import ClipTable
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.loader import Loader, affordable_workers
 from jaxstream.data.plan import Bucket
-from jaxstream.data.rows import Row, RowReader
+from jaxstream.data.rows import RowReader
 from jaxstream.data.schedule import SPARE
 from jaxstream.training.features import FeatureStage, feature_bits
 from jaxstream.training.forward import Execution
@@ -36,9 +36,23 @@ class Batch(NamedTuple):
     bucket: Bucket
 
 
+class Loaded(NamedTuple):
+    """Examples whose videos have been read. An objective makes its batches from these."""
+
+    examples: np.ndarray
+    bucket: Bucket
+    present: list[int]
+    """For this host's rows alone: the example's number, or SPARE also where its video failed."""
+    features: jax.Array | None
+
+    def batch(self, local: dict[str, Any], mesh: Mesh) -> Batch:
+        """With this host's rows of the objective's own arrays."""
+        features = {} if self.features is None else {"features": self.features}
+        return Batch(spread_rows(local, mesh, len(self.examples)) | features, self.examples, self.bucket)
+
+
 def row_count(job: Job, execution: Execution) -> int:
-    slots = sharding.MeshShape(**execution.mesh.shape).slots
-    return slots * job.config.rows_per_slot(slots)
+    return job.config.batch_rows(sharding.MeshShape(**execution.mesh.shape).slots)
 
 
 def described(
@@ -57,18 +71,6 @@ def spread_rows(local: dict[str, Any], mesh: Mesh, rows: int) -> Arrays:
     """Puts this host's share of a batch's `rows` on its devices."""
     placement = sharding.by_rows(mesh)
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(placement, x, (rows, *x.shape[1:])), local)
-
-
-def empty_examples(job: Job, bucket: Bucket, rows: int) -> dict[str, Any]:
-    return {
-        "tokens": np.zeros((rows, bucket.tokens), np.int32),
-        "frame_ends": np.zeros((rows, bucket.frames), np.int32),
-        "text_positions": np.zeros((rows, bucket.text), np.int32),
-        "learned": np.zeros((rows, bucket.text), bool),
-        "labels": {name: np.full((rows, bucket.frames), np.nan, np.float32) for name, _ in job.source.spec.heads},
-        "weight": np.zeros(rows, np.float32),
-        "identity": np.zeros((rows, 2), np.uint32),  # the step and the example, which seed dropout
-    }
 
 
 def _default_workers() -> int:
@@ -98,11 +100,8 @@ class BatchSource:
         self._stage = FeatureStage(job.source, execution, rows, cache) if tower else None
         self._folder = tempfile.TemporaryDirectory(prefix="jaxstream-")
         clips = ClipTable.write(Path(self._folder.name), [example.clip for example in job.examples], numbers)
-        side, shape, bits = (
-            tower.image_size if tower else 0,
-            job.source.spec.feature_shape,
-            feature_bits(execution.dtype),
-        )
+        side = tower.image_size if tower else 0
+        shape, bits = job.source.spec.feature_shape, feature_bits(execution.dtype)
         row_bytes = int(job.sizes[:, 1].max()) * max(3 * side**2, math.prod(shape) * bits.itemsize)
         settings = job.config.loader
         wanted = _default_workers() if settings.workers is None else settings.workers
@@ -110,10 +109,10 @@ class BatchSource:
         reader = RowReader(clips, side, shape, bits, cache)
         self.loader = Loader(reader, len(numbers), workers, settings.timeout_seconds)
 
-    def training(self, step: int) -> Iterator[Batch]:
+    def training(self, step: int) -> Iterator[Loaded]:
         return (self._load(*batch, step) for batch in self.steps.of(step - self._done - 1))
 
-    def validation(self, step: int) -> Iterator[Batch]:
+    def validation(self, step: int) -> Iterator[Loaded]:
         return (self._load(*batch, step) for batch in self.validations.of(0))
 
     def take_tower_operations(self) -> float:
@@ -121,45 +120,28 @@ class BatchSource:
         frames, self._encoded = self._encoded, 0
         return frames * self._rows / len(self._local) * tower_operations(self._job.source.spec)
 
-    def _load(self, examples: np.ndarray, bucket: Bucket, step: int) -> Batch:
+    def _load(self, examples: np.ndarray, bucket: Bucket, step: int) -> Loaded:
         numbers = examples[self._local].tolist()
         rows = [self.loader.next(self.while_waiting) for _ in numbers]
-        arrays = spread_rows(self._fill(numbers, rows, bucket, step), self._execution.mesh, self._rows)
+        for place, row in enumerate(rows):
+            if row.error:
+                self._list_failure(numbers[place], step, row.error)
+                numbers[place] = SPARE
+        features = None
         if self._stage and bucket.frames:
             self._encoded += sum(len(row.missing) for row in rows if row.missing is not None)
             clips = (None if number == SPARE else self._job.examples[number].clip for number in numbers)
-            arrays["features"] = self._stage.features(
-                rows, [clip.first if clip else 0 for clip in clips], bucket.frames
-            )
-        return Batch(arrays, examples, bucket)
-
-    def _fill(self, numbers: Sequence[int], rows: Sequence[Row], bucket: Bucket, step: int) -> dict[str, Any]:
-        arrays = empty_examples(self._job, bucket, len(rows))
-        for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
-            if number == SPARE:
-                continue
-            if row.error:
-                self._list_failure(number, step, row.error)
-                continue
-            encoded = self._job.encoder.encode(self._job.examples[number])
-            for name, values in vars(encoded).items():
-                arrays[name][place, : len(values)] = values
-            for name, labels in self._job.examples[number].labels.items():
-                if name in arrays["labels"]:
-                    arrays["labels"][name][place, : len(labels)] = labels
-            arrays["learned"][place, : len(encoded.text_positions)] = True
-            arrays["weight"][place], arrays["identity"][place] = 1, (step, number)
-        return arrays
+            features = self._stage.features(rows, [clip.first if clip else 0 for clip in clips], bucket.frames)
+        return Loaded(examples, bucket, numbers, features)
 
     def _list_failure(self, number: int, step: int, cause: str) -> None:
         example = self._job.examples[number]
-        cli.say(f"Step {step}: {example.dataset} example {example.id} gets weight 0: {cause}")
+        console.say(f"Step {step}: {example.dataset} example {example.id} gets weight 0: {cause}")
         # A file for each host, since appending to one is not safe on a shared disk.
         path = self._job.config.run_dir / f"failed-examples-{jax.process_index()}.jsonl"
         with path.open("a", encoding="utf-8") as file:
             print(
-                json.dumps({"step": step, "dataset": example.dataset, "example": example.id, "cause": cause}),
-                file=file,
+                json.dumps({"step": step, "dataset": example.dataset, "example": example.id, "cause": cause}), file=file
             )
 
     def close(self) -> None:

@@ -50,8 +50,4 @@ def _first_example(job: Job) -> list[str]:
     text = re.sub(f"({frame})+", lambda run: f"[{len(run[0]) // len(frame)} frames]", job.encoder.render(example))
     text = re.sub(r"(\n[^\n]+\n\[1 frames\][^\n]+)\1+", lambda run: f"{run[1]} × {len(run[0]) // len(run[1])}", text)
     labels = [f"{name}: {' '.join(f'{x:.2g}' for x in values)}" for name, values in example.labels.items()]
-    return [
-        f"The first example, {example.dataset} {example.id}:",
-        text.replace("[1 frames]", "[1 frame]"),
-        *labels,
-    ]
+    return [f"The first example, {example.dataset} {example.id}:", text.replace("[1 frames]", "[1 frame]"), *labels]

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxstream import cli, sharding
+from jaxstream import console, sharding
 from jaxstream.config import Cache
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.rows import Row
@@ -35,12 +35,7 @@ def open_cache(settings: Cache, source: Source, execution: Execution) -> Feature
     if not settings.gigabytes or source.spec.tower is None:
         return None
     device = execution.mesh.devices.flat[0]
-    computed_as = (
-        source.spec.tower,
-        source.spec.pooled_lines().tolist(),
-        str(execution.dtype),
-        device.device_kind,
-    )
+    computed_as = (source.spec.tower, source.spec.pooled_lines().tolist(), str(execution.dtype), device.device_kind)
     digest = hashlib.sha256(repr(computed_as).encode())
     for name in sorted(name for name in source.tensors if name.startswith(TOWER)):
         digest.update(np.ascontiguousarray(source.tensors[name].read(())).view(np.uint8).data)
@@ -124,7 +119,7 @@ class FeatureStage:
                     continue
                 if not cache.write(entry, firsts[place] + missing, bits[place, missing]):
                     self._cache = None
-                    cli.say(f"The feature cache in {cache.folder} is full or cannot be written; it stops growing.")
+                    console.say(f"The feature cache in {cache.folder} is full or cannot be written; it stops growing.")
 
         if self._cache:
             self._writes.append(self._writer.submit(write, self._cache))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream import cli
+from jaxstream import console
 from jaxstream.config import Config, Usage
 from jaxstream.data.controls import with_shuffled_queries
 from jaxstream.data.conversation import Conversation, Message, Stream
@@ -94,6 +94,8 @@ class Job:
             # Relevance is never labelled after a reply, so a kept reply can be taken for a new query.
             "keep_replies": rewarded or "relevance" not in heads,
         }
+        if instructions := self.config.prompts.instructions:
+            update["instruction"] = instructions[0]
         if rates:
             update |= {"fps": rates.most_common(1)[0][0], "layout": layouts.most_common(1)[0][0]}
         if update["keep_replies"]:
@@ -101,11 +103,7 @@ class Job:
         elif gaps:
             update["reply_gap"] = round(float(np.quantile(gaps, 0.05, method="lower")), 3)
         if rewarded:
-            update |= {
-                "trigger": "threshold",
-                "threshold": 0.5,
-                "trigger_heads": ("informative",) * bool(rates),
-            }
+            update |= {"trigger": "threshold", "threshold": 0.5, "trigger_heads": ("informative",) * bool(rates)}
         return start.model_copy(update=update)
 
 
@@ -144,7 +142,7 @@ def prepare(config: Config, demo_folder: Path, pinned: Mapping[str, Any] | None 
     )
     _check(job)
     if settings.adapter and not source.spec.heads and any(example.labels for example in corpus.train):
-        cli.say(f"{settings.adapter} has no heads, so the frames' labels go unused; model.heads can add some")
+        console.say(f"{settings.adapter} has no heads, so the frames' labels go unused; model.heads can add some")
     return job
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstream import cli
+from jaxstream import console
 from jaxstream.data.plan import Bucket
 from jaxstream.errors import UserError
 from jaxstream.model.layers import Weights
@@ -138,7 +138,7 @@ class Loop:
             suspects = [outcome for outcome in used if not np.isfinite(outcome.report["loss"])] or used
             examples = (self.job.examples[outcome.number] for outcome in suspects)
             names = ", ".join(f"{example.dataset} {example.id}" for example in examples) or "all failed to load"
-            cli.say(f"Step {progress.step} is not finite, and changes no weight. Its examples: {names}")
+            console.say(f"Step {progress.step} is not finite, and changes no weight. Its examples: {names}")
         if progress.bad_steps_in_a_row >= config.optimizer.max_bad_steps:
             advice = "lower optimizer.learning_rate" if used else "check the disk that holds their videos"
             raise UserError(

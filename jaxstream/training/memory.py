@@ -52,8 +52,9 @@ class Memory(NamedTuple):
 
     def __str__(self) -> str:
         parts = "frozen weights", "trained weights and optimiser", "tower and features", "activations"
-        details = ", ".join(f"{part} {size / GIB:.2f}" for part, size in zip(parts, self, strict=True))
-        return f"{sum(self) / GIB:.2f} GiB ({details})"
+        unit, scale = ("GiB", GIB) if sum(self) >= GIB else ("MiB", 2**20)
+        details = ", ".join(f"{part} {size / scale:.1f}" for part, size in zip(parts, self, strict=True))
+        return f"{sum(self) / scale:.1f} {unit} ({details})"
 
     def compiled(self, step: Any) -> "Memory":
         """With the compiler's own figure for the step in place of the estimate."""
@@ -172,26 +173,14 @@ def _remedies(config: Config, demand: Demand, devices: Devices) -> list[str]:
     ]
     if config.examples_per_step < (wide := devices.count):
         options.append(
-            (
-                f"examples_per_step={wide} ",
-                free.model_copy(update={"examples_per_step": wide}),
-                demand,
-                devices,
-            )
+            (f"examples_per_step={wide} ", free.model_copy(update={"examples_per_step": wide}), demand, devices)
         )
     if frames := demand.largest.frames // 2:
         shorter = replace(
-            demand.largest,
-            tokens=demand.largest.tokens - frames * demand.spec.tokens_per_frame,
-            frames=frames,
+            demand.largest, tokens=demand.largest.tokens - frames * demand.spec.tokens_per_frame, frames=frames
         )
         options.append(
-            (
-                f"max_num_frames: {frames} in each data set, with ",
-                free,
-                replace(demand, largest=shorter),
-                devices,
-            )
+            (f"max_num_frames: {frames} in each data set, with ", free, replace(demand, largest=shorter), devices)
         )
 
     def first_fit(label: str, config: Config, demand: Demand, devices: Devices) -> list[str]:

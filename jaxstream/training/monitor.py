@@ -5,26 +5,18 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from jaxstream import cli, recipes, runtime
+from jaxstream import console, recipes, runtime
 from jaxstream.files import read_json, write_json
 from jaxstream.training.events import EventFile
 from jaxstream.training.job import Job
 from jaxstream.training.objective import Summary
 from jaxstream.weights.checkpoints import Progress
+from jaxstream.weights.runs import STATE
 
-STATE = "trainer_state.json"
 TENSORBOARD = "tensorboard"
 
 _STATE_SECONDS = 30
-_SPEED = (
-    "frames_per_second",
-    "tokens_per_second",
-    "utilisation",
-    "data_wait_seconds",
-    "seconds",
-    "frames",
-    "tokens",
-)
+_SPEED = ("frames_per_second", "tokens_per_second", "utilisation", "data_wait_seconds", "seconds", "frames", "tokens")
 
 
 class Monitor:
@@ -42,7 +34,9 @@ class Monitor:
                 settings = recipes.flatten(job.config.model_dump(mode="json"))
                 self._events.hyperparameters({key: value for key, value in settings if not recipes.is_free(key)})
         self._write_state()
-        self._bar = cli.progress(total=job.steps, initial=progress.step, desc="Training", unit="step", smoothing=0.05)
+        self._bar = console.progress(
+            total=job.steps, initial=progress.step, desc="Training", unit="step", smoothing=0.05
+        )
 
     def step(self, step: int, summary: Summary) -> None:
         self._step, scalars = step, summary.scalars
@@ -58,7 +52,7 @@ class Monitor:
         tags = {f"validation{'_' if '/' in name else '/'}{name}": value for name, value in summary.scalars.items()}
         self._log(step, summary, "eval_", tags)
         overall = [(name, x) for name, x in sorted(summary.scalars.items()) if "/" not in name and "loss_" not in name]
-        cli.say(f"Validation at step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in overall))
+        console.say(f"Validation at step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in overall))
 
     def _log(self, step: int, summary: Summary, prefix: str, tags: Mapping[str, float]) -> None:
         if not self._events:
@@ -78,10 +72,7 @@ class Monitor:
     def positions(self) -> dict[str, int]:
         """Puts the logs on disk, and gives the lengths that a checkpoint stores to cut them back to."""
         self._write_state()
-        return {
-            "history_entries": len(self._history),
-            "event_bytes": self._events.sync() if self._events else 0,
-        }
+        return {"history_entries": len(self._history), "event_bytes": self._events.sync() if self._events else 0}
 
     def _write_state(self) -> None:
         self._written_at = time.monotonic()

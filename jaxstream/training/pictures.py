@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxstream import cli, plots
+from jaxstream import console, plots
+from jaxstream.data.container import VideoError
 from jaxstream.data.conversation import Conversation, Message
-from jaxstream.data.video import VideoError, read_clip
+from jaxstream.data.video import read_clip
 from jaxstream.training.job import Job
 
 _THUMBNAIL_SIZE = 96
@@ -27,7 +28,7 @@ def validation_pictures(job: Job, scores: Mapping[int, Mapping[str, np.ndarray]]
         try:
             pictures[f"{example.dataset}/{example.id}"] = _picture(example, scores[number])
         except VideoError as error:
-            cli.say(f"No picture of {example.id}: {error}")
+            console.say(f"No picture of {example.id}: {error}")
     return pictures
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstream import cli, sharding
+from jaxstream import console, sharding
 from jaxstream.data.plan import Bucket
 from jaxstream.model.attention import choose_kernel
 from jaxstream.training import memory
@@ -26,12 +26,7 @@ class Placement(NamedTuple):
 def demand_of(job: Job, objective: Objective, dtype: np.dtype) -> memory.Demand:
     config = job.config
     return memory.Demand(
-        job.source.spec,
-        job.shapes,
-        config.model.train,
-        objective.largest,
-        dtype.itemsize,
-        objective.extra_values,
+        job.source.spec, job.shapes, config.model.train, objective.largest, dtype.itemsize, objective.extra_values
     )
 
 
@@ -71,5 +66,5 @@ def compile_steps(
         futures = [
             pool.submit(stepper.lower(objective.describe_batch(bucket, stepper.execution)).compile) for bucket in rest
         ]
-        steps = [future.result() for future in cli.progress(futures, desc="Compiling", leave=False, delay=2)]
+        steps = [future.result() for future in console.progress(futures, desc="Compiling", leave=False, delay=2)]
     return dict(zip(rest, steps, strict=True)) | {job.buckets[-1]: placement.largest_step}

@@ -19,7 +19,7 @@ def plan_lines(job: Job) -> list[str]:
     total = sum(map(math.prod, job.shapes.values()))
     tokens, frames, _ = (int(job.sizes[job.plan.order, column].sum()) for column in range(3))
     return [
-        *job.corpus.report(),
+        *job.corpus.summary,
         f"Plan: {job.steps:,} steps of {job.config.examples_per_step} examples "
         f"({job.steps / job.plan.steps_per_epoch:.3g} epochs), {frames:,} frames, {tokens:,} tokens",
         f"Trained values: {trained:,} of {total:,} ({', '.join(job.config.model.train)})",
@@ -27,7 +27,7 @@ def plan_lines(job: Job) -> list[str]:
 
 
 def layout_lines(job: Job, layout: Layout, devices: Devices, dtype: object) -> list[str]:
-    rows = layout.mesh.slots * job.config.rows_per_slot(layout.mesh.slots)
+    rows = job.config.batch_rows(layout.mesh.slots)
     padding = schedule.cut(job.plan.order, job.sizes[:, 0], job.buckets, rows).padding(job.sizes[:, 0])
     lines = [
         f"Devices: {devices.count} {devices.platform}, {dtype}, {layout}",

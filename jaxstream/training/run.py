@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import jax
 
-from jaxstream import cli, runtime
+from jaxstream import console, runtime
 from jaxstream.config import DEMO, Config
 from jaxstream.errors import UserError, suggestion
 from jaxstream.owner import Owner
@@ -56,7 +56,7 @@ def run(config: Config) -> None:
             job = run_folder.resumed(job, dtype)
             progress = checkpoints.read_progress(checkpoints.folder_of(run_dir, last_saved))
         objective = choose_objective(job)
-        cli.say(*report.plan_lines(job))
+        console.say(*report.plan_lines(job))
         # This also waits until every host has read the folder, before the first writes to it.
         if not runtime.hosts_agree(run_folder.shared_facts(job, dtype)):
             raise UserError(
@@ -66,23 +66,23 @@ def run(config: Config) -> None:
         if first_host:
             run_folder.describe(job, config, dtype, job.usage(objective.trained_heads))
         if job.corpus.left_out:
-            cli.say(f"What was left out is listed in {run_dir / run_folder.LEFT_OUT}")
+            console.say(f"What was left out is listed in {run_dir / run_folder.LEFT_OUT}")
         validate_first = job.validates_after(progress.step) and progress.validation is None
         if progress.step == job.steps and not validate_first:
-            cli.say(*report.next_commands(job))
+            console.say(*report.next_commands(job))
             return
 
-        cli.say(f"Resuming {run_dir} from step {progress.step}" if resuming else f"Starting a run in {run_dir}")
+        console.say(f"Resuming {run_dir} from step {progress.step}" if resuming else f"Starting a run in {run_dir}")
         devices = memory.present_devices()
         placement = place(job, objective, dtype, jax.devices(), devices)
         stepper, execution = placement.stepper, placement.stepper.execution
         cache = open_cache(config.cache, job.source, execution)
-        cli.say(*report.layout_lines(job, placement.layout, devices, dtype), report.cache_line(job, cache, dtype))
+        console.say(*report.layout_lines(job, placement.layout, devices, dtype), report.cache_line(job, cache, dtype))
         rate = peak_rate(dtype)
         source = stack.enter_context(closing(BatchSource(job, execution, cache, progress.step, validate_first)))
         steps = compile_steps(job, objective, placement, source.steps.used_buckets())
 
-        loading = functools.partial(cli.progress, desc="Loading weights", leave=False, delay=2)
+        loading = functools.partial(console.progress, desc="Loading weights", leave=False, delay=2)
         frozen = job.source.load(stepper.frozen, loading)
         if resuming:
             state = State(**checkpoints.restore(run_dir, progress.step, stepper.state._asdict()))
@@ -91,21 +91,19 @@ def run(config: Config) -> None:
         objective.start(source, execution, {**frozen, **state.trained})
 
         with closing(Monitor(job, progress)) as monitor:
-            saver = checkpoints.Saver(run_dir, config.checkpoint, last_saved)
-            check_owner = owner.check if first_host else lambda: None
             loop = Loop(
-                job,
-                objective,
-                stepper,
-                steps,
-                source,
-                monitor,
-                saver,
-                check_owner,
-                rate,
-                frozen,
-                state,
-                progress,
+                job=job,
+                objective=objective,
+                stepper=stepper,
+                accumulate=steps,
+                source=source,
+                monitor=monitor,
+                saver=checkpoints.Saver(run_dir, config.checkpoint, last_saved),
+                check_owner=owner.check if first_host else lambda: None,
+                peak_rate=rate,
+                frozen=frozen,
+                state=state,
+                progress=progress,
             )
             loop.run(validate_first)
-    cli.say(*report.next_commands(job))
+    console.say(*report.next_commands(job))

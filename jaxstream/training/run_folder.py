@@ -9,37 +9,28 @@ import numpy as np
 
 from jaxstream import recipes
 from jaxstream.config import Cluster, Config, Usage
+from jaxstream.data.corpus import VIDEOS_FORMAT
 from jaxstream.errors import UserError, listing
-from jaxstream.files import check_format, read_json, replacing, write_json, write_text
+from jaxstream.files import read_json, read_versioned, replacing, write_json, write_text
 from jaxstream.training.job import Job
-from jaxstream.training.monitor import STATE
 from jaxstream.weights import checkpoints, runs
 
 FORMAT = 1
 RECORD = "run.json"
-CONFIG = "config.yaml"
 PLAN = "plan.npy"
 VIDEOS = "videos.json"
 LEFT_OUT = "left-out.jsonl"
 
 # These may move. What they hold is compared by fingerprint.
-_PATHS = (
-    "data",
-    "validation.data",
-    "model.base",
-    "model.tower",
-    "model.adapter",
-    "loss.functions.",
-    "grpo.functions.",
-)
+_PATHS = ("data", "validation.data", "model.base", "model.tower", "model.adapter", "loss.functions.", "grpo.functions.")
 
 
 def claim(run_dir: Path) -> None:
     """Marks the folder as a run's, unless that would overwrite something else."""
     if (run_dir / RECORD).exists():
-        check_format(run_dir / RECORD, read_json(run_dir / RECORD).get("format"), FORMAT)
+        read_versioned(run_dir / RECORD, FORMAT)
         return
-    for name in (CONFIG, PLAN, VIDEOS, STATE, runs.RECORD, checkpoints.FOLDER):
+    for name in (runs.CONFIG, PLAN, VIDEOS, runs.STATE, runs.RECORD, checkpoints.FOLDER):
         if (run_dir / name).exists():
             raise UserError(
                 f"{run_dir} is not a jaxstream run, and its {name} would be overwritten; set another run_dir"
@@ -48,7 +39,7 @@ def claim(run_dir: Path) -> None:
 
 
 def pinned_videos(run_dir: Path) -> Any:
-    return read_json(run_dir / VIDEOS)
+    return read_versioned(run_dir / VIDEOS, VIDEOS_FORMAT)
 
 
 def _identity(job: Job, dtype: object) -> dict[str, Any]:
@@ -112,7 +103,7 @@ def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
         best_metric=job.config.checkpoint.best,
     )
     write_json(run_dir / runs.RECORD, record.model_dump(mode="json"))
-    write_text(run_dir / CONFIG, recipes.to_yaml(given.model_copy(update={"cluster": Cluster()})))
+    write_text(run_dir / runs.CONFIG, recipes.to_yaml(given.model_copy(update={"cluster": Cluster()})))
     write_text(run_dir / VIDEOS, json.dumps(job.corpus.videos))
     write_text(run_dir / LEFT_OUT, "".join(json.dumps(item) + "\n" for item in job.corpus.left_out))
     with replacing(run_dir / PLAN) as file:

@@ -16,7 +16,7 @@ from jaxstream.training.forward import Execution
 Arrays = dict[str, Any]
 """A batch on its devices. Every array has a row for each slot, and `weight` is 1 or, for an empty slot, 0."""
 
-Loss = Callable[[Weights, Arrays, Execution], tuple[jax.Array, Arrays]]
+LossFunction = Callable[[Weights, Arrays, Execution], tuple[jax.Array, Arrays]]
 """Gives each row's loss, and whatever else is to be reported about each row."""
 
 
@@ -52,7 +52,7 @@ class Stepper:
 
     def __init__(
         self,
-        loss: Loss,
+        loss: LossFunction,
         shapes: Mapping[str, Shape],
         trained: Collection[str],
         settings: Optimizer,
@@ -77,9 +77,7 @@ class Stepper:
         everywhere = sharding.replicated(mesh)
         self.zero_sums = jax.jit(lambda: _zeros(self.sums), out_shardings=sums_at)
         self.fresh_state = jax.jit(
-            lambda trained: _zeros(self.state)._replace(trained=trained),
-            donate_argnums=0,
-            out_shardings=state_at,
+            lambda trained: _zeros(self.state)._replace(trained=trained), donate_argnums=0, out_shardings=state_at
         )
         self.accumulate = jax.jit(self._accumulate, donate_argnums=0, out_shardings=(sums_at, everywhere))
         self.update = jax.jit(self._update, donate_argnums=(0, 1), out_shardings=(state_at, sums_at, everywhere))

@@ -7,15 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxstream import cli, runtime, sharding
+from jaxstream import console, runtime, sharding
 from jaxstream.config import HeadKind, Loss, ModelSettings
 from jaxstream.data.plan import Bucket
+from jaxstream.data.schedule import SPARE
 from jaxstream.errors import UserError
 from jaxstream.metrics.frames import frame_metric_names, frame_metrics
 from jaxstream.model.layers import Weights, bind
 from jaxstream.model.network import Model, select
-from jaxstream.training.batches import Batch, BatchSource, described, empty_examples
+from jaxstream.training.batches import Batch, BatchSource, Loaded, described
 from jaxstream.training.flight import Flight
 from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
 from jaxstream.training.job import Job
@@ -37,11 +39,7 @@ class Supervised:
         self._terms = weighted_terms(_suited(job.config.loss, heads), heads)
         self._operations = step_operations(job.source.spec, job.config.model.train, job.sizes)
         self.largest = job.buckets[-1]
-        self.metric_names = [
-            "loss",
-            *(f"loss_{name}" for name in self._terms),
-            *frame_metric_names(list(heads)),
-        ]
+        self.metric_names = ["loss", *(f"loss_{name}" for name in self._terms), *frame_metric_names(list(heads))]
 
         examples = range(len(job.corpus.train))
         labelled = {name for name in (*heads, "text") if any(self._has(number, name) for number in examples)}
@@ -61,8 +59,35 @@ class Supervised:
         labels = self._job.examples[number].labels
         return label in labels and not np.isnan(labels[label]).all()
 
+    def _empty_rows(self, bucket: Bucket, rows: int) -> dict[str, Any]:
+        heads = dict(self._job.source.spec.heads)
+        return {
+            "tokens": np.zeros((rows, bucket.tokens), np.int32),
+            "frame_ends": np.zeros((rows, bucket.frames), np.int32),
+            "text_positions": np.zeros((rows, bucket.text), np.int32),
+            "learned": np.zeros((rows, bucket.text), bool),
+            "labels": {name: np.full((rows, bucket.frames), np.nan, np.float32) for name in heads},
+            "weight": np.zeros(rows, np.float32),
+            "identity": np.zeros((rows, 2), np.uint32),  # the step and the example, which seed dropout
+        }
+
     def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
-        return described(functools.partial(empty_examples, self._job), self._job, bucket, execution)
+        return described(self._empty_rows, self._job, bucket, execution)
+
+    def batch(self, loaded: Loaded, step: int, mesh: Mesh) -> Batch:
+        arrays = self._empty_rows(loaded.bucket, len(loaded.present))
+        for place, number in enumerate(loaded.present):
+            if number == SPARE:
+                continue
+            example = self._job.examples[number]
+            encoded = self._job.encoder.encode(example)
+            for name, values in vars(encoded).items():
+                arrays[name][place, : len(values)] = values
+            for name in example.labels.keys() & arrays["labels"].keys():
+                arrays["labels"][name][place, : len(example.labels[name])] = example.labels[name]
+            arrays["learned"][place, : len(encoded.text_positions)] = True
+            arrays["weight"][place], arrays["identity"][place] = 1, (step, number)
+        return loaded.batch(arrays, mesh)
 
     def loss(
         self, weights: Weights, batch: Arrays, execution: Execution, *, training: bool = True
@@ -103,14 +128,14 @@ class Supervised:
             return report | {"loss": losses, "weight": batch["weight"]}
 
         jitted = jax.jit(evaluate, out_shardings=sharding.replicated(execution.mesh))
-        self._source = source
+        self._source, self._mesh = source, execution.mesh
         self._evaluate = {
             bucket: jitted.lower(weights, self.describe_batch(bucket, execution)).compile()
             for bucket in source.validations.used_buckets()
         }
 
     def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
-        return self._source.training(step)
+        return (self.batch(loaded, step, self._mesh) for loaded in self._source.training(step))
 
     def summarize(self, outcomes: Sequence[Outcome]) -> Summary:
         numbers = np.array([outcome.number for outcome in outcomes], int)
@@ -142,14 +167,11 @@ class Supervised:
         def collect(examples: np.ndarray, report: Arrays) -> None:
             outcomes.extend(outcome for outcome in outcomes_of(examples, report) if outcome.report["weight"])
 
-        batches = self._source.validation(step)
-        for batch in cli.progress(
+        batches = (self.batch(loaded, step, self._mesh) for loaded in self._source.validation(step))
+        for batch in console.progress(
             batches, total=len(self._source.validations.of(0)), desc="Validating", leave=False, delay=2
         ):
-            flight.add(
-                self._evaluate[batch.bucket](weights, batch.arrays),
-                functools.partial(collect, batch.examples),
-            )
+            flight.add(self._evaluate[batch.bucket](weights, batch.arrays), functools.partial(collect, batch.examples))
         flight.drain()
 
         values: list[tuple[str, Any]] = []
@@ -163,10 +185,7 @@ class Supervised:
                 continue
             scores[outcome.number] = curves
             metrics |= {"loss": outcome.report["loss"]} | self._own_terms(outcome)
-            values += [
-                *metrics.items(),
-                *((f"{example.dataset}/{name}", value) for name, value in metrics.items()),
-            ]
+            values += [*metrics.items(), *((f"{example.dataset}/{name}", value) for name, value in metrics.items())]
         return Summary(means(values), validation_pictures(self._job, scores) if runtime.is_first_host() else {})
 
 

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxstream.config import Lora
+from jaxstream.config import Lora, validated
 from jaxstream.errors import UserError
+from jaxstream.files import read_object
 from jaxstream.model.decoder import PROJECTIONS
 from jaxstream.weights import hf_config
-from jaxstream.weights.description import read_object, validated
 from jaxstream.weights.names import Layout
 
 FILE = "adapter_config.json"

@@ -11,13 +11,14 @@ import numpy as np
 from jaxstream.config import Pooling
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
+from jaxstream.files import read_object
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import TOWER, parameter_shapes
 from jaxstream.model.spec import SHAPES, ModelSpec, TowerSpec
 from jaxstream.weights import hf_config
-from jaxstream.weights.description import Description, Origin, read_description, read_object
+from jaxstream.weights.description import Description, Origin, read_description
 from jaxstream.weights.hub import lasting_name, local_folder
-from jaxstream.weights.names import LMMS, TRANSFORMERS, Layout, detect_layout, from_files, part_of
+from jaxstream.weights.names import LM_HEAD, LMMS, TRANSFORMERS, Layout, detect_layout, from_files, part_of
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Stored, open_folder, open_safetensors
 
@@ -65,7 +66,7 @@ def open_base(base: str | Path, tower: str | Path | None = None, *, weights: boo
     is_lmms = layout == LMMS
     layout = detect_layout(files, layout)
     may_tie = config.get("tie_word_embeddings") or text_config.get("tie_word_embeddings")
-    tied = bool(may_tie) and layout.file_name("lm_head.weight") not in files
+    tied = bool(may_tie) and layout.file_name(LM_HEAD) not in files
     spec = ModelSpec(
         decoder=hf_config.decoder_spec(text_config, origin, tied=tied),
         tower=tower_spec,

@@ -6,27 +6,26 @@ from typing import Any
 
 import yaml
 
-from jaxstream.files import write_json, write_text
-from jaxstream.weights.description import Target, read_object
+from jaxstream.files import read_object, write_json, write_text
+from jaxstream.weights.description import Target
 from jaxstream.weights.hub import is_hub_id
+from jaxstream.weights.runs import STATE
 from jaxstream.weights.source import Source
-
-TRAINER_STATE = "trainer_state.json"
 
 _LIBRARIES = {"jaxstream": "jaxstream", "hf": "transformers", "peft": "peft"}
 
 
 def write(source: Source, kind: Target, folder: Path, name: str) -> None:
     """`name` is what its users will call the model: a hub id or a folder."""
-    write_json(folder / TRAINER_STATE, _trainer_state(source))
+    write_json(folder / STATE, _trainer_state(source))
     write_text(folder / "README.md", _card(source, kind, name))
 
 
 def _trainer_state(source: Source) -> dict[str, Any]:
     """The run's history up to the exported step."""
     state: dict[str, Any] = {"global_step": 0, "log_history": []}
-    if source.history and (source.history / TRAINER_STATE).exists():
-        state |= read_object(source.history / TRAINER_STATE)
+    if source.history and (source.history / STATE).exists():
+        state |= read_object(source.history / STATE)
     if training := source.origin.training:
         history = [entry for entry in state["log_history"] if entry.get("step", 0) <= training.step]
         state |= {"global_step": training.step, "log_history": history}
@@ -46,10 +45,7 @@ def _in_pytorch(source: Source, kind: Target, name: str) -> list[str]:
     if kind == "peft":
         needs = f" `base` needs bias-free linear modules called {heads}, or PEFT skips them." * bool(heads)
         code = f'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base, "{name}")'
-        return [
-            f"In PyTorch, module names follow the {source.origin.names} layout.{needs}",
-            f"```python\n{code}\n```",
-        ]
+        return [f"In PyTorch, module names follow the {source.origin.names} layout.{needs}", f"```python\n{code}\n```"]
     model = "LlavaOnevisionForConditionalGeneration" if source.spec.tower else "AutoModelForCausalLM"
     code = f'from transformers import {model}\n\nmodel = {model}.from_pretrained("{name}")'
     beside = f" The heads ({heads}) are in `heads.safetensors`, and read the final hidden state." * bool(heads)

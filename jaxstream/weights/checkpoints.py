@@ -5,12 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import pydantic
-
 from jaxstream import runtime
-from jaxstream.config import Checkpoint, Settings
-from jaxstream.errors import UserError
-from jaxstream.files import check_format, read_json, write_json
+from jaxstream.config import Checkpoint, Settings, validated
+from jaxstream.files import read_versioned, write_json
 from jaxstream.weights import orbax_io
 
 FORMAT = 1
@@ -45,12 +42,7 @@ def _folders(run_dir: Path) -> list[Path]:
 
 
 def read_progress(folder: Path) -> Progress:
-    stored = read_json(folder / MARKER)
-    check_format(folder / MARKER, stored.get("format"), FORMAT)
-    try:
-        return Progress.model_validate(stored)
-    except pydantic.ValidationError as error:
-        raise UserError(f"{folder / MARKER} is damaged: {error}") from None
+    return validated(Progress, read_versioned(folder / MARKER, FORMAT), folder / MARKER)
 
 
 def saved(run_dir: Path) -> list[Progress]:

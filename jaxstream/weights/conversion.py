@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxstream import cli
+from jaxstream import console
 from jaxstream.weights import card, converted, destination, export_hf, export_peft
 from jaxstream.weights.description import Target
 from jaxstream.weights.source import Source
@@ -31,7 +31,7 @@ def write(source: Source, kind: Target, folder: Path, name: str) -> None:
     size = sum(tensor.bytes for tensor in tensors.values())
     with (
         destination.building(folder, size) as partial,
-        cli.progress(total=size, unit="B", unit_scale=True, desc="Converting") as bar,
+        console.progress(total=size, unit="B", unit_scale=True, desc="Converting") as bar,
     ):
         card.write(source, kind, partial, name)
         writer.write(source, {key: _counted(tensor, bar.update) for key, tensor in tensors.items()}, partial)

@@ -1,22 +1,18 @@
 """`jaxstream.json`: what a folder of weights cannot say for itself. Imports no JAX."""
 
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-import pydantic
-
-from jaxstream.config import Settings, Usage
-from jaxstream.errors import UserError, listing
-from jaxstream.files import check_format, read_json, write_json
-from jaxstream.metrics import calibration_file
+from jaxstream.config import Settings, Usage, validated
+from jaxstream.files import read_versioned, write_json
 from jaxstream.model.spec import ModelSpec
+from jaxstream.weights import calibration_file
 
 FORMAT = 1
 FILE = "jaxstream.json"
 
 Target = Literal["jaxstream", "hf", "peft"]
 Names = Literal["lmms", "transformers"]
-Record = TypeVar("Record", bound=Settings)
 
 
 class Training(Settings):
@@ -58,27 +54,6 @@ class Description(Settings):
 
     def write(self, folder: Path) -> None:
         write_json(folder / FILE, self.model_dump(mode="json"))
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    stored = read_json(path)
-    if not isinstance(stored, dict):
-        raise UserError(f"{path} should hold a JSON object")
-    return stored
-
-
-def validated(kind: type[Record], values: object, path: Path) -> Record:
-    try:
-        return kind.model_validate(values)
-    except pydantic.ValidationError as error:
-        problems = [f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors()]
-        raise UserError(listing(f"{path} is not valid:", problems)) from None
-
-
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    stored = read_object(path)
-    check_format(path, stored.get("format"), version)
-    return stored
 
 
 def read_description(folder: Path) -> Description | None:

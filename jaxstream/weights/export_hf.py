@@ -9,10 +9,9 @@ import numpy as np
 
 from jaxstream.data.tokenizer import END
 from jaxstream.errors import UserError
-from jaxstream.files import write_json
+from jaxstream.files import read_object, write_json
 from jaxstream.weights import companions, hf_config
 from jaxstream.weights.base import HEADS_FILE
-from jaxstream.weights.description import read_object
 from jaxstream.weights.names import EMBEDDINGS, LMMS, TRANSFORMERS, part_of, stand_ins, to_files
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Stored, write_folder, write_safetensors

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import pydantic
-
+from jaxstream.config import validated
 from jaxstream.errors import UserError
 from jaxstream.model.spec import DecoderSpec, TowerSpec
 
@@ -63,25 +62,14 @@ def decoder_spec(config: Mapping[str, Any], origin: object, *, tied: bool) -> De
     llama_defaults = {"vocab_size": 32_000, "intermediate_size": 11_008, "num_key_value_heads": None}
     fields = _fields({**(llama_defaults if is_llama else {}), **config, **rope}, _DECODER_KEYS)
     fields["key_heads"] = fields["key_heads"] or fields["heads"]
-    try:
-        head_size = config.get("head_dim") or fields["width"] // fields["heads"]
-        return DecoderSpec(**fields, head_size=head_size, qkv_bias=not is_llama, tied=tied)
-    except (pydantic.ValidationError, TypeError, ZeroDivisionError) as error:
-        raise UserError(f"{origin}: the decoder's sizes are not valid: {error}") from None
+    fields |= {"head_size": config.get("head_dim") or 1, "qkv_bias": not is_llama, "tied": tied}
+    spec = validated(DecoderSpec, fields, origin, lambda field: _DECODER_KEYS.get(field, ["head_dim"])[0])
+    return spec if config.get("head_dim") else spec.model_copy(update={"head_size": spec.width // spec.heads})
 
 
 def tower_spec(config: Mapping[str, Any], origin: object) -> TowerSpec:
-    require(
-        config,
-        origin,
-        model_type=("siglip_vision_model",),
-        hidden_act=("gelu_pytorch_tanh",),
-        num_channels=(3,),
-    )
-    try:
-        return TowerSpec(**_fields(config, _TOWER_KEYS))
-    except pydantic.ValidationError as error:
-        raise UserError(f"{origin}: the tower's sizes are not valid: {error}") from None
+    require(config, origin, model_type=("siglip_vision_model",), hidden_act=("gelu_pytorch_tanh",), num_channels=(3,))
+    return validated(TowerSpec, _fields(config, _TOWER_KEYS), origin, lambda field: _TOWER_KEYS[field][0])
 
 
 def decoder_config(spec: DecoderSpec) -> dict[str, Any]:

@@ -4,20 +4,22 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from jaxstream.errors import UserError
-from jaxstream.metrics import calibration_file
+from jaxstream.weights import calibration_file
 
 # Data alone: no pickles and no code. The second pattern keeps out subfolders, such as ONNX copies.
 _DESCRIPTION = ["*.json", "*.jinja", "merges.txt"]
 _SUBFOLDERS = ["*/*"]
-_STALE = [
-    "*.safetensors",
-    "*.safetensors.index.json",
-    "config.json",
-    "adapter_config.json",
-    calibration_file.NAME,
-]
+_STALE = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json", calibration_file.NAME]
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def is_hub_id(source: str) -> bool:
@@ -51,8 +53,13 @@ def local_folder(source: str | Path, *, weights: bool = True) -> Path:
     from huggingface_hub import snapshot_download
 
     with _reported(f"{source} is not a folder, and the hub did not serve it"):
-        wanted = _DESCRIPTION + ["*.safetensors"] * weights
-        return Path(snapshot_download(str(source), allow_patterns=wanted, ignore_patterns=_SUBFOLDERS))
+        found = snapshot_download(
+            str(source),
+            allow_patterns=_DESCRIPTION + ["*.safetensors"] * weights,
+            ignore_patterns=_SUBFOLDERS,
+            tqdm_class=None if weights else _NoBar,
+        )
+    return Path(found)
 
 
 def check_upload(repository: str, *, public: bool, overwrite: bool) -> None:

@@ -18,7 +18,7 @@ from jaxstream.model.layers import Shape
 from jaxstream.model.network import parameter_shapes
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights import hf_config
-from jaxstream.weights.names import LMMS, TRANSFORMERS, is_stacked, stand_ins, to_files
+from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, TRANSFORMERS, is_stacked, stand_ins, to_files
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Index, Stored, write_folder
 
@@ -51,7 +51,7 @@ def with_new_parts(source: Source, settings: ModelSettings, seed: int) -> Source
         update["lora"] = (spec.lora or settings.lora).model_copy(update={"dropout": settings.lora.dropout})
     if spec.decoder.tied and "lm_head" in settings.train:
         update["decoder"] = spec.decoder.model_copy(update={"tied": False})
-        tensors["lm_head.weight"] = tensors["decoder.embed_tokens.weight"]
+        tensors[LM_HEAD] = tensors[EMBEDDINGS]
     spec = spec.model_copy(update=update)
     if spec.tower and not spec.tokens_per_frame:
         raise UserError(f"model.pool_stride={spec.pool_stride} is more than the tower's {spec.tower.grid} patches")

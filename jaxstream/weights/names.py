@@ -104,12 +104,7 @@ def part_of(name: str) -> Part | None:
         return "lora"
     if name.startswith("decoder.embed_tokens."):
         return "embeddings"
-    parts: dict[str, Part] = {
-        "decoder": "decoder",
-        "projector": "projector",
-        "heads": "heads",
-        "lm_head": "lm_head",
-    }
+    parts: dict[str, Part] = {"decoder": "decoder", "projector": "projector", "heads": "heads", "lm_head": "lm_head"}
     return parts.get(name.partition(".")[0])
 
 

@@ -6,17 +6,19 @@ from pathlib import Path
 
 import yaml
 
-from jaxstream import cli, recipes
-from jaxstream.config import Settings, Usage
+from jaxstream import console, recipes
+from jaxstream.config import Settings, Usage, validated
 from jaxstream.errors import UserError
-from jaxstream.files import read_text
+from jaxstream.files import read_text, read_versioned
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights import checkpoints, orbax_io
-from jaxstream.weights.description import Training, read_versioned, validated
+from jaxstream.weights.description import Training
 from jaxstream.weights.source import Source
 
 FORMAT = 1
 RECORD = "model.json"
+CONFIG = "config.yaml"
+STATE = "trainer_state.json"
 
 _CARD_SETTINGS = ("seed", "examples_per_step", "model.train", "loss.", "optimizer.")
 
@@ -82,7 +84,7 @@ def with_checkpoint(start: Source, run_dir: Path, step: int) -> Source:
             f"{run_dir} was trained from other weights than those now in {start.origin.base}"
             f"{' and its adapter' * bool(record.adapter)}; {run_dir / RECORD} names {places}"
         )
-    cli.say(f"Using the checkpoint of step {step}: {folder}")
+    console.say(f"Using the checkpoint of step {step}: {folder}")
     trained = orbax_io.open_tensors(folder / checkpoints.ARRAYS, "trained")
     origin = start.origin.with_changed(*trained, training=_training(run_dir, checkpoints.read_progress(folder)))
     return replace(
@@ -98,7 +100,7 @@ def with_checkpoint(start: Source, run_dir: Path, step: int) -> Source:
 
 def _training(run_dir: Path, progress: checkpoints.Progress) -> Training:
     """Names files without their folders, since a model card is made to be shared."""
-    path = run_dir / "config.yaml"
+    path = run_dir / CONFIG
     try:
         config = dict(yaml.safe_load(read_text(path)))
     except (UserError, yaml.YAMLError, TypeError, ValueError):  # the weights are of use without it

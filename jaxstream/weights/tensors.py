@@ -13,8 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxstream.errors import UserError
-from jaxstream.files import write_json
-from jaxstream.weights.description import read_object
+from jaxstream.files import read_object, write_json
 
 Index = tuple[slice | int, ...]
 

@@ -70,10 +70,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         copying, _ = timed(base, "cp", "-r", "--reflink=never", base, copy)
         shutil.rmtree(copy)
         rows = [f"| copy | {copying:.1f} | 1.00 | |"]
-        for name, source, dest, to in (
-            ("import", base, converted, "jaxstream"),
-            ("export", converted, copy, "hf"),
-        ):
+        for name, source, dest, to in (("import", base, converted, "jaxstream"), ("export", converted, copy, "hf")):
             seconds, peak = timed(source, sys.executable, "-c", _CONVERT, source, dest, "--to", to)
             rows.append(f"| {name} | {seconds:.1f} | {seconds / copying:.2f} | {int(peak) * 1024 / 1e9:.2f} |")
             shutil.rmtree(source)

@@ -97,10 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")
     options = parser.parse_args(argv)
     sides: dict[str, Callable[[list[str], Path], Steps]] = {"TRL": _trl, "jaxstream": _jaxstream}
-    lines = [
-        f"| {options.model}, {results.cores()} cores | seconds a step | reply tokens a second |",
-        "|---|---|---|",
-    ]
+    lines = [f"| {options.model}, {results.cores()} cores | seconds a step | reply tokens a second |", "|---|---|---|"]
     with tempfile.TemporaryDirectory() as name:
         countdown.render(folder := Path(name))
         puzzles = folder / "countdown-validation.jsonl"

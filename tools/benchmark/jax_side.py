@@ -11,8 +11,8 @@ from jaxstream.files import read_json
 from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.loop import Loop
-from jaxstream.training.monitor import STATE
 from jaxstream.training.work import peak_rate
+from jaxstream.weights.runs import STATE
 from tools.benchmark.sides import Machine, Measurement, Task, peak_host_bytes
 
 

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxstream import cli
+from jaxstream import cli, console
 from jaxstream.config import SYSTEM_TEXT, ModelSettings, Usage
 from jaxstream.data.readers.predictions import read_predictions
-from jaxstream.data.video import write_video
+from jaxstream.data.writing import write_video
 from jaxstream.errors import UserError
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.spec import SHAPES
@@ -73,7 +73,7 @@ def measure(work: Work, as_commands: bool) -> tuple[float, float]:
     """The seconds of the loop and of predict. Each runs once untimed, so neither pays for compilation."""
     model, silent = work.folder / "model", WatchSettings(replies=False)
     out = Path(tempfile.mkdtemp(dir=work.folder))
-    cli.silence()
+    console.silence()
 
     def loop(pairs: Sequence[tuple[str, str]]) -> None:
         for number, (video, query) in enumerate(pairs):

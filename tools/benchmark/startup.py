@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from jaxstream.data.video import write_video
+from jaxstream.data.writing import write_video
 from jaxstream.files import write_json
 from jaxstream.weights import checkpoints
 
@@ -42,17 +42,10 @@ def _write_data(folder: Path, examples: int) -> Path:
             for kind in "ab"
         }
     entries = []
-    for kind, content in (
-        ("GroundingStreamDataset", grounding),
-        ("DenseVideoCaptioningStreamDataset", captions),
-    ):
+    for kind, content in (("GroundingStreamDataset", grounding), ("DenseVideoCaptioningStreamDataset", captions)):
         write_json(folder / f"{kind}.json", content)
         entries.append(
-            {
-                "dataset_cls": kind,
-                "video_root": str(folder / "videos"),
-                "anno_file": str(folder / f"{kind}.json"),
-            }
+            {"dataset_cls": kind, "video_root": str(folder / "videos"), "anno_file": str(folder / f"{kind}.json")}
         )
     write_json(folder / "data.json", entries)
     return folder / "data.json"

@@ -19,7 +19,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from jaxstream import cli
+from jaxstream import cli, console
 from jaxstream.data.conversation import Clip
 from jaxstream.data.video import read_clip
 from jaxstream.errors import UserError
@@ -114,7 +114,7 @@ def _run_sides(
     arguments, folder = files.arguments(workload, height), files.data(height).parent
     job, first = prepare(load_config(*arguments), folder), None
     for name in names:
-        cli.say(f"Running {SIDES[name].title} on {height}p")
+        console.say(f"Running {SIDES[name].title} on {height}p")
         first_pass = SIDES[name].first_pass
         own = [
             f"run_dir={folder / name}",
@@ -136,7 +136,7 @@ def _run_sides(
         result = _measure(task, job, workload, height, folder)
         first = first or result
         results.check_agreement(first, result, machine.dtype)
-        cli.say(f"  {result.rate:.2f} frames a second, after {result.startup_seconds:.0f} s of start-up")
+        console.say(f"  {result.rate:.2f} frames a second, after {result.startup_seconds:.0f} s of start-up")
         yield result
 
 
@@ -161,7 +161,7 @@ def _benchmark(options: argparse.Namespace, files: Files) -> None:
     workload = Workload(**{name: chosen[name] for name in Workload.model_fields})
     heights = list(dict.fromkeys(chosen["resolution"]))
 
-    cli.say(f"Writing the {workload.shape} model and the videos in {files.folder}")
+    console.say(f"Writing the {workload.shape} model and the videos in {files.folder}")
     with ThreadPoolExecutor() as pool:
         chores = [pool.submit(write_weights, files, workload, np.dtype(machine.dtype))]
         chores += [pool.submit(write_data, files, workload, height) for height in heights]

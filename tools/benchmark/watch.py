@@ -19,10 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from jaxstream import cli
+from jaxstream import console
 from jaxstream.config import SYSTEM_TEXT, ModelSettings, Usage
 from jaxstream.data.conversation import Clip
-from jaxstream.data.video import read_clip, write_video
+from jaxstream.data.video import read_clip
+from jaxstream.data.writing import write_video
 from jaxstream.errors import UserError
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.spec import SHAPES
@@ -185,7 +186,7 @@ def long_stream(work: Work, frames: int) -> list[str]:
 
 def _alone(function: Callable, *arguments: Any) -> Any:
     """In a process of its own, which has the device to itself."""
-    cli.say(f"Running {function.__name__}")
+    console.say(f"Running {function.__name__}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -49,11 +49,7 @@ class TunedModel(StreamingModel):
 
     def _last_layer(self, layer: nn.Module, x: Tensor) -> Tensor:
         attention, normed = layer.self_attn, layer.layer_norm1(x)
-        projected = (
-            attention.q_proj(normed[:, self._read]),
-            attention.k_proj(normed),
-            attention.v_proj(normed),
-        )
+        projected = (attention.q_proj(normed[:, self._read]), attention.k_proj(normed), attention.v_proj(normed))
         q, k, v = (y.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for y in projected)
         attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         x = x[:, self._read] + attention.out_proj(attended)

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxstream.config import exact
 from jaxstream.data.readers.item import Item
 from jaxstream.data.readers.kinds import LIST, Kind, kind_named, kind_of
 from jaxstream.data.readers.source import VALIDATION, Entry, Source, Split, checked
 from jaxstream.data.readers.tables import json_records
-from jaxstream.data.readers.timeline import exact
 from jaxstream.errors import UserError, listing
 
 MOST_PROBLEMS = 50
@@ -30,11 +30,7 @@ class Items(NamedTuple):
 
 
 def read_items(
-    data: Path,
-    videos: Path | None = None,
-    kind: str | None = None,
-    split: Split | None = None,
-    scoring: bool = False,
+    data: Path, videos: Path | None = None, kind: str | None = None, split: Split | None = None, scoring: bool = False
 ) -> Items:
     """Whole videos to predict or to score, in the order of the file. No video is opened, and none need exist.
 
@@ -70,11 +66,7 @@ def read_items(
 
 
 def read_list(
-    data: Path | Entries,
-    split: Split,
-    problems: list[str],
-    origin: Path | str = "data",
-    scoring: bool = False,
+    data: Path | Entries, split: Split, problems: list[str], origin: Path | str = "data", scoring: bool = False
 ) -> list[Annotations]:
     """Reads every data set of a list, or one file. It adds each fault to `problems`, and goes on."""
     try:

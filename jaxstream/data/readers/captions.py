@@ -7,9 +7,9 @@ from pydantic import AliasChoices, Field, model_validator
 
 from jaxstream.data.readers.item import Item, Said
 from jaxstream.data.readers.source import Name, Record, Seconds, Source, Span, SplitName, Text
-from jaxstream.data.readers.tables import json_object
 from jaxstream.data.readers.timeline import Timeline, Unusable
 from jaxstream.errors import UserError
+from jaxstream.files import read_object
 
 
 class Caption(Record):
@@ -52,7 +52,7 @@ class ActivityNetVideo(Record):
 def read_captions(source: Source) -> Iterator[Item]:
     """`{video: {id: [{text, time, timespan, learn?}]}}`."""
     path = source.entry.anno_file
-    for video, narrations in json_object(path).items():
+    for video, narrations in read_object(path).items():
         if not isinstance(narrations, dict):
             source.problems.append(f"{path}: entry {video}: should be an object of ids and caption lists")
             continue
@@ -70,7 +70,7 @@ def read_captions(source: Source) -> Iterator[Item]:
 def read_segments(source: Source) -> Iterator[Item]:
     """Videos by id: under `database` as YouCook2 and COIN have them, or at the top as ActivityNet has."""
     path = source.entry.anno_file
-    content = json_object(path)
+    content = read_object(path)
     videos = content.get("database", content)
     if not isinstance(videos, dict):
         raise UserError(f"{path}: database should be an object of videos by id")

@@ -9,8 +9,9 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from jaxstream.data.readers.item import Item, Spans
 from jaxstream.data.readers.source import Name, Record, Seconds, Source, Span, Text
-from jaxstream.data.readers.tables import json_lines, json_object, json_records, text_lines
+from jaxstream.data.readers.tables import json_lines, json_records, text_lines
 from jaxstream.data.readers.timeline import RELEVANCE
+from jaxstream.files import read_object
 
 CLIP_SECONDS = 2
 Rating = Annotated[int, Field(ge=0, le=4)]
@@ -89,7 +90,7 @@ def read_qvhighlights(source: Source) -> Iterator[Item]:
 def read_charades(source: Source) -> Iterator[Item]:
     """`ID start end##sentence`. Durations come from a `charades.json` beside it, if there is one."""
     lengths = source.entry.anno_file.with_name("charades.json")
-    known = json_object(lengths) if lengths.is_file() else {}
+    known = read_object(lengths) if lengths.is_file() else {}
     seen: dict[str, int] = {}
     for place, text in text_lines(source.entry.anno_file):
         parts = re.fullmatch(r"(?P<video>\S+)\s+(?P<start>\S+)\s+(?P<end>\S+)\s*##\s*(?P<sentence>.*)", text)

@@ -11,9 +11,10 @@ from jaxstream.data.conversation import Degradation, DegradationKind
 from jaxstream.data.readers.item import Item, Scores
 from jaxstream.data.readers.layout import lay_out
 from jaxstream.data.readers.source import Name, Record, Seconds, Source, SplitName, Text, ordered
-from jaxstream.data.readers.tables import MissingColumns, csv_records, json_object, open_hdf5
+from jaxstream.data.readers.tables import MissingColumns, csv_records, open_hdf5
 from jaxstream.data.readers.timeline import RELEVANCE, Timeline, Unusable
 from jaxstream.errors import UserError
+from jaxstream.files import read_object
 
 
 def _score_array(values: Any) -> np.ndarray:
@@ -58,7 +59,7 @@ def read_hihd(source: Source) -> Iterator[Item]:
 
 def hisum_keys(source: Source) -> list[str]:
     path = source.entry.anno_file
-    splits = json_object(path)
+    splits = read_object(path)
     split = source.split_among([name.removesuffix("_keys") for name in splits]) + "_keys"
     keys = splits.get(split)
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxstream.config import exact
 from jaxstream.data.conversation import Degradation
 from jaxstream.data.prompts import INSTRUCTIONS
-from jaxstream.data.readers.timeline import exact
 
 
 class Said(NamedTuple):
@@ -32,6 +32,10 @@ class Spans(NamedTuple):
     @property
     def end(self) -> float:
         return max((span[1] for span in self.spans), default=0)
+
+    @property
+    def is_all_zero(self) -> bool:
+        return not any(len(span) < 3 or span[2] for span in self.spans)
 
     def frames(self, count: int, fps: Fraction) -> list[slice]:
         return [slice(*(min(math.floor(exact(time) * fps), count) for time in span[:2])) for span in self.spans]
@@ -55,6 +59,10 @@ class Scores(NamedTuple):
     def end(self) -> float | None:
         """None for the video's own."""
         return float(len(self.values) / self.rate) if self.rate else None
+
+    @property
+    def is_all_zero(self) -> bool:
+        return not (self.values > 0).any()
 
     def on_frames(self, count: int, fps: Fraction, duration: Fraction) -> np.ndarray:
         """NaN after the scores end."""
@@ -99,6 +107,8 @@ class Item:
     """The rate to predict at. None leaves it to the model."""
     max_frames: int | None = None
     """Where the benchmark stops watching."""
+    instruction: str | None = None
+    """How to ask for narration, in place of the first built-in way."""
 
     @property
     def path(self) -> Path | None:
@@ -119,7 +129,7 @@ class Item:
             return opening + list(self.messages[:-1] if self._ends_in_reply() else self.messages)
         asked = opening + [message for message in self.messages if message.role == "user"]
         if not asked and not self.labels:
-            return [Said("user", INSTRUCTIONS[0], 0.0)]
+            return [Said("user", self.instruction or INSTRUCTIONS[0], 0.0)]
         return sorted(asked, key=lambda message: message.time or 0)
 
     def label(self) -> Any:
@@ -129,11 +139,7 @@ class Item:
         label: dict[str, Any] = {head: track.as_json() for head, track in self.labels.items()}
         if self.replies:
             label["replies"] = [
-                {
-                    "content": reply.content,
-                    "time": reply.time,
-                    "timespan": reply.timespan and [*reply.timespan],
-                }
+                {"content": reply.content, "time": reply.time, "timespan": reply.timespan and [*reply.timespan]}
                 for reply in self.replies
             ]
         return label or None

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxstream.config import exact
 from jaxstream.data.readers.item import Item, Said, Scores, Spans
 from jaxstream.data.readers.row import ALIASES, COLUMNS, HEAD_COLUMN, LABEL_COLUMNS, Row
 from jaxstream.data.readers.source import Source, checked
 from jaxstream.data.readers.tables import column_name, csv_table, json_lines, json_records
-from jaxstream.data.readers.timeline import RELEVANCE, exact
+from jaxstream.data.readers.timeline import RELEVANCE
 from jaxstream.errors import UserError
 from jaxstream.plugins import load_function
 

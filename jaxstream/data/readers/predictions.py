@@ -11,7 +11,8 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat
 from jaxstream.data.readers import raise_problems
 from jaxstream.data.readers.item import Said
 from jaxstream.data.readers.source import Record, checked
-from jaxstream.data.readers.tables import json_lines, json_object
+from jaxstream.data.readers.tables import json_lines
+from jaxstream.files import read_object
 
 PREDICTIONS = "generated_predictions.jsonl"
 SUMMARY = "summary.json"
@@ -98,7 +99,7 @@ def read_predictions(path: Path) -> dict[str, Prediction]:
 def read_degradation(path: Path) -> str | None:
     """The `--degrade` that `predict` recorded beside its predictions."""
     summary = predictions_file(path).with_name(SUMMARY)
-    options = json_object(summary).get("options") if summary.is_file() else None
+    options = read_object(summary).get("options") if summary.is_file() else None
     return options.get("degrade") if isinstance(options, dict) else None
 
 

@@ -33,13 +33,6 @@ def json_records(path: Path) -> list[tuple[str, Any]]:
     return [(f"{path}: entry {number}", value) for number, value in enumerate(values, 1)]
 
 
-def json_object(path: Path) -> dict[str, Any]:
-    value = read_json(path)
-    if not isinstance(value, dict):
-        raise UserError(f"{path}: expected a JSON object, {{...}}")
-    return value
-
-
 def text_lines(path: Path) -> Iterator[tuple[str, str]]:
     """Each line that is not blank. Not `splitlines`, which also splits at characters that text may hold."""
     for number, line in enumerate(read_text(path).split("\n"), 1):

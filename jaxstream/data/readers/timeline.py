@@ -30,11 +30,6 @@ class Cut(NamedTuple):
     replies: int
 
 
-def exact(number: float) -> Fraction:
-    """The number as it was written: 0.1 is a tenth, not the float nearest to it."""
-    return Fraction(*Decimal(str(number)).as_integer_ratio())
-
-
 class Timeline:
     """An example being laid out along its video. A position counts the frames that lie before it."""
 

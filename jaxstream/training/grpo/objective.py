@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from jaxstream import sharding
-from jaxstream.data.plan import Bucket
+from jaxstream.data.plan import Bucket, round_up
 from jaxstream.errors import UserError
 from jaxstream.model.layers import Weights
 from jaxstream.training.batches import Batch, BatchSource, described, spread_rows
 from jaxstream.training.flight import Flight
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
-from jaxstream.training.grpo.players import Players, window
+from jaxstream.training.grpo.players import Players, sampler_settings
 from jaxstream.training.grpo.rewards import Rewards, Rollout, advantages, reply_f1
 from jaxstream.training.grpo.rollouts import Episode
 from jaxstream.training.job import Job
@@ -40,7 +40,9 @@ class Rewarded:
         rewards = [f"reward_{name}" for name in self._rewards.weights]
         self.metric_names = ["reward", *rewards, "reply_tokens", *["replies", "reply_f1"] * self._watches]
         self.largest = self._with_replies(job.buckets[-1])
-        self._longest = max(self._with_replies(bucket).tokens for bucket in (*job.buckets, *job.validation_buckets))
+        longest = max(self._with_replies(bucket).tokens for bucket in (*job.buckets, *job.validation_buckets))
+        self._usage = job.usage(self.trained_heads)
+        self._watching = sampler_settings(job, self._usage, longest)
         self._log_probabilities = functools.partial(
             action_log_probabilities, job.source.spec, self._settings.temperature
         )
@@ -51,14 +53,14 @@ class Rewarded:
         replies = max(1, min(bucket.frames, settings.max_replies))
         around = len(encoder.open_turn("assistant") + encoder.open_turn("stream") + 2 * encoder.close_turn())
         tokens = bucket.tokens + replies * (settings.max_reply_tokens + around)
-        return Bucket(16 * math.ceil(tokens / 16), bucket.frames, replies * settings.max_reply_tokens)
+        return Bucket(round_up(tokens, 16), bucket.frames, replies * settings.max_reply_tokens)
 
     @property
     def extra_values(self) -> int:
         """The sampler's weights and cache, and the starting model's trained weights."""
         job, decoder = self._job, self._job.source.spec.decoder
         weights = sum(math.prod(shape) * (1 + (name in job.trained)) for name, shape in job.step_shapes.items())
-        slots = job.config.examples_per_device * self._settings.group * window(job, self._longest)
+        slots = job.config.examples_per_device * self._settings.group * self._watching.window
         return weights + 2 * slots * decoder.layers * decoder.key_heads * decoder.head_size
 
     def _empty_rows(self, bucket: Bucket, rows: int) -> dict[str, Any]:
@@ -87,7 +89,7 @@ class Rewarded:
     def start(self, source: BatchSource, execution: Execution, weights: Weights) -> None:
         job, mesh = self._job, execution.mesh
         self._source, self._mesh = source, mesh
-        self._players = Players(job, job.usage(self.trained_heads), execution, self._longest, weights)
+        self._players = Players(job, self._usage, self._watching, execution, weights)
         like = {
             n: jax.ShapeDtypeStruct(weights[n].shape, execution.dtype, sharding=weights[n].sharding)
             for n in job.trained
@@ -107,11 +109,9 @@ class Rewarded:
             if number == 0 and step % _SAMPLES_EVERY_STEPS == 1:
                 self._samples = {"rollouts/train": self._shown(groups[0])}
             for rows in self._members(groups, prompts.bucket, self._settings.group):
-                arrays = spread_rows(rows, self._mesh, len(prompts.examples))
-                if prompts.bucket.frames:
-                    arrays["features"] = prompts.arrays["features"]
-                arrays["reference"] = self._reference[prompts.bucket](self._starting_weights, arrays)
-                yield prompts._replace(arrays=arrays)
+                batch = prompts.batch(rows, self._mesh)
+                batch.arrays["reference"] = self._reference[batch.bucket](self._starting_weights, batch.arrays)
+                yield batch
 
     def _members(self, groups: Sequence[Sequence[Episode]], bucket: Bucket, count: int) -> list[dict[str, Any]]:
         """This host's rows of `count` batches, in which row r of batch m is member m of group r."""

@@ -11,10 +11,11 @@ import numpy as np
 from jaxstream import sharding
 from jaxstream.config import Usage
 from jaxstream.data.schedule import SPARE
+from jaxstream.inference.engine import Room
 from jaxstream.inference.loading import LoadedModel, read_weights
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.layers import Weights
-from jaxstream.training.batches import Batch, row_count
+from jaxstream.training.batches import Loaded, row_count
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo.rollouts import Episode, SamplingEngine
 from jaxstream.training.job import Job
@@ -22,9 +23,11 @@ from jaxstream.training.job import Job
 _FRAMES_A_STEP = 4  # a chunk is read again from each reply, and a sampled policy replies often
 
 
-def window(job: Job, longest: int) -> int:
-    """Cache room for the longest rollout and for one more step, so that the cache never has to grow."""
-    return longest + max(_FRAMES_A_STEP * (job.encoder.tokens_per_frame + 16), job.config.grpo.max_reply_tokens + 128)
+def sampler_settings(job: Job, usage: Usage, longest: int) -> WatchSettings:
+    """With cache room for the longest rollout and for one more step, so that the cache never has to grow."""
+    reply = job.config.grpo.max_reply_tokens
+    room = Room.of(job.encoder, usage, _FRAMES_A_STEP * bool(job.source.spec.tower), reply)
+    return WatchSettings(memory="unbounded", window=longest + room.reach, max_reply_tokens=reply)
 
 
 @jax.jit
@@ -37,23 +40,21 @@ def _on(array: jax.Array, device: Any) -> jax.Array:
 
 
 class Players:
-    def __init__(self, job: Job, usage: Usage, execution: Execution, longest: int, weights: Weights) -> None:
+    def __init__(self, job: Job, usage: Usage, watching: WatchSettings, execution: Execution, weights: Weights) -> None:
         self._job, settings = job, job.config.grpo
         dtype = np.dtype(execution.dtype)
         self._gather = jax.jit(
             lambda trained: {name: x.astype(dtype) for name, x in trained.items()},
             out_shardings=sharding.replicated(execution.mesh),
         )
-        watching = WatchSettings(
-            memory="unbounded", window=window(job, longest), max_reply_tokens=settings.max_reply_tokens
-        )
         frozen = [name for name in job.step_shapes if name not in job.trained]
-        self._rows = sharding.local_rows(execution.mesh, row_count(job, execution))
+        held = sharding.local_rows(execution.mesh, row_count(job, execution))
+        self._rows_each = len(next(iter(held)))
         self._engines = []
-        for rows, (device, *_) in self._rows.items():
+        for device, *_ in held.values():
             own = read_weights(job.source, frozen, dtype, device)
             model = LoadedModel(job.source.spec, own, {}, job.encoder, watching, usage, dtype, device)
-            self._engines.append(SamplingEngine(model, len(rows) * settings.group, _FRAMES_A_STEP))
+            self._engines.append(SamplingEngine(model, self._rows_each * settings.group, _FRAMES_A_STEP))
         self._threads = ThreadPoolExecutor(len(self._engines))
         self.adopt(weights)
         list(self._threads.map(SamplingEngine.compile, self._engines))
@@ -65,7 +66,7 @@ class Players:
             engine.model = replace(engine.model, weights={**engine.model.weights, **own})
 
     def play(
-        self, batches: Sequence[Batch], step: int | None, between_steps: Callable[[], None]
+        self, batches: Sequence[Loaded], step: int | None, between_steps: Callable[[], None]
     ) -> list[list[list[Episode]]]:
         """By batch and by this host's row: a sampled group for a step, or else one greedy episode.
 
@@ -77,24 +78,22 @@ class Players:
             members = range(config.grpo.group)
             return [None] if step is None else [np.random.default_rng([config.seed, step, number, n]) for n in members]
 
-        def groups(engine: SamplingEngine, rows: range, batch: Batch) -> list[list[Episode]]:
-            device = engine.model.device
-            features = _split_frames(_on(batch.arrays["features"], device)) if batch.bucket.frames else [[]] * len(rows)
-            present = np.asarray(_on(batch.arrays["weight"], device))
+        def groups(engine: SamplingEngine, place: int, loaded: Loaded) -> list[list[Episode]]:
+            numbers = loaded.present[place * self._rows_each : (place + 1) * self._rows_each]
+            features: list[list[jax.Array]] = [[]] * len(numbers)
+            if loaded.features is not None:
+                features = _split_frames(_on(loaded.features, engine.model.device))
             return [
-                [
-                    Episode(engine.model, config.grpo, self._job.examples[number], frames, chance)
-                    for chance in chances(number)
-                ]
-                if number != SPARE and weight
+                [Episode(engine.model, config.grpo, self._job.examples[number], frames, one) for one in chances(number)]
+                if number != SPARE
                 else []
-                for number, frames, weight in zip(batch.examples[rows].tolist(), features, present, strict=True)
+                for number, frames in zip(numbers, features, strict=True)
             ]
 
-        def on_one(engine: SamplingEngine, rows: range) -> list[list[list[Episode]]]:
-            by_batch = [groups(engine, rows, batch) for batch in batches]
+        def on_one(place: int, engine: SamplingEngine) -> list[list[list[Episode]]]:
+            by_batch = [groups(engine, place, loaded) for loaded in batches]
             engine.play([episode for found in by_batch for group in found for episode in group], between_steps)
             return by_batch
 
-        by_engine = list(self._threads.map(on_one, self._engines, self._rows))
+        by_engine = list(self._threads.map(on_one, range(len(self._engines)), self._engines))
         return [[group for found in same_batch for group in found] for same_batch in zip(*by_engine, strict=True)]

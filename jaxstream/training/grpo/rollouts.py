@@ -133,3 +133,4 @@ class SamplingEngine(Engine):
         while self.is_busy:
             between_steps()
             self.step()
+        self.check()

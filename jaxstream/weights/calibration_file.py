@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from jaxstream.config import Usage
 from jaxstream.errors import UserError
-from jaxstream.files import check_format, read_json, write_json
+from jaxstream.files import read_versioned, write_json
 
 NAME = "calibration.json"
 FORMAT = 1
@@ -13,13 +14,18 @@ Fit = dict[str, Any]
 """The `settings` that one calibration found, the `videos` that it saw, and how it went about it."""
 
 
+_MODEL_FILES = ("model.json", "checkpoint.json", "jaxstream.json", "adapter_config.json", "config.json")
+
+
+def can_hold(folder: Path) -> bool:
+    """Whether this is a folder that `watch` could open as a model."""
+    return any((folder / name).exists() for name in _MODEL_FILES)
+
+
 def read(folder: Path) -> tuple[dict[str, Any], list[Fit]]:
     """The fields of `Usage` that the file sets, and the fits behind them. A person may write it, too."""
     path = folder / NAME
-    stored = read_json(path)
-    if not isinstance(stored, dict):
-        raise UserError(f"{path} should hold a JSON object")
-    check_format(path, stored.get("format"), FORMAT)
+    stored = read_versioned(path, FORMAT)
     usage, fits = stored.get("usage"), stored.get("fits", [])
     if not isinstance(usage, dict):
         raise UserError(f"{path}: `usage` should be a JSON object")
@@ -32,5 +38,9 @@ def _is_fit(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("settings"), dict) and isinstance(value.get("videos"), list)
 
 
-def write(folder: Path, usage: dict[str, Any], fits: list[Fit]) -> None:
-    write_json(folder / NAME, {"format": FORMAT, "usage": usage, "fits": fits})
+def add(folder: Path, fit: Fit) -> None:
+    """Makes the fit's settings the model's. Others that the file holds stay, with their history."""
+    usage, fits = read(folder) if (folder / NAME).exists() else ({}, [])
+    usage |= {name: value for name, value in fit["settings"].items() if name in Usage.model_fields}
+    kept = [old for old in fits if not old["settings"].keys() <= fit["settings"].keys()]
+    write_json(folder / NAME, {"format": FORMAT, "usage": usage, "fits": [*kept, fit]})

@@ -1,0 +1,60 @@
+"""Writes RGB frames as H.264."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+
+from jaxstream.files import replacing
+
+
+class H264Stream:
+    """The picture of a file being written. `options` go to x264, such as `crf`."""
+
+    def __init__(
+        self,
+        output: av.container.OutputContainer,
+        size: tuple[int, int],
+        fps: Fraction | int,
+        options: Mapping[str, str],
+    ) -> None:
+        self._output, self._reformatter, self.frames = output, VideoReformatter(), 0
+        self._stream = output.add_stream("libx264", rate=fps, options=dict(options))
+        self._codec = codec = self._stream.codec_context
+        codec.width, codec.height = size
+        codec.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"  # Halved colour needs even sides.
+        codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
+
+    def add(self, rgb: np.ndarray) -> None:
+        frame = self._reformatter.reformat(
+            av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24"),
+            format=self._codec.pix_fmt,
+            dst_colorspace=Colorspace.ITU709,
+            dst_color_range=ColorRange.MPEG,
+            threads=1,
+        )
+        frame.pts, self.frames = self.frames, self.frames + 1
+        self._output.mux(self._stream.encode(frame))
+
+    def finish(self) -> None:
+        self._output.mux(self._stream.encode(None))
+
+
+def write_video(
+    path: str | Path, frames: Iterable[np.ndarray], fps: Fraction | int, options: Mapping[str, str] | None = None
+) -> None:
+    """An MP4, whole or not at all."""
+    remaining = iter(frames)
+    first = next(remaining, None)
+    if first is None:
+        raise ValueError(f"{path}: a video needs at least one frame")
+    with replacing(Path(path)) as file, av.open(file, "w", format="mp4") as output:
+        # With more threads the bytes would depend on the number of cores.
+        stream = H264Stream(output, (first.shape[1], first.shape[0]), fps, {"threads": "1", **(options or {})})
+        for rgb in itertools.chain([first], remaining):
+            stream.add(rgb)
+        stream.finish()
