@@ -1,5 +1,6 @@
 """How every command ends: with its status, and an error without a traceback."""
 
+import io
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -9,6 +10,8 @@ from jaxstream.errors import UserError
 
 def run(command: Callable[[], int | None]) -> NoReturn:
     """Runs a command and exits with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(command())
     except UserError as error:

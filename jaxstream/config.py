@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from jaxstream.errors import UserError, listing
+from jaxstream.files import local_path
 
 
 def _ascending(pair: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -30,6 +31,7 @@ def _ascending(pair: tuple[Any, Any]) -> tuple[Any, Any]:
 
 
 Ascending = AfterValidator(_ascending)
+Folder = Annotated[Path, AfterValidator(local_path)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Part = Literal["lora", "projector", "heads", "lm_head", "embeddings", "decoder"]
@@ -180,7 +182,7 @@ class Loader(Settings):
 
 
 class Cache(Settings):
-    dir: Path | None = None
+    dir: Folder | None = None
     gigabytes: NonNegativeFloat = 20
 
 
@@ -206,7 +208,7 @@ class Cluster(Settings):
 
 class Config(Settings):
     recipe: str = "default"
-    run_dir: Path = Path("runs/default")
+    run_dir: Folder = Path("runs/default")
     data: Data = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     epochs: PositiveInt = 1

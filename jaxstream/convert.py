@@ -9,6 +9,7 @@ from typing import get_args
 
 from jaxstream import cli, console
 from jaxstream.errors import UserError
+from jaxstream.files import local_path
 from jaxstream.weights import destination, hub
 from jaxstream.weights.description import Names, Target
 
@@ -28,7 +29,7 @@ def convert(
     public: bool = False,
 ) -> Path:
     """Converts as the command does, and returns the new folder."""
-    folder = Path(dest).expanduser()
+    folder = local_path(dest)
     if names and to != "peft":
         raise UserError("--names goes with --to peft")
     if public and not upload:

@@ -21,3 +21,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def listing(title: str, items: Iterable[str]) -> str:
     """A title with one indented line for each item."""
     return "\n  ".join([title, *items])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxstream import cli, console
-from jaxstream.errors import UserError, suggestion
-from jaxstream.files import write_text
+from jaxstream.errors import UserError, counted, suggestion
+from jaxstream.files import local_path, write_text
 
 if TYPE_CHECKING:
     from jaxstream.metrics.case import Case
@@ -40,7 +40,7 @@ def evaluate(
     **settings: Any,
 ) -> Report:
     """Scores as the command does. `settings` such as `smoothing=2` are used as given, and never fitted."""
-    from jaxstream.data.readers.predictions import predictions_file, read_degradation
+    from jaxstream.data.readers.predictions import predictions_file, read_options
     from jaxstream.metrics import evaluation, moments
     from jaxstream.metrics import protocol as protocols
     from jaxstream.metrics.benchmarks import BENCHMARKS
@@ -62,10 +62,13 @@ def evaluate(
     }
     if fault := next((fault for fault, found in faults.items() if found), None):
         raise UserError(fault)
-    rules, file = BENCHMARKS[benchmark], predictions_file(Path(predictions))
+    file, recorded = predictions_file(Path(predictions)), read_options(Path(predictions))
+    rules = BENCHMARKS[benchmark].predicted_with(recorded)
     inputs = [file, truth, *(predictions_file(Path(place)) for place in validation or ())]
-    if submission and Path(submission).resolve() in {Path(place).resolve() for place in inputs}:
+    if submission and local_path(submission).resolve() in {Path(place).resolve() for place in inputs}:
         raise UserError(f"--submission {submission} is one of the files to be read; name another")
+    if "calibrate" in settings:
+        raise UserError('in Python, --calibrate is protocol="calibrated"')
     if unused := [name for name in settings if name not in rules.settings]:
         raise UserError(f"{unused[0]} does not bear on {benchmark}; its settings are {', '.join(rules.settings)}")
     cases, notes = _cases(benchmark, file, Path(truth), split)
@@ -85,19 +88,19 @@ def evaluate(
             others, more = _cases(benchmark, Path(validation[0]), Path(validation[1]), "val")
             held_out = [case for case in others if rules.suits(case)]
             if missed := sum(case.missed for case in held_out):
-                more.append(f"{missed:,} items have no prediction")
+                more.append(f"no prediction for {counted(missed, 'item')}")
             notes += [f"validation: {note}" for note in more]
         chosen = protocols.calibrated(rules, settings, labelled, held_out, protocol == "published", seed)
-    verdicts = Path(verdicts or file.with_name("verdicts.jsonl"))
+    verdicts = local_path(verdicts or file.with_name("verdicts.jsonl"))
     rater = Judge(judge, judge_model, verdicts) if judge and judge_model else None
-    report = evaluation.score(benchmark, cases, chosen, notes, read_degradation(file), rater, baseline, seed)
+    report = evaluation.score(benchmark, cases, chosen, notes, recorded.get("degrade"), rater, baseline, seed)
     if save:
         about = {"benchmark": benchmark, "data": Path((validation or [truth])[-1]).name, "protocol": chosen.name}
         calibration_file.add(Path(save), {**about, **chosen.fit})
         console.say(f"Saved the settings in {Path(save) / calibration_file.NAME}")
     if submission:
         lines = (json.dumps(moments.submission(case, chosen.of(case))) + "\n" for case in cases)
-        write_text(Path(submission), "".join(lines))
+        write_text(local_path(submission), "".join(lines))
         console.say(f"Wrote {submission}")
     return report
 
@@ -118,7 +121,7 @@ def _cases(benchmark: str, file: Path, truth: Path, split: Any) -> tuple[list[Ca
     if all(case.missed for case in cases):
         raise UserError(f"{file}: every prediction failed, the first with: {cases[0].prediction.error}")
     if left:
-        notes.append(f"{len(left):,} predictions are for no item of {truth.name}, such as {next(iter(left))}")
+        notes.append(f"{counted(len(left), 'prediction')} for no item of {truth.name}, such as {next(iter(left))}")
     check_scores(benchmark, cases, file)
     return cases, notes
 
@@ -152,6 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--trigger", choices=("threshold", "total"), help="reply on one frame's score, or on a running total")
     add("--trigger-heads", type=lambda text: tuple(text.split(",")), metavar="A,B", help="the heads to add up")
     add("--threshold", type=float, metavar="X", help="for a reply")
+    add("--reply-gap", type=float, metavar="N", help="least seconds between replies")
 
     add = parser.add_argument_group("MAGQA's judge").add_argument
     add("--judge", metavar="URL", help="an OpenAI-style endpoint; its key is read from JAXSTREAM_JUDGE_KEY")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,13 @@ def cache_home() -> Path:
     """The folder for everything that jaxstream can compute again."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxstream"
     return Path(os.environ.get("JAXSTREAM_CACHE") or default)
+
+
+def local_path(place: str | Path) -> Path:
+    """Where to write. As a path, `gs://bucket` would be a folder on this disk, and be lost with the machine."""
+    if re.match(r"[a-z][a-z0-9+]+:/", str(place), re.IGNORECASE):
+        raise UserError(f"{place} is a URL, and jaxstream writes only to folders; mount the bucket and give its path")
+    return Path(place).expanduser()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font_names
 
 THUMBNAILS = 12
 """How many frames a strip shows."""
@@ -17,6 +18,9 @@ THUMBNAILS = 12
 _REPLY_LINES = 3
 _LINE_HEIGHT, _LETTER_WIDTH = 0.1, 0.0075
 """Of a reply's text, as shares of the axes."""
+
+_CJK_FONTS = {"Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "Arial Unicode MS", "Microsoft YaHei"}
+_USERS_TEXT: dict[str, Any] = {"parse_math": False, "family": ["sans-serif", *sorted(_CJK_FONTS & {*get_font_names()})]}
 
 COLOURS = {"relevance": "#0072B2", "informative": "#E69F00", "uncertainty": "#999999", "score": "#009E73"}
 
@@ -49,12 +53,7 @@ def _mark_replies(axes: Axes, replies: Sequence[tuple[float, str]], span: tuple[
         line = next((line for line, end in enumerate(ends) if end < left), None)
         if text != last and line is not None:
             ends[line], last = left + width, text
-            style: dict[str, Any] = {
-                "size": 9,
-                "va": "top",
-                "bbox": {"color": "white", "pad": 0.5},
-                "parse_math": False,
-            }
+            style: dict[str, Any] = {"size": 9, "va": "top", "bbox": {"color": "white", "pad": 0.5}} | _USERS_TEXT
             axes.text(left, 0.99 - line * _LINE_HEIGHT, label, transform=axes.transAxes, **style)
     return sum(end > -1 for end in ends)
 
@@ -83,7 +82,7 @@ def score_picture(
     low, high = min(low, -0.03), max(high, 1.03)
     lines = _mark_replies(curves, replies, span)
     curves.set(ylim=(low, low + (high - low) / (1 - _LINE_HEIGHT * lines)), ylabel="score")
-    curves.set_title(textwrap.shorten(title, 110, placeholder="…"), loc="left", size=11, parse_math=False)
+    curves.set_title(textwrap.shorten(title, 110, placeholder="…"), loc="left", size=11, **_USERS_TEXT)
     curves.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=6, frameon=False)
     pictures.imshow(strip, extent=(*span, 0, 1), aspect="auto")

@@ -9,6 +9,7 @@ from jaxstream import cli, console
 from jaxstream.config import Cluster, validated
 from jaxstream.data.conversation import DegradationKind
 from jaxstream.errors import UserError, suggestion
+from jaxstream.files import local_path
 from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
 
 SOME_FAILED = 3
@@ -37,7 +38,7 @@ def predict(
             raise UserError(f"{option} {count}: give 1 or more")
     if degrade and degrade not in get_args(DegradationKind):
         raise UserError(f"--degrade {degrade}: {suggestion(degrade, get_args(DegradationKind))}")
-    if Path(out).is_file():
+    if (folder := local_path(out)).is_file():
         raise UserError(f"--out {out}: is a file; give a folder")
     items = read_items(Path(data), Path(videos) if videos else None, split=split)
 
@@ -47,7 +48,7 @@ def predict(
     runtime.start(cluster)
     console.say(*items.notes)
     request = Request(str(model), str(data), items.items, settings or WatchSettings(), degrade, max_frames)
-    return run(request, Path(out), batch_size, devices)
+    return run(request, folder, batch_size, devices)
 
 
 def _cluster(options: argparse.Namespace) -> Cluster:

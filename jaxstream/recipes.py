@@ -83,6 +83,8 @@ def _read(recipe: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     path = FOLDER / f"{recipe}.yaml" if recipe in names() else beside / recipe
     if not path.exists() and not path.suffix:
         raise UserError(f"there is no recipe or file called {recipe}; {suggestion(recipe, names())}")
+    if path.is_dir():
+        raise UserError(f"{path} is a folder; to resume a run, give its first command again, or its config.yaml")
     if path.resolve() in seen:
         raise UserError(f"{path} extends itself")
     values = _parse_yaml(read_text(path), path)

@@ -59,6 +59,8 @@ def _join(cluster: Cluster) -> None:
     alone_on_node = os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ.get("SLURM_STEP_NUM_NODES")
     owns_its_gpus = cluster.launcher == "slurm" and gpus and (alone_on_node or gpus == 1)
     is_loopback = (cluster.coordinator or "").startswith(("127.", "localhost:", "[::1]"))
+    if cluster.coordinator:
+        console.say(f"Waiting for the other hosts at {cluster.coordinator}")
     jax.distributed.initialize(
         cluster.coordinator,
         cluster.processes,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jaxstream import cli, console
 from jaxstream.errors import UserError
+from jaxstream.files import local_path
 from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
 
 
@@ -17,9 +18,9 @@ def watch(
     *queries: str,
     settings: WatchSettings | None = None,
     messages: Sequence[tuple[float, str]] = (),
-    out: Path | None = None,
-    plot: Path | None = None,
-    reel: Path | None = None,
+    out: str | Path | None = None,
+    plot: str | Path | None = None,
+    reel: str | Path | None = None,
     reel_seconds: float = 30,
     reconnect_seconds: float = 60,
 ) -> None:
@@ -36,13 +37,14 @@ def watch(
         raise UserError("--reel needs a file: a live source is not recorded")
     if not live:
         Container(Path(video)).close()  # A bad file is refused before a large model is read.
-    _check_outputs(Path(video), {"--out": out, "--plot": plot, "--reel": reel})
+    lines, picture, cut = (local_path(place) if place else None for place in (out, plot, reel))
+    _check_outputs(Path(video), {"--out": lines, "--plot": picture, "--reel": cut})
 
     from jaxstream.inference.watching import Outputs, load_to_watch, watch_to_end
 
     loaded = load_to_watch(model, settings, for_reel=bool(reel))
     source = LiveSource(str(video), loaded.usage.frame_rate, reconnect_seconds, console.say) if live else Path(video)
-    watch_to_end(loaded, source, queries, messages, Outputs(out, plot, reel, reel_seconds))
+    watch_to_end(loaded, source, queries, messages, Outputs(lines, picture, cut, reel_seconds))
 
 
 def _check_outputs(video: Path, outputs: dict[str, Path | None]) -> None:

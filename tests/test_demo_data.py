@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -65,3 +68,12 @@ def test_a_finished_set_is_kept_and_an_unfinished_one_is_made_again_the_same(fol
     (folder / "validation.json").unlink()
     demo.render(folder)
     assert video.read_bytes() == before
+
+
+def test_another_process_renders_the_same_bytes(folder, tmp_path):
+    code = "import sys, pathlib, jaxstream.data.demo as demo; demo.render(pathlib.Path(sys.argv[1]))"
+    # glibc then fills fresh memory with this byte, which shows up any that is read before it is written.
+    subprocess.run([sys.executable, "-c", code, tmp_path], env=os.environ | {"MALLOC_PERTURB_": "85"}, check=True)
+    here, there = ({path.name: path.read_bytes() for path in root.glob("videos/*")} for root in (folder, tmp_path))
+    assert len(here) == 184
+    assert [name for name in here if here[name] != there[name]] == []

@@ -116,7 +116,7 @@ def test_charades_counts_misses_and_reports_them(write):
     report = evaluate("charades", write("generated_predictions.jsonl", rows).parent, truth, smoothing=0)
     assert values(report) == {"mIoU": 37.5, "R@0.3": 50, "R@0.5": 50, "R@0.7": 25}
     assert report.missing == {"AAAAA#1": "broken", "BBBBB#1": "not in the file"}
-    for words in ("2 items have no prediction", "such as stray", "degraded by: blackout"):
+    for words in ("no prediction for 2 items", "such as stray", "degraded by: blackout"):
         assert words in report.table()
 
 
@@ -161,8 +161,8 @@ def test_what_the_frames_did_not_reach_is_noted(write):
     report = evaluate("plain", write("p.jsonl", predictions), write("rows.jsonl", rows))
     assert values(report)["negative_peak"] == 0.25
     assert report.notes == [
-        "1 items have no relevance figures: their moments cover no predicted frame",
-        "the frames of 1 predictions end before their labels do",
+        "no relevance figures for 1 item whose moments cover no predicted frame",
+        "the frames of 1 prediction end before the labels do",
     ]
 
 
@@ -229,6 +229,21 @@ def test_calibration_is_fitted_on_validation_and_saved(write, tmp_path):
     assert values(evaluate("plain", path, truth, save=tmp_path))["trigger_F1"] == 100
     both = Usage(**json.loads((tmp_path / "calibration.json").read_text())["usage"])
     assert (both.alpha, both.threshold) == (usage.alpha, 0.14)
+
+
+def test_the_trigger_is_the_one_that_predict_used(write, tmp_path):
+    """The score stays high through the span, and only the gap keeps the model from saying it again."""
+    truth = write("talk.jsonl", [{"id": id, "video": id, "text": "Hi", "start": 1, "end": 3} for id in "ab"])
+    lines = [scored(id, replies=[assistant("Hi", 1)], informative=[0.55, 0.9, 0.9, 0.9, 0]) for id in "ab"]
+    path = write("generated_predictions.jsonl", lines)
+    assert values(evaluate("plain", path, truth))["trigger_F1"] == 40
+    write("summary.json", {"options": {"trigger_heads": ["informative"], "threshold": 0.6, "reply_gap": 3}})
+    figures = values(evaluate("plain", path, truth))
+    assert figures["trigger_F1"] == figures["reply_F1"] == 100
+    assert values(evaluate("plain", path, truth, reply_gap=0))["trigger_F1"] == 50
+    write("jaxstream.json", {})
+    assert values(evaluate("plain", path, truth, save=tmp_path))["trigger_F1"] == 100
+    assert json.loads((tmp_path / "calibration.json").read_text())["usage"]["reply_gap"] == 3
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ import pytest
 from scipy.stats import spearmanr
 from sklearn.metrics import average_precision_score
 
+from jaxstream.config import Usage
 from jaxstream.metrics.frames import frame_metric_names, frame_metrics
 from jaxstream.metrics.ranking import average_precision, interpolated_ap, spearman
-from jaxstream.metrics.scores import highlight_score, reply_frames, smooth
+from jaxstream.metrics.scores import Trigger, highlight_score, smooth
 from jaxstream.metrics.summaries import top5_ap
 from jaxstream.metrics.text import cider, meteor, words
 
@@ -49,9 +50,17 @@ def test_scores():
     assert highlight_score(scores, 0.7, 1, -2.9, 0.3) == pytest.approx([0.55, 0.55 + 2.9 * 0.2])
     assert smooth(np.array([3.0, 0, 0, 6]), 1).tolist() == [1.5, 1, 2, 3]
     assert smooth(np.array([3.0, 0]), 9).tolist() == [1.5, 1.5]
-    signal = np.array([0.5, 0.5, 0.75, 0.25, 1])
-    assert reply_frames(signal, "threshold", 0.5).tolist() == [0, 0, 1, 0, 1]
-    assert reply_frames(signal, "total", np.array([1, 2])).tolist() == [[0, 0, 1, 0, 1], [0, 0, 0, 0, 1]]
+
+
+def test_a_trigger_with_several_thresholds():
+    def fired(thresholds, **settings):
+        trigger = Trigger(Usage(**settings), np.array(thresholds))
+        frames = enumerate([0.5, 0.5, 0.75, 0.25, 1])
+        return np.transpose([trigger(time, {"informative": value}) for time, value in frames]).tolist()
+
+    assert fired([0.5]) == [[0, 0, 1, 0, 1]]
+    assert fired([1, 2], trigger="total") == [[0, 0, 1, 0, 1], [0, 0, 0, 0, 1]]
+    assert fired([0.1, 0.6], reply_gap=3) == [[1, 0, 0, 1, 0], [0, 0, 1, 0, 0]]
 
 
 def test_text():

@@ -89,8 +89,13 @@ def test_weights():
     assert first.tolist() != second.tolist()
 
 
+def test_too_few_examples_repeat_evenly_to_fill_a_step():
+    order = plan({"a": 3}, epochs=5).order
+    assert [sorted(np.bincount(step)) for step in order] == [[2, 3, 3]] * 5
+
+
 def test_plans_too_small_or_too_large():
-    with pytest.raises(UserError, match="7 examples, too few for one step"):
-        plan({"a": 7})
+    with pytest.raises(UserError, match="leave no example"):
+        plan({"a": 7}, {"a": 0.01})
     with pytest.raises(UserError, match="past the limits"):
         plan({"a": 8}, steps=10**9)

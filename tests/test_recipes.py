@@ -74,6 +74,9 @@ def test_a_sweep_gets_separate_folders_and_new_hardware_keeps_its_own():
         (["profile_steps=[5,2]"], "first"),
         (["ahaa"], "did you mean aha"),
         (["aha", "small"], "key=value"),
+        (["run_dir=unknown://bucket/run"], "is a URL.*mount the bucket"),
+        (["cache.dir=unknown://bucket/cache"], "is a URL"),
+        (["."], "is a folder; to resume"),
         (["absent.yaml"], "absent.yaml: No such file"),
     ],
 )

@@ -14,11 +14,11 @@ from jaxstream.data.conversation import Conversation, Message, Stream
 from jaxstream.errors import UserError
 from jaxstream.inference import programs
 from jaxstream.inference.batch import Ended, Seen, Task, run_tasks
-from jaxstream.inference.dialogue import Trigger
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
+from jaxstream.metrics.scores import Trigger
 from jaxstream.model.layers import bind
 from jaxstream.model.network import Model
 from jaxstream.model.spec import SHAPES

@@ -15,6 +15,7 @@ from jaxstream.training import dry_run, supervised
 from jaxstream.training.job import prepare
 from jaxstream.training.loop import Loop
 from jaxstream.weights import checkpoints
+from jaxstream.weights.opening import open_model
 from tests import small_runs
 from tests.small_runs import curve, history
 
@@ -195,4 +196,18 @@ def test_a_dry_run_reports_and_writes_nothing(small, tmp_path):
 )
 def test_a_run_that_cannot_work_says_why(small, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
-        train(*small, *settings, f"run_dir={tmp_path}")
+        train(*small, *settings, f"run_dir={tmp_path / 'run'}")
+
+
+def test_a_refused_run_leaves_no_folder(small, tmp_path):
+    with pytest.raises(UserError, match="No such file"):
+        train(*small, f"data={tmp_path / 'absent.csv'}", f"run_dir={tmp_path / 'run'}")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_whose_base_is_gone_says_so(finished, tmp_path):
+    run_dir = shutil.copytree(finished, tmp_path / "run")
+    record = json.loads((run_dir / "model.json").read_text())
+    (run_dir / "model.json").write_text(json.dumps(record | {"base": str(tmp_path / "gone")}))
+    with pytest.raises(UserError, match=r"gone, which is gone; put that back, or .*model\.json"):
+        open_model(run_dir)

@@ -13,6 +13,7 @@ import pytest
 from jaxstream import watch
 from jaxstream.data.video import probe
 from jaxstream.data.writing import write_video
+from jaxstream.inference.settings import WatchSettings
 from jaxstream.weights import converted
 from tests.test_session import HEADS, QUERY, tiny_source
 
@@ -70,6 +71,17 @@ def test_several_queries_name_their_lines(run, model, video, tmp_path):
     assert lines == [pytest.approx(line, abs=1e-4) for line in alone]
 
 
+def test_the_function_takes_text_for_paths_and_notes_a_message_never_said(model, video, tmp_path, capsys):
+    settings = WatchSettings(window=32, max_reply_tokens=6, chunk=4)
+    watch.watch(str(model), str(video), QUERY, settings=settings, messages=[(99, "late")], out=f"{tmp_path}/a.jsonl")
+    assert len((tmp_path / "a.jsonl").read_text().splitlines()) == 21
+    assert "The message at 99 s came after the last frame: late" in capsys.readouterr().err
+
+
+def test_a_mistyped_folder_gets_its_neighbours_name(run, model, video):
+    assert f"did you mean {model}?" in run(f"{model}x", video, "--query", QUERY)[2]
+
+
 def test_a_clip_shorter_than_one_step(run, model, tmp_path):
     clip = write_noise(tmp_path / "clip.mp4", 1, fps=25)
     status, lines, _ = run(model, clip, "--query", QUERY, "--reel", tmp_path / "r.mp4", "--plot", tmp_path / "p.png")
@@ -122,6 +134,7 @@ def test_ctrl_c_keeps_its_output(model, video, tmp_path):
         (["VIDEO", "--reel", "r.mp4", "--reel-seconds", "0"], "a length above 0"),
         (["VIDEO", "--plot", "plot.svg"], "must end in .png"),
         (["VIDEO", "--out", "."], "is a folder"),
+        (["VIDEO", "--out", "unknown://bucket/a.jsonl"], "is a URL"),
         (["camera:99", "--reel", "r.mp4"], "--reel needs a file"),
     ],
 )
@@ -138,6 +151,11 @@ def test_bad_input(run, model, video, tmp_path, monkeypatch, arguments, message)
 def test_a_model_without_the_heads(run, video, tmp_path, heads, message):
     status, _, err = run(write_model(tmp_path, heads), video, "--query", QUERY, "--reel", tmp_path / "r.mp4")
     assert status == 1 and message in err
+
+
+def test_replies_asked_of_a_model_that_cannot_speak(run, video, tmp_path):
+    status, _, err = run(write_model(tmp_path, ("relevance",)), video, "--query", QUERY, "--replies")
+    assert status == 1 and "--replies needs a trained informative head" in err
 
 
 def test_help_loads_no_jax():

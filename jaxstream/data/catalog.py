@@ -111,6 +111,8 @@ def _statuses(root: Path, names: Sequence[str]) -> list[os.stat_result | str]:
             return "absent"
         except OSError as error:
             return f"broken: {error.strerror}"
+        except UnicodeEncodeError as error:
+            return f"broken: its name is not {error.encoding}, which this system's locale asks for"
         return result if result.st_size or stat.S_ISDIR(result.st_mode) else "empty"
 
     # Threads hide the latency of network storage; batches keep their own cost small.

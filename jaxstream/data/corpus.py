@@ -15,7 +15,7 @@ from jaxstream.data.prompts import draw
 from jaxstream.data.readers import raise_problems, read_list
 from jaxstream.data.readers.source import VALIDATION
 from jaxstream.data.split import real_paths, split_by_video, spread
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, counted
 
 VIDEOS_FORMAT = 1
 
@@ -124,7 +124,10 @@ def _members(dataset: Dataset, examples: Sequence[Conversation]) -> list[Convers
 
 def _section(title: str, examples: Sequence[Conversation], notes: Sequence[str]) -> list[str]:
     frames = sum(example.clip.count for example in examples if example.clip)
-    return [f"{title}: {len(examples):,} examples, {frames:,} frames", *(f"  {note}" for note in notes)]
+    return [
+        f"{title}: {counted(len(examples), 'example')}, {counted(frames, 'frame')}",
+        *(f"  {note}" for note in notes),
+    ]
 
 
 def _fingerprint(sets: Sequence[Dataset], examples: Sequence[Conversation], *settings: object) -> str:

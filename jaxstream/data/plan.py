@@ -38,6 +38,8 @@ class Plan:
     order: np.ndarray
     """int32[steps, examples_per_step]: indices into the corpus's training examples."""
     steps_per_epoch: int
+    examples_per_epoch: int
+    """If these are too few for one step, they repeat to fill it."""
 
 
 def fit_buckets(sizes: np.ndarray, most: int = 8) -> tuple[Bucket, ...]:
@@ -89,12 +91,9 @@ def make_plan(corpus: "Corpus", sizes: np.ndarray, config: Config) -> Plan:
         if indices
     ]
     examples, width = sum(quota for _, quota in quotas), config.examples_per_step
-    steps_per_epoch = examples // width
-    if not steps_per_epoch:
-        raise UserError(
-            f"an epoch has {examples} examples, too few for one step of examples_per_step={width}; "
-            "lower that, add data, or raise a data set's weight"
-        )
+    if not examples:
+        raise UserError("the data sets' weights leave no example in an epoch; raise one")
+    steps_per_epoch = max(1, examples // width)
     steps = config.steps or config.epochs * steps_per_epoch
     if steps > MAX_STEPS or max(steps * width, examples) > MAX_SLOTS:
         raise UserError(
@@ -107,10 +106,10 @@ def make_plan(corpus: "Corpus", sizes: np.ndarray, config: Config) -> Plan:
     for epoch, first in enumerate(range(0, steps, steps_per_epoch)):
         rng = np.random.default_rng([config.seed, epoch])
         pool = np.concatenate([np.resize(rng.permutation(indices), quota) for indices, quota in quotas])
-        chosen = rng.permutation(pool)[: steps_per_epoch * width]
+        chosen = np.resize(rng.permutation(pool), steps_per_epoch * width)
         if config.loader.group_by_length:
             rows = rng.permutation(chosen[np.argsort(lengths[chosen], kind="stable")].reshape(-1, width))
         else:
             rows = chosen.reshape(-1, width)
         order[first : first + steps_per_epoch] = rows[: steps - first]
-    return Plan(order, steps_per_epoch)
+    return Plan(order, steps_per_epoch, examples)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from jaxstream.data.conversation import Conversation
@@ -20,13 +20,15 @@ def split_by_video(
 ) -> tuple[list[Conversation], list[Conversation]]:
     """Training and validation examples with no video in common.
 
-    Each data set offers `share` of its videos. Those that the cap leaves unused stay in training.
+    Each data set offers `share` of its videos, but never one that holds most of its examples. Those that the cap
+    leaves unused stay in training.
     """
     rank = _video_ranks(examples, seed)
     offered: set[int] = set()
     for members in _by_dataset(examples):
-        videos = sorted({rank[example] for example in members})
-        offered.update(videos[: min(max(1, round(share * len(videos))), len(videos) - 1)])
+        videos = Counter(rank[example] for example in members)
+        spare = sorted(video for video, count in videos.items() if 2 * count <= len(members))
+        offered.update(spare[: min(max(1, round(share * len(videos))), len(videos) - 1)])
     candidates = sorted((example for example in examples if rank[example] in offered), key=rank.__getitem__)
     validation = spread(candidates, most)
     held = {rank[example] for example in validation}

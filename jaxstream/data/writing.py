@@ -11,6 +11,9 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from jaxstream.files import replacing
 
+# Otherwise the bytes depend on the number of cores, and with AVX-512 on what lay in memory.
+_REPEATABLE = {"threads": "1", "x264-params": "cpu-independent=1"}
+
 
 class H264Stream:
     """The picture of a file being written. `options` go to x264, such as `crf`."""
@@ -53,8 +56,7 @@ def write_video(
     if first is None:
         raise ValueError(f"{path}: a video needs at least one frame")
     with replacing(Path(path)) as file, av.open(file, "w", format="mp4") as output:
-        # With more threads the bytes would depend on the number of cores.
-        stream = H264Stream(output, (first.shape[1], first.shape[0]), fps, {"threads": "1", **(options or {})})
+        stream = H264Stream(output, (first.shape[1], first.shape[0]), fps, {**_REPEATABLE, **(options or {})})
         for rgb in itertools.chain([first], remaining):
             stream.add(rgb)
         stream.finish()

@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,12 +12,10 @@ from jaxstream.data.encoding import Encoder
 from jaxstream.errors import UserError
 from jaxstream.inference.highlights import has_highlight_score
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.metrics.scores import highlight_score, trigger_step
+from jaxstream.metrics.scores import TIME_ROUNDING, Trigger, highlight_score
 
 TimedText = tuple[float, str] | tuple[float, str, str]
 """A message's seconds and text, and its role if that is not the user's."""
-
-_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -41,24 +39,6 @@ class Moment:
         return {"time": self.time, **self.scores} | ({"reply": self.reply.text} if self.reply else {})
 
 
-class Trigger:
-    """Decides, once for each frame and in order, whether to reply."""
-
-    def __init__(self, usage: Usage) -> None:
-        self._usage = usage
-        self._total, self._last = 0.0, -math.inf
-
-    def __call__(self, time: float, scores: Mapping[str, float]) -> bool:
-        usage = self._usage
-        signal = sum(scores[head] for head in usage.trigger_heads)
-        # Within the gap nothing fires, and a running total goes on growing.
-        may_speak = usage.trigger_heads and time - self._last >= usage.reply_gap - _ROUNDING
-        threshold = usage.threshold if may_speak else math.inf
-        fires, total = trigger_step(self._total, signal, usage.trigger, threshold)
-        self._total, self._last = float(total), time if fires else self._last
-        return bool(fires)
-
-
 class Offer(NamedTuple):
     """The tokens that a dialogue would read in one step."""
 
@@ -72,7 +52,7 @@ class Dialogue:
 
     def __init__(self, encoder: Encoder, usage: Usage, settings: WatchSettings, messages: Iterable[TimedText]) -> None:
         self._encoder, self._usage, self._settings = encoder, usage, settings
-        self.trigger = Trigger(usage)
+        self.trigger: Callable[[float, Mapping[str, float]], object] = Trigger(usage)
         self.frames: deque[tuple[float, Any]] = deque()
         """The time and features of each frame that is still to be read."""
         self.length = self.sink = 0
@@ -116,7 +96,7 @@ class Dialogue:
             )
 
     def _is_due(self, time: float) -> bool:
-        return bool(self._messages) and self._messages[0][0] <= time + _ROUNDING
+        return bool(self._messages) and self._messages[0][0] <= time + TIME_ROUNDING
 
     def _admit(self, time: float) -> None:
         while self._is_due(time):

@@ -19,7 +19,7 @@ from jaxstream.config import Usage
 from jaxstream.data.conversation import Degradation, DegradationKind
 from jaxstream.data.readers.item import Item
 from jaxstream.data.readers.predictions import PREDICTIONS, SUMMARY
-from jaxstream.errors import UserError, listing
+from jaxstream.errors import UserError, counted, listing
 from jaxstream.files import read_json, write_json
 from jaxstream.inference.journal import Journal
 from jaxstream.inference.passes import Line, Pass, View, gathered
@@ -139,7 +139,7 @@ def _wait(condition: Callable[[], bool], seconds: float = math.inf) -> bool:
 
 def _shown(lines: Iterator[Line], share: Sequence[Pass], devices: int, rows: int) -> Iterator[Line]:
     if share:
-        console.say(f"Devices: {devices}, with {rows} items at once on each")
+        console.say(f"Devices: {devices} on this host, with {counted(rows, 'item')} at once on each")
         total = sum(len(one.items) for one in share)
         yield from console.progress(lines, total=total, unit=" items", leave=False)
 
@@ -177,7 +177,7 @@ def _finish(
     summary["failures"] = failures
     write_json(journal.folder / SUMMARY, summary)
     journal.clear()
-    console.say(f"Predicted {len(fresh):,} items in {seconds:.1f} s. Wrote {journal.folder / PREDICTIONS}")
+    console.say(f"Predicted {counted(len(fresh), 'item')} in {seconds:.1f} s. Wrote {journal.folder / PREDICTIONS}")
     if failures:
         title = f"{len(failures):,} of {len(items):,} items failed; the same command tries them again:"
         shown = [f"{one['question_id']}: {one['error']}" for one in failures[:_FAILURES_SHOWN]]

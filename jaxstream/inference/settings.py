@@ -37,8 +37,10 @@ class WatchSettings(Settings):
     repetition_penalty: float = Field(default=1, gt=0, description="on the tokens of earlier replies")
     alpha: float | None = Field(default=None, description="weight of informative in the score")
     beta: float | None = Field(default=None, description="weight of relevance in the score")
-    epsilon: float | None = Field(default=None, description="weight taken off for uncertainty above tau")
-    tau: float | None = Field(default=None, description="uncertainty that costs nothing")
+    epsilon: float | None = Field(
+        default=None, description="weight taken off for uncertainty above tau; below 0, added"
+    )
+    tau: float | None = Field(default=None, description="uncertainty that counts for nothing")
     smoothing: int | None = Field(default=None, ge=0, description="frames averaged on each side, in plots and reels")
 
     def applied_to(self, stored: Usage) -> Usage:
@@ -47,8 +49,9 @@ class WatchSettings(Settings):
         usage = stored.model_copy(update=given)
         needs = [(option, head) for option, head in _WEIGHED_HEADS.items() if given.get(option)]
         if self.replies:
-            asked = [option for option in ("trigger_heads", "trigger", "threshold") if option in given]
-            needs += [(option, head) for option in asked for head in usage.trigger_heads]
+            chosen = given.keys() | self.model_fields_set & {"replies"}
+            asked = [option for option in ("trigger_heads", "trigger", "threshold", "replies") if option in chosen]
+            needs += [(option, head) for option in asked for head in usage.trigger_heads or ("informative",)]
         for option, head in needs:
             if head not in usage.heads:
                 raise missing_head(flag(option), head, usage)

@@ -14,7 +14,7 @@ import numpy as np
 from jaxstream import console, runtime
 from jaxstream.data.live import LiveSource
 from jaxstream.data.video import read_frames
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, counted
 from jaxstream.files import replacing
 from jaxstream.inference.batch import Seen, Task, run_tasks
 from jaxstream.inference.dialogue import Moment
@@ -134,8 +134,11 @@ def watch_to_end(
         except (UserError, KeyboardInterrupt) as error:
             stop = error
     if frames:
-        took = f"{frames:,} frames in {time.monotonic() - started:.1f} s"
+        took = f"{counted(frames, 'frame')} in {time.monotonic() - started:.1f} s"
         console.say(f"Stopped at {reached:.1f} s of the video, after {took}." if stop else f"Watched {took}.")
+    console.say(
+        *(f"The message at {at:g} s came after the last frame: {text}" for at, text in messages if at > reached)
+    )
     for number, (query, timeline) in enumerate(zip(queries, timelines, strict=False)):
         suffix = f"-{number + 1}" if len(queries) > 1 else ""
         if timeline and outputs.plot and thumbnails:

@@ -25,7 +25,7 @@ GROUNDING = {"alpha": (0, 0.3, 0.7), "smoothing": tuple(range(15))}
 RELEVANCE_ALONE = {"alpha": 0, "epsilon": 0}
 
 HIGHLIGHT_SETTINGS = ("alpha", "beta", "epsilon", "tau", "smoothing")
-TRIGGER_SETTINGS = ("trigger", "trigger_heads", "threshold")
+TRIGGER_SETTINGS = ("trigger", "trigger_heads", "threshold", "reply_gap")
 
 
 class Benchmark(NamedTuple):
@@ -37,6 +37,11 @@ class Benchmark(NamedTuple):
     """Those that bear on its figures."""
     defaults: Mapping[str, Any] = {}
     note: str | None = None
+
+    def predicted_with(self, options: Mapping[str, Any]) -> "Benchmark":
+        """With the trigger that `predict` used as its default. Without replies it used only a gap."""
+        used = TRIGGER_SETTINGS if options.get("trigger_heads") else ("reply_gap",)
+        return self._replace(defaults={**self.defaults, **{name: options[name] for name in used if name in options}})
 
 
 def _has_relevance(kind: str, case: Case) -> bool:

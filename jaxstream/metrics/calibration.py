@@ -57,6 +57,7 @@ def trigger_search(quality: Callable[[Case, np.ndarray], float]) -> Search:
         return {
             "trigger": (scoring.trigger,),
             "trigger_heads": (scoring.trigger_heads,),
+            "reply_gap": (scoring.reply_gap,),
             "threshold": TOTALS if scoring.trigger == "total" else levels,
         }
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, counted
 from jaxstream.metrics.benchmarks import BENCHMARKS, HIGHLIGHT_SETTINGS, TRIGGER_SETTINGS
 from jaxstream.metrics.case import Case, Figures
 from jaxstream.metrics.frames import uncertainty_metrics
@@ -34,7 +34,7 @@ def score(
     labelled = [case for case in cases if benchmark.suits(case)]
     notes = [*notes, *protocol.notes, *_shortfalls(name, labelled)]
     if len(labelled) < len(cases):
-        notes.append(f"{len(cases) - len(labelled):,} items have no labels for {name}, and are not scored")
+        notes.append(f"left out {counted(len(cases) - len(labelled), 'item')} with no labels for {name}")
     chance = [
         case if case.missed else replace(case, prediction=case.prediction.shuffled(random))
         for case in (labelled if baseline else [])
@@ -96,9 +96,9 @@ def _shortfalls(name: str, cases: Sequence[Case]) -> list[str]:
         if name == "plain" and "relevance" in labels and "relevance" in prediction.scores:
             unseen += not (case.is_negative or (case.labels("relevance") > 0).any())
     if unseen:
-        notes.append(f"{unseen:,} items have no relevance figures: their moments cover no predicted frame")
+        notes.append(f"no relevance figures for {counted(unseen, 'item')} whose moments cover no predicted frame")
     if short:
-        notes.append(f"the frames of {short:,} predictions end before their labels do")
+        notes.append(f"the frames of {counted(short, 'prediction')} end before the labels do")
     if unscored and name == "plain":
         notes.append(f"some predictions have no scores for the labels of: {', '.join(sorted(unscored))}")
     return notes

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxstream.metrics.case import Case, Figures, Pair, Scoring
 from jaxstream.metrics.ranking import f1
-from jaxstream.metrics.scores import reply_frames
+from jaxstream.metrics.scores import Trigger
 from jaxstream.metrics.text import meteor, words
 
 LEEWAY_SECONDS = 2
@@ -61,8 +61,10 @@ def trigger_times(case: Case, scoring: Scoring, thresholds: Sequence[float]) -> 
         return [prediction.times for _ in thresholds]
     if not set(scoring.trigger_heads) <= prediction.scores.keys():
         return None
-    signal = np.sum([prediction.scores[head] for head in scoring.trigger_heads], axis=0)
-    return [prediction.times[row] for row in reply_frames(signal, scoring.trigger, np.array(thresholds))]
+    trigger, heads = Trigger(scoring, np.array(thresholds)), scoring.trigger_heads
+    frames = zip(prediction.times.tolist(), *(prediction.scores[head].tolist() for head in heads), strict=True)
+    fires = np.array([trigger(time, dict(zip(heads, scores, strict=True))) for time, *scores in frames])
+    return [prediction.times[row] for row in fires.T]
 
 
 def timing_f1(case: Case, times: np.ndarray) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxstream.errors import counted
 from jaxstream.metrics.case import Case, Figures
 
 RESAMPLES = 1000
@@ -36,7 +37,7 @@ class Report:
     notes: Sequence[str]
 
     def table(self) -> str:
-        lines = [f"{self.benchmark}: {self.items:,} items", f"protocol: {self.protocol} ({self.description})"]
+        lines = [f"{self.benchmark}: {counted(self.items, 'item')}", f"protocol: {self.protocol} ({self.description})"]
         if self.settings:
             shown = (f"{name}={_setting(value)}" for name, value in self.settings.items())
             title = "settings fitted on all folds" if self.protocol == "cross-validated" else "settings"
@@ -55,7 +56,9 @@ class Report:
         notes = list(self.notes)
         if self.missing:
             some = "; ".join(f"{id}: {cause}" for id, cause in list(self.missing.items())[:3])
-            notes.insert(0, f"{len(self.missing):,} items have no prediction and count as misses, such as {some}")
+            notes.insert(
+                0, f"no prediction for {counted(len(self.missing), 'item')}, counted as missed, such as {some}"
+            )
         return "\n".join([*lines, *([""] if notes else []), *(f"note: {note}" for note in notes)])
 
 

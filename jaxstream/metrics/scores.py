@@ -8,6 +8,8 @@ from jaxstream.config import Usage
 
 Values = float | np.ndarray
 
+TIME_ROUNDING = 1e-9
+
 
 def highlight_score(
     scores: Mapping[str, Values], alpha: Values, beta: Values, epsilon: Values, tau: Values
@@ -39,17 +41,23 @@ def highlights(scores: Mapping[str, np.ndarray], usage: Usage) -> np.ndarray:
     return smooth(highlight_score(scores, usage.alpha, usage.beta, usage.epsilon, usage.tau), usage.smoothing)
 
 
-def trigger_step(total: Values, signal: Values, trigger: str, threshold: Values) -> tuple[np.ndarray, np.ndarray]:
-    """Whether a frame calls for a reply, and the running total after it. `signal` is the heads' sum."""
-    level = np.add(total, signal) if trigger == "total" else np.asarray(signal)
-    fires = level > threshold
-    return fires, np.where(fires, 0.0, level)
+class Trigger:
+    """Decides, once for each frame and in order, whether to reply. With `thresholds`, it decides for each."""
 
+    def __init__(self, usage: Usage, thresholds: np.ndarray | None = None) -> None:
+        self._usage = usage
+        self._threshold = usage.threshold if thresholds is None else thresholds
+        self._total: Values = 0.0
+        self._last: Values = -np.inf
 
-def reply_frames(signal: np.ndarray, trigger: str, threshold: Values) -> np.ndarray:
-    """Marks the frames that call for a reply. Thresholds of shape [settings] give a row for each."""
-    fires = np.zeros((*np.shape(threshold), len(signal)), bool)
-    total = np.zeros(np.shape(threshold))
-    for frame, value in enumerate(signal):
-        fires[..., frame], total = trigger_step(total, value, trigger, threshold)
-    return fires
+    def __call__(self, time: float, scores: Mapping[str, float]) -> np.ndarray:
+        usage = self._usage
+        level = sum(scores[head] for head in usage.trigger_heads) + self._total
+        # Within the gap nothing fires, and a running total goes on growing.
+        may_speak = bool(usage.trigger_heads) & (time - self._last >= usage.reply_gap - TIME_ROUNDING)
+        fires = np.logical_and(may_speak, level > self._threshold)
+        if usage.trigger == "total":
+            self._total = np.where(fires, 0.0, level)
+        if usage.reply_gap:
+            self._last = np.where(fires, time, self._last)
+        return fires

@@ -9,6 +9,7 @@ import numpy as np
 from jaxstream.data import schedule
 from jaxstream.data.conversation import Message
 from jaxstream.data.feature_cache import FeatureCache
+from jaxstream.errors import counted
 from jaxstream.training.job import Job
 from jaxstream.training.memory import Devices, Layout
 from jaxstream.training.monitor import TENSORBOARD
@@ -18,10 +19,12 @@ def plan_lines(job: Job) -> list[str]:
     trained = sum(math.prod(job.shapes[name]) for name in job.trained)
     total = sum(map(math.prod, job.shapes.values()))
     tokens, frames, _ = (int(job.sizes[job.plan.order, column].sum()) for column in range(3))
+    width, epoch = job.config.examples_per_step, job.plan.examples_per_epoch
     return [
         *job.corpus.summary,
-        f"Plan: {job.steps:,} steps of {job.config.examples_per_step} examples "
+        f"Plan: {counted(job.steps, 'step')} of {counted(width, 'example')} "
         f"({job.steps / job.plan.steps_per_epoch:.3g} epochs), {frames:,} frames, {tokens:,} tokens",
+        *[f"  an epoch has only {counted(epoch, 'example')}, repeated to fill one step"] * (epoch < width),
         f"Trained values: {trained:,} of {total:,} ({', '.join(job.config.model.train)})",
     ]
 

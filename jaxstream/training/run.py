@@ -8,7 +8,6 @@ import jax
 from jaxstream import console, runtime
 from jaxstream.config import DEMO, Config
 from jaxstream.errors import UserError, suggestion
-from jaxstream.owner import Owner
 from jaxstream.training import embedded, memory, report, run_folder
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.features import open_cache
@@ -40,10 +39,9 @@ def run(config: Config) -> None:
     run_dir, first_host = config.run_dir, runtime.is_first_host()
     dtype = runtime.compute_dtype(config.model.dtype)
     with ExitStack() as stack:
-        owner, saved = Owner(run_dir), []
+        owner, saved = None, []
         if first_host:
-            stack.enter_context(owner)
-            run_folder.claim(run_dir)
+            owner = stack.enter_context(run_folder.held(run_dir))
             checkpoints.remove_unfinished(run_dir)
             embedded.make(config, run_dir / DEMO)
             saved = checkpoints.saved(run_dir)
@@ -99,7 +97,7 @@ def run(config: Config) -> None:
                 source=source,
                 monitor=monitor,
                 saver=checkpoints.Saver(run_dir, config.checkpoint, last_saved),
-                check_owner=owner.check if first_host else lambda: None,
+                check_owner=owner.check if owner else lambda: None,
                 peak_rate=rate,
                 frozen=frozen,
                 state=state,

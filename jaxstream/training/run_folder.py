@@ -1,6 +1,9 @@
 """The files that describe a run, and the check that a resumed run is still the same run."""
 
 import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from jaxstream.config import Cluster, Config, Usage
 from jaxstream.data.corpus import VIDEOS_FORMAT
 from jaxstream.errors import UserError, listing
 from jaxstream.files import read_json, read_versioned, replacing, write_json, write_text
+from jaxstream.owner import Owner
 from jaxstream.training.job import Job
 from jaxstream.weights import checkpoints, runs
 
@@ -25,7 +29,20 @@ LEFT_OUT = "left-out.jsonl"
 _PATHS = ("data", "validation.data", "model.base", "model.tower", "model.adapter", "loss.functions.", "grpo.functions.")
 
 
-def claim(run_dir: Path) -> None:
+@contextmanager
+def held(run_dir: Path) -> Iterator[Owner]:
+    """Takes the folder for this process. A run that is refused leaves no new folder behind."""
+    is_new = not run_dir.exists()
+    try:
+        with Owner(run_dir) as owner:
+            _claim(run_dir)
+            yield owner
+    finally:
+        if is_new and list(run_dir.glob("*")) == [run_dir / RECORD]:
+            shutil.rmtree(run_dir)
+
+
+def _claim(run_dir: Path) -> None:
     """Marks the folder as a run's, unless that would overwrite something else."""
     if (run_dir / RECORD).exists():
         read_versioned(run_dir / RECORD, FORMAT)

@@ -43,9 +43,12 @@ def _table(title: str, rows: Mapping[str, object]) -> str:
 def _in_pytorch(source: Source, kind: Target, name: str) -> list[str]:
     heads = ", ".join(f"`{head}_head`" for head, _ in source.spec.heads)
     if kind == "peft":
-        needs = f" `base` needs bias-free linear modules called {heads}, or PEFT skips them." * bool(heads)
+        needs = f" It needs bias-free linear modules called {heads}, or PEFT skips them." * bool(heads)
+        if source.origin.tower:
+            needs += " It is a LLaVA model built from the decoder and the tower; the `hf` export comes assembled."
         code = f'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base, "{name}")'
-        return [f"In PyTorch, module names follow the {source.origin.names} layout.{needs}", f"```python\n{code}\n```"]
+        lead = f"In PyTorch, `base` is the loaded base model, with module names in the {source.origin.names} layout."
+        return [lead + needs, f"```python\n{code}\n```"]
     model = "LlavaOnevisionForConditionalGeneration" if source.spec.tower else "AutoModelForCausalLM"
     code = f'from transformers import {model}\n\nmodel = {model}.from_pretrained("{name}")'
     beside = f" The heads ({heads}) are in `heads.safetensors`, and read the final hidden state." * bool(heads)

@@ -1,12 +1,13 @@
 """The Hugging Face hub: from an id to a local folder, and back."""
 
+import difflib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from jaxstream.errors import UserError
 from jaxstream.weights import calibration_file
@@ -19,7 +20,8 @@ _STALE = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_c
 
 class _NoBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*arguments, **options)
 
 
 def is_hub_id(source: str) -> bool:
@@ -41,6 +43,11 @@ def _reported(failure: str) -> Iterator[None]:
         raise UserError(f"{failure}: {cause}") from None
 
 
+def _near_miss(path: Path) -> str:
+    nearest = difflib.get_close_matches(path.name, [folder.name for folder in path.parent.glob("*/")], n=1)
+    return f" (did you mean {path.parent / nearest[0]}?)" if nearest else ""
+
+
 def local_folder(source: str | Path, *, weights: bool = True) -> Path:
     """The folder itself, or the hub's files in its client's cache."""
     path = Path(source).expanduser()
@@ -49,10 +56,10 @@ def local_folder(source: str | Path, *, weights: bool = True) -> Path:
     if path.exists():
         raise UserError(f"{source} is a file; name the folder that holds the model")
     if not is_hub_id(str(source)):
-        raise UserError(f"{source} is neither a folder nor a hub id")
+        raise UserError(f"{source} is neither a folder{_near_miss(path)} nor a hub id")
     from huggingface_hub import snapshot_download
 
-    with _reported(f"{source} is not a folder, and the hub did not serve it"):
+    with _reported(f"{source} is not a folder{_near_miss(path)}, and the hub did not serve it"):
         found = snapshot_download(
             str(source),
             allow_patterns=_DESCRIPTION + ["*.safetensors"] * weights,

@@ -48,7 +48,7 @@ def open_start(
         adapter_config.read(folder)  # refuses what it can before a large base is fetched
         return with_adapter(_open_whole(base, tower, weights), folder)
     run_dir, progress = runs.choose_checkpoint(folder, checkpoint)
-    _, _, earlier = runs.read_record(run_dir).places(run_dir)
+    earlier = _still_there(runs.read_record(run_dir).places(run_dir)[2], run_dir)
     return runs.with_checkpoint(open_start(base, tower, earlier, weights=weights), run_dir, progress.step)
 
 
@@ -86,7 +86,16 @@ def _base_of(folder: Path) -> tuple[str, str | None]:
         return named_base(folder)
     run_dir, _ = runs.choose_checkpoint(folder)
     base, tower, _ = runs.read_record(run_dir).places(run_dir)
-    return str(base), tower
+    return str(_still_there(base, run_dir)), _still_there(tower, run_dir)
+
+
+def _still_there(place: str | None, run_dir: Path) -> str | None:
+    if place and Path(place).is_absolute() and not Path(place).exists():
+        raise UserError(
+            f"{run_dir} holds only what it trained on top of {place}, which is gone; "
+            f"put that back, or write its new place into {run_dir / runs.RECORD}"
+        )
+    return place
 
 
 def _open_whole(base: Place, tower: Place | None, weights: bool) -> Source:

@@ -96,11 +96,11 @@ def read_predictions(path: Path) -> dict[str, Prediction]:
     return predictions
 
 
-def read_degradation(path: Path) -> str | None:
-    """The `--degrade` that `predict` recorded beside its predictions."""
+def read_options(path: Path) -> dict[str, Any]:
+    """The options that `predict` recorded beside its predictions, if it made them."""
     summary = predictions_file(path).with_name(SUMMARY)
     options = read_object(summary).get("options") if summary.is_file() else None
-    return options.get("degrade") if isinstance(options, dict) else None
+    return options if isinstance(options, dict) else {}
 
 
 def _prediction(line: Line) -> Prediction:

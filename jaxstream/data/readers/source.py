@@ -72,7 +72,7 @@ def _number(value: Any) -> Any:
 def _clock(value: Any) -> Any:
     if not isinstance(value, str):
         return _number(value)
-    if ":" not in value:
+    if not re.search("[:hm]", value):
         return _number(re.sub(r"(?<=\d)\s*s$", "", value.strip()))
     parts = re.fullmatch(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)", value.strip())
     if not parts:

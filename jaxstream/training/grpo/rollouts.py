@@ -62,7 +62,7 @@ class Episode(Dialogue):
         self.frame_choices: list[Choice] = []
         self.token_choices: list[Choice] = []
         self.replies: list[Utterance] = []
-        self.trigger: Any = self._decide
+        self.trigger = self._decide
         if clip := example.clip:
             times = (index / float(clip.fps) for index in clip.indices)
             self.frames.extend(zip(times, features, strict=False))
