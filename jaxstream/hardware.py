@@ -1,5 +1,6 @@
-"""Published figures for the accelerators that a run can be planned for."""
+"""This machine's cores, and published figures for the accelerators that a run can be planned for."""
 
+import os
 from typing import NamedTuple
 
 GIB = 2**30
@@ -30,3 +31,7 @@ MEMORY_SHARE = 0.92
 
 def card_of(device_kind: str) -> Card | None:
     return next((card for card in CARDS.values() if any(kind in device_kind for kind in card.kinds)), None)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -5,15 +5,18 @@ import select
 import socket
 import subprocess
 import sys
+import threading
 import tracemalloc
 import wave
 from fractions import Fraction
+from unittest import mock
 
 import av
 import cv2
 import numpy as np
 import pytest
 
+from jaxstream.data import ahead
 from jaxstream.data.container import VideoError
 from jaxstream.data.conversation import Clip, Degradation
 from jaxstream.data.decoder import Decoder
@@ -77,12 +80,14 @@ def expected(times, fps, indices):
 
 
 def check_sampling(path, times):
-    """Whole reads show the right frames, and ranges and scattered reads give the very same pixels."""
+    """Whole reads show the right frames, and stripes, ranges and scattered reads give the very same pixels."""
     random = np.random.default_rng(0)
     for fps in (Fraction(333, 1000), Fraction(2), Fraction(7), Fraction(30)):
         whole = list(read_frames(path, fps))
         count = math.ceil(probe(path).duration * fps)
         assert [number_of(rgb) for rgb in whole] == expected(times, fps, range(count))
+        with mock.patch.multiple(ahead, STRIPE_FRAMES=len(whole) // 7 + 1, LEAST_STRIPE_SECONDS=0):
+            np.testing.assert_array_equal(list(ahead.read_in_stripes(path, fps, np.copy, cores=3)), whole)
         scattered = [sorted(random.choice(count, 3, replace=False)) for _ in range(5)]
         for indices in [range(count // 2, count // 2 + 3), [0, count - 1], [count - 1], *scattered]:
             part = list(read_clip(clip_of(path, fps), SIDE, indices))
@@ -101,6 +106,27 @@ def test_variable_rate_with_a_late_start(tmp_path, name):
     steps = np.random.default_rng(1).choice([1, 1, 1, 2, 3, 40], 150).tolist()
     ticks = list(itertools.accumulate([207, *steps, 1, 1, 1, 1]))
     check_sampling(encode(tmp_path / name, ticks), [Fraction(tick - 207, 25) for tick in ticks])
+
+
+def frames_until_error(frames):
+    numbers = []
+    with pytest.raises(VideoError) as error:
+        numbers.extend(map(number_of, frames))
+    return numbers, str(error.value)
+
+
+@pytest.mark.parametrize("kept", [0.3, 0.55, 0.8])
+def test_stripes_break_where_one_reader_does_and_leave_no_thread(tmp_path, kept):
+    path = encode(tmp_path / "video.mkv", range(600), rate=4)
+    threads = set(threading.enumerate())
+    stripes = ahead.read_in_stripes(path, Fraction(2), np.copy, cores=4)
+    assert number_of(next(stripes)) == 0 and len(set(threading.enumerate()) - threads) > 1
+    stripes.close()
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    alone = frames_until_error(read_frames(path, Fraction(2)))
+    assert len(alone[0]) > ahead.STRIPE_FRAMES
+    assert frames_until_error(ahead.read_in_stripes(path, Fraction(2), np.copy, cores=4)) == alone
+    assert set(threading.enumerate()) <= threads
 
 
 def test_only_what_is_needed_is_decoded(tmp_path, monkeypatch):

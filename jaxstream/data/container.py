@@ -78,9 +78,15 @@ class Container:
         found = entries.search_timestamp(until)
         return found >= 0 and entries[found].timestamp > after
 
+    def claimed_seconds(self) -> Fraction:
+        """What the header says, which may be wrong."""
+        if self.stream.duration:
+            return self.stream.duration * self.tick
+        return Fraction(self._file.duration, av.time_base) if self._file.duration else FAR_FUTURE
+
     def find_end(self) -> int:
         """When the last frame ends, from the last packets themselves. Uses up `packets`."""
-        self.seek(self.origin + int(min(self._claimed_seconds(), FAR_FUTURE) / self.tick))
+        self.seek(self.origin + int(min(self.claimed_seconds(), FAR_FUTURE) / self.tick))
         for _ in self.packets:
             pass
         return self.end
@@ -175,11 +181,6 @@ class Container:
         if last is not None and self._is_cut_off(last):
             raise self.broken(self.end, "the file is cut off")
 
-    def _claimed_seconds(self) -> Fraction:
-        if self.stream.duration:
-            return self.stream.duration * self.tick
-        return Fraction(self._file.duration, av.time_base) if self._file.duration else FAR_FUTURE
-
     def _is_cut_off(self, last: av.Packet) -> bool:
         """Goes by missing bytes, because a sound file may well overstate its duration."""
         entries = self.stream.index_entries
@@ -197,7 +198,7 @@ class Container:
         # An unfinished download may have its full size, and zeros for what never came.
         if any(tail) or self.codec.name == "rawvideo":
             return False
-        short = self._file.duration is not None and self._claimed_seconds() > self.end * self.tick + 1
+        short = self._file.duration is not None and self.claimed_seconds() > self.end * self.tick + 1
         return short or not any(bytes(last))
 
 

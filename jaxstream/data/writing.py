@@ -29,12 +29,13 @@ class H264Stream:
         self._stream = output.add_stream("libx264", rate=fps, options=dict(options))
         self._codec = codec = self._stream.codec_context
         codec.width, codec.height = size
+        codec.thread_type = "FRAME"  # Unlike slices, these work on while the caller makes the next picture.
         codec.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"  # Halved colour needs even sides.
         codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
 
     def add(self, rgb: np.ndarray) -> None:
         frame = self._reformatter.reformat(
-            av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24"),
+            av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(rgb), format="rgb24"),
             format=self._codec.pix_fmt,
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,

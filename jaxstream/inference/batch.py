@@ -1,14 +1,14 @@
 """Recordings and text prompts through one engine: each takes free rows, and gives them up as it ends."""
 
-import queue
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxstream.data.ahead import Ahead
 from jaxstream.data.frames import letterbox
 from jaxstream.data.video import read_frames
 from jaxstream.errors import UserError
@@ -52,7 +52,7 @@ class Ended(NamedTuple):
     error: UserError | None
 
 
-def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Iterator[Seen | Failed | Ended]:
+def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Generator[Seen | Failed | Ended, None, None]:
     """Each conversation's moments come in order. Tasks start in order, and may end in any."""
     waiting = iter(tasks)
     running: list[_Running] = []
@@ -92,6 +92,11 @@ def _feed(engine: Engine, running: Sequence["_Running"]) -> None:
                 dialogue.frames.append((time, feature))
 
 
+def _pictures(video: str | Path | Iterable[np.ndarray], fps: Fraction, size: int) -> Iterator[tuple[float, np.ndarray]]:
+    for index, rgb in enumerate(read_frames(video, fps) if isinstance(video, str | Path) else video):
+        yield float(index / fps), letterbox(rgb, size)
+
+
 class _Running:
     """A task in its rows, with a thread that decodes its video beside the device's work."""
 
@@ -100,30 +105,17 @@ class _Running:
         self.error: UserError | None = None
         self.dialogues = dict(enumerate(map(engine.dialogue, task.conversations)))
         """Those that have not failed, by their number in the task."""
-        self._decoded: queue.Queue[Any] = queue.Queue(2 * engine.chunk * len(self.dialogues))
-        self._closed, self._read_all = threading.Event(), task.video is None
-        self._thread = None
+        self._read_all = task.video is None
+        self._decoded: Ahead[tuple[float, np.ndarray]] | None = None
         if task.video is None:
             for dialogue in self.dialogues.values():
                 dialogue.ask()
         else:
-            self._thread = threading.Thread(target=self._decode, args=(engine.model.image_size,), daemon=True)
-            self._thread.start()
+            pictures = _pictures(task.video, engine.model.usage.frame_rate, engine.model.image_size)
+            self._decoded = Ahead(pictures, 2 * engine.chunk * len(self.dialogues))
         self.rows = [place for place, row in enumerate(engine.rows) if row is None][: len(self.dialogues)]
         for row, dialogue in zip(self.rows, self.dialogues.values(), strict=True):
             engine.rows[row] = dialogue
-
-    def _decode(self, size: int) -> None:
-        video, fps = self.task.video, self._engine.model.usage.frame_rate
-        assert video is not None
-        try:
-            for index, rgb in enumerate(read_frames(video, fps) if isinstance(video, str | Path) else video):
-                self._decoded.put((float(index / fps), letterbox(rgb, size)))
-                if self._closed.is_set():
-                    return
-            self._decoded.put(None)
-        except Exception as error:
-            self._decoded.put(error)
 
     def next_frames(self) -> Iterator[tuple[float, np.ndarray]]:
         """A chunk for each of the task's rows, so that the tower's blocks are full when the rows are."""
@@ -131,14 +123,14 @@ class _Running:
         batch = chunk * len(self.rows)
         if self._read_all or min(held) >= chunk or max(held) >= _MOST_CHUNKS_AHEAD * batch:
             return
-        for _ in range(batch):
-            item = self._decoded.get()
-            if isinstance(item, Exception) and not isinstance(item, UserError):
-                raise item
-            if not isinstance(item, tuple):
-                self._read_all, self.error = True, item
-                return
-            yield item
+        assert self._decoded
+        try:
+            for _ in range(batch):
+                yield next(self._decoded)
+        except StopIteration:
+            self._read_all = True
+        except UserError as error:
+            self._read_all, self.error = True, error
 
     def take_failures(self) -> Iterator[Failed]:
         for number, dialogue in list(self.dialogues.items()):
@@ -153,8 +145,5 @@ class _Running:
     def close(self) -> None:
         for row in self.rows:
             self._engine.rows[row] = None
-        self._closed.set()
-        while not self._decoded.empty():  # frees a thread that waits to put
-            self._decoded.get()
-        if self._thread:
-            self._thread.join()
+        if self._decoded:
+            self._decoded.close()

@@ -103,7 +103,7 @@ class _Writer:
     def add_pictures(self, pictures: Iterator[np.ndarray]) -> int:
         """Returns how many samples of sound must follow."""
         for rgb in pictures:
-            self.video.add(cv2.resize(rgb, self._size))
+            self.video.add(rgb if rgb.shape[1::-1] == self._size else cv2.resize(rgb, self._size))
         return round(self.video.frames / self._fps * _SAMPLE_RATE) - self._samples if self._audio else 0
 
     def add_sound(self, samples: np.ndarray) -> None:

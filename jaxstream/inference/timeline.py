@@ -17,6 +17,13 @@ _THUMBNAIL_HEIGHT = 96
 _MOST_THUMBNAILS = 256
 
 
+def thumbnail(rgb: np.ndarray, width: int | None = None) -> np.ndarray:
+    width = width or max(1, _THUMBNAIL_HEIGHT * rgb.shape[1] // rgb.shape[0])
+    # Averaging a whole large frame would cost a fifth as much as decoding it.
+    rough = cv2.resize(rgb, (3 * width, 3 * _THUMBNAIL_HEIGHT)) if rgb.shape[0] > 3 * _THUMBNAIL_HEIGHT else rgb
+    return cv2.resize(rough, (width, _THUMBNAIL_HEIGHT), interpolation=cv2.INTER_AREA)
+
+
 class Thumbnails:
     """Evenly spaced small pictures of a stream of any length, in bounded memory."""
 
@@ -26,9 +33,7 @@ class Thumbnails:
 
     def add(self, time: float, rgb: np.ndarray) -> None:
         if self._offered % self._stride == 0:
-            width = self._kept[0][1].shape[1] if self._kept else _THUMBNAIL_HEIGHT * rgb.shape[1] // rgb.shape[0]
-            small = cv2.resize(rgb, (max(1, width), _THUMBNAIL_HEIGHT), interpolation=cv2.INTER_AREA)
-            self._kept.append((time, small))
+            self._kept.append((time, thumbnail(rgb, self._kept[0][1].shape[1] if self._kept else None)))
             if len(self._kept) == _MOST_THUMBNAILS:
                 self._kept, self._stride = self._kept[::2], 2 * self._stride
         self._offered += 1

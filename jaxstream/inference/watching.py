@@ -12,10 +12,12 @@ from typing import IO
 import numpy as np
 
 from jaxstream import console, runtime
+from jaxstream.data.ahead import read_in_stripes
+from jaxstream.data.frames import letterbox
 from jaxstream.data.live import LiveSource
-from jaxstream.data.video import read_frames
 from jaxstream.errors import UserError, counted
 from jaxstream.files import replacing
+from jaxstream.hardware import usable_cores
 from jaxstream.inference.batch import Seen, Task, run_tasks
 from jaxstream.inference.dialogue import Moment
 from jaxstream.inference.engine import Engine
@@ -23,7 +25,7 @@ from jaxstream.inference.highlights import has_highlight_score
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings, check_can_score, describe, missing_head
-from jaxstream.inference.timeline import Thumbnails, Timeline
+from jaxstream.inference.timeline import Thumbnails, Timeline, thumbnail
 from jaxstream.weights.opening import open_model
 
 Messages = Sequence[tuple[float, str]]
@@ -53,18 +55,23 @@ def recorded_moments(
     """Each query's number with its moments. If the video breaks, the error follows the last sound frame."""
     fps = model.usage.frame_rate
 
-    def frames() -> Iterator[np.ndarray]:
-        for index, rgb in enumerate(read_frames(video, fps)):
-            if thumbnails:
-                thumbnails.add(float(index / fps), rgb)
-            yield rgb
+    def prepare(rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        return letterbox(rgb, model.image_size), thumbnail(rgb) if thumbnails else None
 
-    task = Task(frames(), [[(0, query), *messages] for query in queries])
-    for event in run_tasks(Engine(model, len(queries)), [task]):
-        if isinstance(event, Seen):
-            yield event.conversation, event.moment
-        elif event.error:
-            raise event.error
+    def frames(prepared: Iterator[tuple[np.ndarray, np.ndarray | None]]) -> Iterator[np.ndarray]:
+        for index, (picture, small) in enumerate(prepared):
+            if thumbnails and small is not None:
+                thumbnails.add(float(index / fps), small)
+            yield picture
+
+    with closing(read_in_stripes(video, fps, prepare, usable_cores())) as prepared:
+        task = Task(frames(prepared), [[(0, query), *messages] for query in queries])
+        with closing(run_tasks(Engine(model, len(queries)), [task])) as events:
+            for event in events:
+                if isinstance(event, Seen):
+                    yield event.conversation, event.moment
+                elif event.error:
+                    raise event.error
 
 
 def live_moments(

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ from jaxstream.data.loader import Loader, affordable_workers
 from jaxstream.data.plan import Bucket
 from jaxstream.data.rows import RowReader
 from jaxstream.data.schedule import SPARE
+from jaxstream.hardware import usable_cores
 from jaxstream.training.features import FeatureStage, feature_bits
 from jaxstream.training.forward import Execution
 from jaxstream.training.job import Job
@@ -74,7 +74,7 @@ def spread_rows(local: dict[str, Any], mesh: Mesh, rows: int) -> Arrays:
 
 
 def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     return max(1, min(_MOST_WORKERS, cores // 4 if jax.default_backend() == "cpu" else cores - 2))
 
 
