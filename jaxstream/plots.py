@@ -16,7 +16,7 @@ THUMBNAILS = 12
 """How many frames a strip shows."""
 
 _REPLY_LINES = 3
-_LINE_HEIGHT, _LETTER_WIDTH = 0.1, 0.0075
+_LINE_HEIGHT, _LETTER_WIDTH = 0.1, 0.0085
 """Of a reply's text, as shares of the axes."""
 
 _CJK_FONTS = {"Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "Arial Unicode MS", "Microsoft YaHei"}
