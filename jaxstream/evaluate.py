@@ -40,7 +40,7 @@ def evaluate(
     **settings: Any,
 ) -> Report:
     """Scores as the command does. `settings` such as `smoothing=2` are used as given, and never fitted."""
-    from jaxstream.data.readers.predictions import predictions_file, read_options
+    from jaxstream.data.readers.predictions import SUMMARY, predictions_file, read_options
     from jaxstream.metrics import evaluation, moments
     from jaxstream.metrics import protocol as protocols
     from jaxstream.metrics.benchmarks import BENCHMARKS
@@ -64,6 +64,7 @@ def evaluate(
         raise UserError(fault)
     file, recorded = predictions_file(Path(predictions)), read_options(Path(predictions))
     rules = BENCHMARKS[benchmark].predicted_with(recorded)
+    protocols.scoring_with(rules.defaults, origin=file.with_name(SUMMARY))
     inputs = [file, truth, *(predictions_file(Path(place)) for place in validation or ())]
     if submission and local_path(submission).resolve() in {Path(place).resolve() for place in inputs}:
         raise UserError(f"--submission {submission} is one of the files to be read; name another")

@@ -24,7 +24,11 @@ def local_path(place: str | Path) -> Path:
     """Where to write. As a path, `gs://bucket` would be a folder on this disk, and be lost with the machine."""
     if re.match(r"[a-z][a-z0-9+]+:/", str(place), re.IGNORECASE):
         raise UserError(f"{place} is a URL, and jaxstream writes only to folders; mount the bucket and give its path")
-    return Path(place).expanduser()
+    return expanded(place)
+
+
+def expanded(place: str | Path) -> Path:
+    return Path(os.path.expanduser(place))  # noqa: PTH111 - Path's own raises for a name such as ~scores
 
 
 @contextmanager

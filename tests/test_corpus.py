@@ -148,8 +148,9 @@ def test_the_validation_cap_spreads_and_wastes_no_video(folder, entry):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_video_with_most_of_the_examples_is_trained_on(folder, entry, seed):
     rows = [query(f"{NAMES[0]}.mp4", [[0, 1]], f"thing {n}") for n in range(5)] + [query(f"{NAMES[1]}.mp4", [[0, 1]])]
-    corpus = load(folder.entry(GROUNDING, rows, "uneven.json"), seed=seed, validation={"share": 0.1})
-    assert (len(corpus.train), len(corpus.validation)) == (5, 1)
+    sets = folder.entry(GROUNDING, rows, "uneven.json"), folder.grounding([NAMES[0], NAMES[2]], file="even.json")
+    corpus = load(*sets, seed=seed, validation={"share": 0.1})
+    assert (len(corpus.train), len(corpus.validation)) == (6, 2)
 
 
 def test_named_validation_data_that_overlaps_is_reported(folder, entry):

@@ -223,12 +223,17 @@ def test_calibration_is_fitted_on_validation_and_saved(write, tmp_path):
     ]
     with pytest.raises(UserError, match="every validation video is also tested"):
         evaluate("plain", *test, validation=(test[0], write("renamed.jsonl", renamed)))
+    evaluate("plain", *test, save=tmp_path, epsilon=0)
+    with pytest.raises(UserError, match="was fitted on 6 of these videos"):
+        evaluate("plain", test[0], tmp_path / "renamed.jsonl", calibration=tmp_path)
+    assert str(tmp_path) not in (tmp_path / "calibration.json").read_text()
+    evaluate("plain", *test, validation=validation, save=tmp_path, epsilon=0)
 
     truth = write("talk.jsonl", [{"id": id, "video": id, "text": "Hi", "start": 1, "end": 1} for id in "ab"])
     path = write("talk-p.jsonl", [scored(id, informative=[0.13, 0.17, 0.1]) for id in "ab"])
     assert values(evaluate("plain", path, truth, save=tmp_path))["trigger_F1"] == 100
-    both = Usage(**json.loads((tmp_path / "calibration.json").read_text())["usage"])
-    assert (both.alpha, both.threshold) == (usage.alpha, 0.14)
+    both = json.loads((tmp_path / "calibration.json").read_text())["usage"]
+    assert (both["alpha"], both["threshold"]) == (usage.alpha, 0.14) and "reply_gap" not in both
 
 
 def test_the_trigger_is_the_one_that_predict_used(write, tmp_path):

@@ -199,9 +199,9 @@ def test_a_run_that_cannot_work_says_why(small, tmp_path, settings, message):
         train(*small, *settings, f"run_dir={tmp_path / 'run'}")
 
 
-def test_a_refused_run_leaves_no_folder(small, tmp_path):
+def test_a_refused_run_leaves_no_folder(tmp_path):
     with pytest.raises(UserError, match="No such file"):
-        train(*small, f"data={tmp_path / 'absent.csv'}", f"run_dir={tmp_path / 'run'}")
+        train(f"data={tmp_path / 'absent.csv'}", f"run_dir={tmp_path / 'run'}")
     assert list(tmp_path.iterdir()) == []
 
 

@@ -9,6 +9,7 @@ import threading
 import tracemalloc
 import wave
 from fractions import Fraction
+from pathlib import Path
 from unittest import mock
 
 import av
@@ -56,13 +57,13 @@ def number_of(rgb):
     return int((rgb[8::16, 6::12, 1].ravel() > 127) @ (1 << np.arange(BITS)))
 
 
-def encode(path, ticks, encoder="libx264", options=None, rate=25, muxer=None):
+def encode(path, ticks, encoder="libx264", options=None, rate=25, muxer=None, first=0):
     with av.open(str(path), "w", options=muxer or {}) as output:
         stream = output.add_stream(encoder, rate=rate, options=dict(options or {"g": "25"}))
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt = SIDE, SIDE, "yuv420p"
         codec.thread_count = 1
-        for number, tick in enumerate(ticks):
+        for number, tick in enumerate(ticks, first):
             frame = av.VideoFrame.from_ndarray(picture(number), format="rgb24")
             frame = frame.reformat(format="yuv420p", threads=1)
             frame.pts = tick
@@ -106,6 +107,14 @@ def test_variable_rate_with_a_late_start(tmp_path, name):
     steps = np.random.default_rng(1).choice([1, 1, 1, 2, 3, 40], 150).tolist()
     ticks = list(itertools.accumulate([207, *steps, 1, 1, 1, 1]))
     check_sampling(encode(tmp_path / name, ticks), [Fraction(tick - 207, 25) for tick in ticks])
+
+
+@pytest.mark.parametrize("parts", [(300, 100), (100, 300), (150, 150, 150)])
+def test_joined_recordings_follow_each_other(tmp_path, parts):
+    firsts = [0, *itertools.accumulate(parts)]
+    files = [encode(tmp_path / f"{n}.ts", range(count), first=firsts[n]) for n, count in enumerate(parts)]
+    (tmp_path / "joined.ts").write_bytes(b"".join(map(Path.read_bytes, files)))
+    check_sampling(tmp_path / "joined.ts", [Fraction(number, 25) for number in range(sum(parts))])
 
 
 def frames_until_error(frames):

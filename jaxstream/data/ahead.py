@@ -24,23 +24,26 @@ MOST_THREADS = 8
 
 
 class Ahead(Iterator[T]):
-    """Draws up to `most` items ahead in a thread. An error comes in its place, after the items before it."""
+    """Draws and prepares up to `most` frames in a thread. An error comes in its place, after those before it."""
 
-    def __init__(self, items: Iterable[T], most: int) -> None:
+    def __init__(self, frames: Iterable[np.ndarray], prepare: Callable[[np.ndarray], T], most: int) -> None:
         self._drawn: queue.Queue[T | Exception] = queue.Queue(most)
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._draw, args=(items,), daemon=True)
+        self._thread = threading.Thread(target=self._draw, args=(frames, prepare), daemon=True)
         self._thread.start()
 
-    def _draw(self, items: Iterable[T]) -> None:
+    def _draw(self, frames: Iterable[np.ndarray], prepare: Callable[[np.ndarray], T]) -> None:
         try:
-            for item in items:
-                self._drawn.put(item)
+            for rgb in frames:
+                self._drawn.put(prepare(rgb))
                 if self._closed.is_set():
                     return
             self._drawn.put(StopIteration())
         except Exception as error:
             self._drawn.put(error)
+        finally:
+            if isinstance(frames, Generator):  # No other thread can tell when it is safe to.
+                frames.close()
 
     def __next__(self) -> T:
         item = StopIteration() if self._closed.is_set() else self._drawn.get()
@@ -65,20 +68,20 @@ def read_in_stripes(
     """
     stripe_seconds = STRIPE_FRAMES / fps
     with closing(Container(path)) as source:
-        worth_it = source.timed and stripe_seconds >= LEAST_STRIPE_SECONDS
+        worth_it = source.seekable and stripe_seconds >= LEAST_STRIPE_SECONDS
         threads = min(cores, MOST_THREADS, math.ceil(source.claimed_seconds() / stripe_seconds)) if worth_it else 1
     threads = max(1, threads)
 
-    def lane(number: int) -> Iterator[T]:
+    def lane(number: int) -> Iterator[np.ndarray]:
         with closing(Decoder(path, fps)) as video:
             for first in itertools.count(number * STRIPE_FRAMES, threads * STRIPE_FRAMES):
                 for index in range(first, first + STRIPE_FRAMES):
                     if (rgb := video.frame(index)) is None:
                         return
-                    yield prepare(rgb)
+                    yield rgb
 
     with ExitStack() as stack:
-        lanes = [stack.enter_context(closing(Ahead(lane(number), STRIPE_FRAMES))) for number in range(threads)]
+        lanes = [stack.enter_context(closing(Ahead(lane(n), prepare, STRIPE_FRAMES))) for n in range(threads)]
         for frames in itertools.cycle(lanes):
             for _ in range(STRIPE_FRAMES):
                 if (frame := next(frames, None)) is None:

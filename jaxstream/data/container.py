@@ -58,7 +58,7 @@ class Container:
     def seek(self, ticks: int) -> None:
         """Restarts `packets` at a keyframe shown no later than `ticks`, or else at the file's start."""
         back = 0
-        while self.timed and ticks - back > self.origin:
+        while self.seekable and ticks - back > self.origin:
             try:
                 self._file.seek(ticks - back, stream=self.stream)
                 packets = self._demux()
@@ -136,8 +136,11 @@ class Container:
         rate = self.stream.guessed_rate or self.stream.average_rate or Fraction(25)
         self._nominal_duration = max(1, round(rate.denominator / (rate.numerator * self.tick)))
         guessed = form.name in DECODE_ORDER_FORMATS and self.codec.has_b_frames
-        self.timed = not guessed and av.format.Flags.no_timestamps not in av.format.Flags(form.flags)
+        flags = av.format.Flags(form.flags)
+        self.timed = not guessed and av.format.Flags.no_timestamps not in flags
         """Whether packets say when they are shown. If not, the nth frame takes the nth packet's time."""
+        self.seekable = self.timed and av.format.Flags.ts_discont not in flags
+        """In a broadcast format the times may start again, so that a seek could land in any of its parts."""
 
     def _read_first_frame(self) -> None:
         """Only the decoder knows which frame comes first: an edit or a cut may hide the first packets."""
@@ -163,7 +166,7 @@ class Container:
 
     def _demux(self) -> Iterator[av.Packet]:
         """Packets that all have a time. Keeps `end` up to date, and raises where the file is cut off."""
-        clock, latest, last = 0, None, None
+        clock, shift, latest, last = 0, 0, None, None
         try:
             for packet in self._file.demux(self.stream):
                 if not packet.size:
@@ -171,6 +174,15 @@ class Container:
                 if packet.pts is None or not self.timed:
                     stalled = packet.dts is None or (latest is not None and packet.dts <= latest)
                     packet.pts = clock if stalled else packet.dts or 0
+                elif not self.seekable:
+                    if (
+                        last is not None
+                        and last.dts
+                        and packet.dts is not None
+                        and packet.dts < last.dts - 1 / self.tick
+                    ):
+                        shift = self.end - packet.pts  # Another recording was joined on here.
+                    packet.pts += shift
                 clock = packet.pts + (packet.duration or self._nominal_duration)
                 if not packet.is_discard and (latest is None or packet.pts > latest):
                     latest, self.end = packet.pts, clock

@@ -111,7 +111,12 @@ class Decoder:
     def _seek_if_far(self, target: int) -> None:
         source = self._source
         reached = self._times[-1] if self._times else source.origin
-        far = self._may_jump and not self._read_all and (target - reached) * source.tick > SEEK_SECONDS
+        far = (
+            self._may_jump
+            and source.seekable
+            and not self._read_all
+            and (target - reached) * source.tick > SEEK_SECONDS
+        )
         # With no index a seek may land behind what is decoded, which costs nothing only at the start.
         if far and (not self._started or source.has_keyframe(reached, target)):
             source.seek(target)

@@ -20,14 +20,15 @@ def split_by_video(
 ) -> tuple[list[Conversation], list[Conversation]]:
     """Training and validation examples with no video in common.
 
-    Each data set offers `share` of its videos, but never one that holds most of its examples. Those that the cap
+    Each data set offers `share` of its videos, but never one with most of any set's examples. Those that the cap
     leaves unused stay in training.
     """
     rank = _video_ranks(examples, seed)
+    sets = [Counter(rank[example] for example in members) for members in _by_dataset(examples)]
+    needed = {video for videos in sets for video, count in videos.items() if 2 * count > videos.total()}
     offered: set[int] = set()
-    for members in _by_dataset(examples):
-        videos = Counter(rank[example] for example in members)
-        spare = sorted(video for video, count in videos.items() if 2 * count <= len(members))
+    for videos in sets:
+        spare = sorted(videos.keys() - needed)
         offered.update(spare[: min(max(1, round(share * len(videos))), len(videos) - 1)])
     candidates = sorted((example for example in examples if rank[example] in offered), key=rank.__getitem__)
     validation = spread(candidates, most)

@@ -1,8 +1,9 @@
 """Recordings and text prompts through one engine: each takes free rows, and gives them up as it ends."""
 
+import functools
+import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,11 +93,6 @@ def _feed(engine: Engine, running: Sequence["_Running"]) -> None:
                 dialogue.frames.append((time, feature))
 
 
-def _pictures(video: str | Path | Iterable[np.ndarray], fps: Fraction, size: int) -> Iterator[tuple[float, np.ndarray]]:
-    for index, rgb in enumerate(read_frames(video, fps) if isinstance(video, str | Path) else video):
-        yield float(index / fps), letterbox(rgb, size)
-
-
 class _Running:
     """A task in its rows, with a thread that decodes its video beside the device's work."""
 
@@ -106,13 +102,16 @@ class _Running:
         self.dialogues = dict(enumerate(map(engine.dialogue, task.conversations)))
         """Those that have not failed, by their number in the task."""
         self._read_all = task.video is None
-        self._decoded: Ahead[tuple[float, np.ndarray]] | None = None
+        self._decoded: Ahead[np.ndarray] | None = None
+        fps = engine.model.usage.frame_rate
+        self._times = (float(index / fps) for index in itertools.count())
         if task.video is None:
             for dialogue in self.dialogues.values():
                 dialogue.ask()
         else:
-            pictures = _pictures(task.video, engine.model.usage.frame_rate, engine.model.image_size)
-            self._decoded = Ahead(pictures, 2 * engine.chunk * len(self.dialogues))
+            frames = read_frames(task.video, fps) if isinstance(task.video, str | Path) else task.video
+            fitted = functools.partial(letterbox, size=engine.model.image_size)
+            self._decoded = Ahead(frames, fitted, 2 * engine.chunk * len(self.dialogues))
         self.rows = [place for place, row in enumerate(engine.rows) if row is None][: len(self.dialogues)]
         for row, dialogue in zip(self.rows, self.dialogues.values(), strict=True):
             engine.rows[row] = dialogue
@@ -126,7 +125,7 @@ class _Running:
         assert self._decoded
         try:
             for _ in range(batch):
-                yield next(self._decoded)
+                yield next(self._times), next(self._decoded)
         except StopIteration:
             self._read_all = True
         except UserError as error:

@@ -81,7 +81,9 @@ def run(request: Request, out: Path, batch_size: int | None, most_devices: int |
     source = open_model(request.model, request.settings.checkpoint)
     usage = request.settings.applied_to(source.usage)
     request = replace(request, items=[replace(item, instruction=usage.instruction) for item in request.items])
-    options = request.options(usage)
+    # Without replies too, `evaluate` needs to know which heads would have called for them.
+    heads = request.settings.trigger_heads or source.usage.trigger_heads
+    options = request.options(usage.model_copy(update={"trigger_heads": heads}))
     inputs = request.inputs(source, options)
     if watched := next((item for item in request.items if item.video), None):
         check_can_score(request.model, bool(source.spec.tower), usage)

@@ -58,20 +58,20 @@ def recorded_moments(
     def prepare(rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         return letterbox(rgb, model.image_size), thumbnail(rgb) if thumbnails else None
 
-    def frames(prepared: Iterator[tuple[np.ndarray, np.ndarray | None]]) -> Iterator[np.ndarray]:
-        for index, (picture, small) in enumerate(prepared):
-            if thumbnails and small is not None:
-                thumbnails.add(float(index / fps), small)
-            yield picture
+    def frames() -> Iterator[np.ndarray]:
+        with closing(read_in_stripes(video, fps, prepare, usable_cores())) as prepared:
+            for index, (picture, small) in enumerate(prepared):
+                if thumbnails and small is not None:
+                    thumbnails.add(float(index / fps), small)
+                yield picture
 
-    with closing(read_in_stripes(video, fps, prepare, usable_cores())) as prepared:
-        task = Task(frames(prepared), [[(0, query), *messages] for query in queries])
-        with closing(run_tasks(Engine(model, len(queries)), [task])) as events:
-            for event in events:
-                if isinstance(event, Seen):
-                    yield event.conversation, event.moment
-                elif event.error:
-                    raise event.error
+    task = Task(frames(), [[(0, query), *messages] for query in queries])
+    with closing(run_tasks(Engine(model, len(queries)), [task])) as events:
+        for event in events:
+            if isinstance(event, Seen):
+                yield event.conversation, event.moment
+            elif event.error:
+                raise event.error
 
 
 def live_moments(

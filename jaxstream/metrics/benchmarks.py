@@ -39,9 +39,9 @@ class Benchmark(NamedTuple):
     note: str | None = None
 
     def predicted_with(self, options: Mapping[str, Any]) -> "Benchmark":
-        """With the trigger that `predict` used as its default. Without replies it used only a gap."""
-        used = TRIGGER_SETTINGS if options.get("trigger_heads") else ("reply_gap",)
-        return self._replace(defaults={**self.defaults, **{name: options[name] for name in used if name in options}})
+        """With the trigger that `predict` used as its default."""
+        used = {name: options[name] for name in TRIGGER_SETTINGS if options.get(name, []) != []}
+        return self._replace(defaults={**self.defaults, **used})
 
 
 def _has_relevance(kind: str, case: Case) -> bool:

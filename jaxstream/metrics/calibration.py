@@ -54,12 +54,10 @@ def trigger_search(quality: Callable[[Case, np.ndarray], float]) -> Search:
 
     def grid(scoring: Scoring) -> Grid:
         levels = tuple(step / 50 for step in range(1, 50 * len(scoring.trigger_heads)))
-        return {
-            "trigger": (scoring.trigger,),
-            "trigger_heads": (scoring.trigger_heads,),
-            "reply_gap": (scoring.reply_gap,),
-            "threshold": TOTALS if scoring.trigger == "total" else levels,
-        }
+        # These are kept with the threshold that suits them. A gap that nobody gave must not replace the model's.
+        beside = ["trigger", "trigger_heads", *(scoring.model_fields_set & {"reply_gap"})]
+        thresholds = TOTALS if scoring.trigger == "total" else levels
+        return {name: (getattr(scoring, name),) for name in beside} | {"threshold": thresholds}
 
     def measure(case: Case, grid: Grid, scoring: Scoring) -> np.ndarray | None:
         times = trigger_times(case, scoring, grid["threshold"]) if case.item.replies else None

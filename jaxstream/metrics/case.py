@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -46,8 +47,9 @@ class Case:
         return self.item.video or f"text {self.item.id}"
 
     def video_names(self) -> set[str]:
-        """As annotated and as found on disk, since two files of annotations may each name one video their way."""
-        return {self.video, *([os.path.realpath(self.item.path)] if self.item.path else [])}
+        """Its name, and a digest of its place on disk, since two files of annotations may name one video apart."""
+        places = [os.fsencode(os.path.realpath(self.item.path))] if self.item.path else []
+        return {self.video, *(hashlib.sha256(place).hexdigest()[:16] for place in places)}
 
     def labels(self, head: str) -> np.ndarray:
         """A label for each predicted frame, by the rule that training uses. NaN where there is none."""

@@ -57,7 +57,9 @@ def calibrated(
     if not videos:
         raise UserError("nothing to calibrate on: no item has both labels and frame scores in debug_data")
     settings = fitted(sweeps)
-    fit = {"settings": settings, "searched": {found.target: found.size for found in sweeps}, "videos": videos}
+    used = [case for case in pool if any(case.video in found.totals for found in sweeps)]
+    names = sorted({name for case in used for name in case.video_names()})
+    fit = {"settings": settings, "searched": {found.target: found.size for found in sweeps}, "videos": names}
     searched = " and ".join(f"{found.size:,} settings for {found.target}" for found in sweeps)
     scoring = scoring_with(dict(start), settings)
     by_video: dict[str, Scoring] = {}
@@ -88,7 +90,8 @@ def saved(
 ) -> Protocol:
     """The `usage` and `fits` that an earlier calibration left in the file `path`."""
     fits = [fit for fit in fits if fit["settings"].keys() & set(benchmark.settings)]
-    if seen := {case.video for case in cases} & {video for fit in fits for video in fit["videos"]}:
+    names = {name for fit in fits for name in fit["videos"]}
+    if seen := {case.video for case in cases if names & case.video_names()}:
         raise UserError(
             f"{path} was fitted on {len(seen):,} of these videos, such as {min(seen)}; "
             "score other videos, or use --calibrate to cross-validate"

@@ -39,7 +39,7 @@ def open_cache(settings: Cache, source: Source, execution: Execution) -> Feature
     digest = hashlib.sha256(repr(computed_as).encode())
     for name in sorted(name for name in source.tensors if name.startswith(TOWER)):
         digest.update(np.ascontiguousarray(source.tensors[name].read(())).view(np.uint8).data)
-    folder = settings.dir.expanduser() if settings.dir else cache_home() / "features"
+    folder = settings.dir or cache_home() / "features"
     return FeatureCache(folder, int(settings.gigabytes * 1e9), digest.hexdigest())
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream import recipes
-from jaxstream.config import Cluster, Config, Usage
+from jaxstream.config import DEMO, Cluster, Config, Usage
 from jaxstream.data.corpus import VIDEOS_FORMAT
 from jaxstream.errors import UserError, listing
 from jaxstream.files import read_json, read_versioned, replacing, write_json, write_text
@@ -31,14 +31,14 @@ _PATHS = ("data", "validation.data", "model.base", "model.tower", "model.adapter
 
 @contextmanager
 def held(run_dir: Path) -> Iterator[Owner]:
-    """Takes the folder for this process. A run that is refused leaves no new folder behind."""
+    """Takes the folder for this process. A run whose data or model is refused leaves no new folder behind."""
     is_new = not run_dir.exists()
     try:
         with Owner(run_dir) as owner:
             _claim(run_dir)
             yield owner
     finally:
-        if is_new and list(run_dir.glob("*")) == [run_dir / RECORD]:
+        if is_new and {path.name for path in run_dir.glob("*")} - {DEMO} == {RECORD}:
             shutil.rmtree(run_dir)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxstream.config import HeadKind, Usage
 from jaxstream.errors import UserError
+from jaxstream.files import expanded
 from jaxstream.model.network import parameter_shapes
 from jaxstream.weights import adapter_config
 from jaxstream.weights.base import open_base, sample_of
@@ -37,7 +38,7 @@ def is_adapter(folder: Path) -> bool:
 def named_base(folder: Path) -> tuple[str, str | None]:
     """The base and the tower that the adapter says it is for."""
     base = adapter_config.read(folder).get("base_model_name_or_path")
-    if not isinstance(base, str) or not (is_hub_id(base) or (base and Path(base).expanduser().is_dir())):
+    if not isinstance(base, str) or not (is_hub_id(base) or (base and expanded(base).is_dir())):
         raise UserError(
             f"{folder / adapter_config.FILE}: base_model_name_or_path = {base!r} is neither a folder nor a "
             "hub id. Name the base yourself: model.base=BASE to train, or "

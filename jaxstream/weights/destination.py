@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jaxstream.errors import UserError
-from jaxstream.files import PARTIAL_SUFFIX
+from jaxstream.files import PARTIAL_SUFFIX, expanded
 from jaxstream.weights import description
 
 
@@ -16,7 +16,7 @@ def check_free(folder: Path, overwrite: bool, needed: Iterable[str | Path | None
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     for place in filter(None, needed):
-        if Path(place).expanduser().resolve().is_relative_to(folder.resolve()):
+        if expanded(place).resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{folder} holds {place}, which this model comes from; choose another folder")
     if not (folder / description.FILE).exists():
         raise UserError(f"{folder} exists and is not an earlier conversion; choose another folder")

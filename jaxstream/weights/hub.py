@@ -10,6 +10,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from jaxstream.errors import UserError
+from jaxstream.files import expanded
 from jaxstream.weights import calibration_file
 
 # Data alone: no pickles and no code. The second pattern keeps out subfolders, such as ONNX copies.
@@ -30,7 +31,7 @@ def is_hub_id(source: str) -> bool:
 
 def lasting_name(source: str | Path) -> str:
     """A hub id as it is, and a folder as it is found from any working directory."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     return str(path.resolve() if path.is_dir() else source)
 
 
@@ -50,7 +51,7 @@ def _near_miss(path: Path) -> str:
 
 def local_folder(source: str | Path, *, weights: bool = True) -> Path:
     """The folder itself, or the hub's files in its client's cache."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     if path.is_dir():
         return path
     if path.exists():

@@ -9,7 +9,7 @@ import yaml
 from jaxstream import console, recipes
 from jaxstream.config import Settings, Usage, validated
 from jaxstream.errors import UserError
-from jaxstream.files import read_text, read_versioned
+from jaxstream.files import expanded, read_text, read_versioned
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights import checkpoints, orbax_io
 from jaxstream.weights.description import Training
@@ -44,7 +44,7 @@ class ModelRecord(Settings):
 
 def recorded_place(source: str, run_dir: Path) -> str:
     """Names a model so that it is found from any working directory, and after the run folder moves."""
-    path, run_dir = Path(source).expanduser().resolve(), run_dir.resolve()
+    path, run_dir = expanded(source).resolve(), run_dir.resolve()
     if not path.is_dir():
         return source
     return f"./{path.relative_to(run_dir)}" if path.is_relative_to(run_dir) else str(path)
