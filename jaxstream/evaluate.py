@@ -98,7 +98,6 @@ def evaluate(
     if save:
         about = {"benchmark": benchmark, "data": Path((validation or [truth])[-1]).name, "protocol": chosen.name}
         calibration_file.add(Path(save), {**about, **chosen.fit})
-        console.say(f"Saved the settings in {Path(save) / calibration_file.NAME}")
     if submission:
         lines = (json.dumps(moments.submission(case, chosen.of(case))) + "\n" for case in cases)
         write_text(local_path(submission), "".join(lines))

@@ -236,6 +236,32 @@ def test_calibration_is_fitted_on_validation_and_saved(write, tmp_path):
     assert (both["alpha"], both["threshold"]) == (usage.alpha, 0.14) and "reply_gap" not in both
 
 
+def test_videos_at_hand_are_told_apart_by_content(write, tmp_path):
+    """Both sheets name `clip0`, `clip1` and so on, each in its own folder."""
+    sets = []
+    for name, count in (("val", 3), ("test", 4)):
+        (tmp_path / name).mkdir()
+        sets.append([path.rename(tmp_path / name / path.name) for path in signal_set(write, "clip", count, signal=2)])
+        for number in range(count):
+            write(f"{name}/clip{number}", f"{name} {number}")
+    validation, test = sets
+    write("jaxstream.json", {})
+    assert "on 3 other videos" in evaluate("plain", *test, validation=validation, save=tmp_path).description
+    assert evaluate("plain", *test, calibration=tmp_path).protocol == "saved"
+    write("test/clip3", "val 0")
+    with pytest.raises(UserError, match="was fitted on 1 of these videos, such as clip3"):
+        evaluate("plain", *test, calibration=tmp_path)
+
+
+def test_the_frame_rate_is_saved_with_what_was_fitted_at_it(write, tmp_path, capsys):
+    write("jaxstream.json", {})
+    evaluate("plain", *signal_set(write, "test", 3, signal=2), save=tmp_path)
+    truth = write("talk.jsonl", [{"id": id, "video": id, "text": "Hi", "time": 2} for id in "ab"])
+    evaluate("plain", write("p.jsonl", [scored(id, 0.5, informative=[0, 1, 0]) for id in "ab"]), truth, save=tmp_path)
+    assert json.loads((tmp_path / "calibration.json").read_text())["usage"]["fps"] == 0.5
+    assert "smoothing were fitted at 1.0 frames a second" in capsys.readouterr().err
+
+
 def test_the_trigger_is_the_one_that_predict_used(write, tmp_path):
     """The score stays high through the span, and only the gap keeps the model from saying it again."""
     truth = write("talk.jsonl", [{"id": id, "video": id, "text": "Hi", "start": 1, "end": 3} for id in "ab"])

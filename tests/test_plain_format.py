@@ -105,6 +105,20 @@ def test_minutes_saved_as_hours_leave_the_example_out(folder):
     assert "after the video's end" in corpus.left_out[0]["cause"]
 
 
+@pytest.mark.parametrize("row", ["a goal,58,01:05:00,", ",58,01:05:00,A goal."])
+def test_an_end_far_past_the_video_is_not_taken_for_its_end(folder, row):
+    folder.videos(a=100)
+    corpus = load(folder.entry("plain", f"video,query,start,end,text\na.mp4,{row}\na.mp4,a cat,90,104,", "rows.csv"))
+    assert {one.query for one in corpus.train} == {"a cat"}
+    assert "after the video's end" in corpus.left_out[0]["cause"]
+
+
+def test_an_option_that_a_reader_lacks_is_named(folder):
+    reader = written(folder.path, "def read(path, keyword='goal'): ...", "reader.py")
+    with pytest.raises(UserError, match=r"options do not fit .*read: .*'keywrd'"):
+        load(folder.entry(f"{reader}:read", "", "lines.txt", options={"keywrd": "goal"}))
+
+
 def test_a_repeated_key_is_refused(tmp_path):
     twice = '{"video": "a.mp4", "query": "dog", "spans": [[0, 1]], "spans": []}'
     with pytest.raises(UserError, match="line 1: the key 'spans' comes twice"):

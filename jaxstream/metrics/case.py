@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -45,11 +43,6 @@ class Case:
     @property
     def video(self) -> str:
         return self.item.video or f"text {self.item.id}"
-
-    def video_names(self) -> set[str]:
-        """Its name, and a digest of its place on disk, since two files of annotations may name one video apart."""
-        places = [os.fsencode(os.path.realpath(self.item.path))] if self.item.path else []
-        return {self.video, *(hashlib.sha256(place).hexdigest()[:16] for place in places)}
 
     def labels(self, head: str) -> np.ndarray:
         """A label for each predicted frame, by the rule that training uses. NaN where there is none."""

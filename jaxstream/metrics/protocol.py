@@ -10,6 +10,7 @@ from jaxstream.errors import UserError
 from jaxstream.metrics.benchmarks import Benchmark
 from jaxstream.metrics.calibration import fitted, folds, sweep
 from jaxstream.metrics.case import Case, Scoring
+from jaxstream.metrics.overlap import among, videos_of
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Protocol:
     """The settings to keep. Under cross-validation they are fitted on all videos, and score none."""
     by_video: Mapping[str, Scoring] = field(default_factory=dict)
     fit: Mapping[str, Any] = field(default_factory=dict)
-    """The fitted `settings`, the `videos` they were fitted on, and the size of the grid for each target."""
+    """The fitted `settings`, the `videos` and `fps` they were fitted on, and the size of the grid for each target."""
     notes: Sequence[str] = ()
 
     def of(self, case: Case) -> Scoring:
@@ -46,8 +47,8 @@ def calibrated(
     """Fits the settings that are not `given`: on `validation`, by cross-validation, or on the test set."""
     given = {**given, "threshold_per_query": published}
     start, notes = scoring_with(benchmark.defaults, given), []
-    tested = {name for case in cases for name in case.video_names()}
-    pool = cases if validation is None else [case for case in validation if tested.isdisjoint(case.video_names())]
+    tested = among(validation, videos_of(cases)) if validation else set()
+    pool = cases if validation is None else [case for case in validation if case.video not in tested]
     if validation is not None and len(pool) < len(validation):
         if not pool:
             raise UserError("every validation video is also tested; use --calibrate alone to cross-validate")
@@ -58,8 +59,13 @@ def calibrated(
         raise UserError("nothing to calibrate on: no item has both labels and frame scores in debug_data")
     settings = fitted(sweeps)
     used = [case for case in pool if any(case.video in found.totals for found in sweeps)]
-    names = sorted({name for case in used for name in case.video_names()})
-    fit = {"settings": settings, "searched": {found.target: found.size for found in sweeps}, "videos": names}
+    rates = {float(f"{float(case.prediction.fps):.3g}") for case in used if len(case.prediction.times) > 1}
+    fit = {
+        "settings": settings,
+        "fps": rates.pop() if len(rates) == 1 else None,
+        "searched": {found.target: found.size for found in sweeps},
+        "videos": videos_of(used),
+    }
     searched = " and ".join(f"{found.size:,} settings for {found.target}" for found in sweeps)
     scoring = scoring_with(dict(start), settings)
     by_video: dict[str, Scoring] = {}
@@ -90,8 +96,7 @@ def saved(
 ) -> Protocol:
     """The `usage` and `fits` that an earlier calibration left in the file `path`."""
     fits = [fit for fit in fits if fit["settings"].keys() & set(benchmark.settings)]
-    names = {name for fit in fits for name in fit["videos"]}
-    if seen := {case.video for case in cases if names & case.video_names()}:
+    if seen := {video for fit in fits for video in among(cases, fit["videos"])}:
         raise UserError(
             f"{path} was fitted on {len(seen):,} of these videos, such as {min(seen)}; "
             "score other videos, or use --calibrate to cross-validate"

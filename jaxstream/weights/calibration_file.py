@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from jaxstream import console
 from jaxstream.config import Usage
 from jaxstream.errors import UserError
 from jaxstream.files import read_versioned, write_json
@@ -35,12 +36,23 @@ def read(folder: Path) -> tuple[dict[str, Any], list[Fit]]:
 
 
 def _is_fit(value: object) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("settings"), dict) and isinstance(value.get("videos"), list)
+    if not (isinstance(value, dict) and all(isinstance(value.get(key), dict) for key in ("settings", "videos"))):
+        return False
+    return all(isinstance(content, str | None) for content in value["videos"].values())
 
 
 def add(folder: Path, fit: Fit) -> None:
-    """Makes the fit's settings the model's. Others that the file holds stay, with their history."""
+    """Makes the fit's settings the model's. Others that the file holds stay, with their history.
+
+    The frame rate goes with them, as smoothing and running totals count frames.
+    """
     usage, fits = read(folder) if (folder / NAME).exists() else ({}, [])
     usage |= {name: value for name, value in fit["settings"].items() if name in Usage.model_fields}
     kept = [old for old in fits if not old["settings"].keys() <= fit["settings"].keys()]
+    if fps := fit["fps"]:
+        usage["fps"] = fps
     write_json(folder / NAME, {"format": FORMAT, "usage": usage, "fits": [*kept, fit]})
+    console.say(f"Saved the settings in {folder / NAME}" + (f", for {fps:g} frames a second" if fps else ""))
+    for old in kept:
+        if fps and old.get("fps") not in (None, fps):
+            console.say(f"{', '.join(old['settings'])} were fitted at {old['fps']} frames a second; fit them again")

@@ -9,6 +9,8 @@ from jaxstream.data.readers.captions import narrate
 from jaxstream.data.readers.item import Item, Said, Scores, Spans
 from jaxstream.data.readers.timeline import Timeline, Unusable
 
+LOOSE_END_SECONDS = 5
+
 
 def lay_out(item: Item, timeline: Timeline) -> None:
     if not item.labelled:
@@ -42,11 +44,12 @@ def label_frames(item: Item, timeline: Timeline) -> None:
 
 def lay_out_checked(item: Item, timeline: Timeline) -> None:
     """For a user's own times, where one far past the end means a wrong unit and not a loose annotation."""
-    starts = [span[0] for track in item.labels.values() if isinstance(track, Spans) for span in track.spans]
-    starts += [said.timespan[0] if said.timespan else said.time or 0 for said in item.messages]
-    if timeline.position(max(starts, default=0)) > math.ceil(timeline.end):
-        raise Unusable("a time lies after the video's end (a spreadsheet may have saved 1:30 as 01:30:00)")
+    spans = [span for track in item.labels.values() if isinstance(track, Spans) for span in track.spans]
+    times = [span[:2] for span in spans] + [said.timespan or (said.time or 0, 0) for said in item.messages]
+    start, end = (max((pair[side] for pair in times), default=0) for side in (0, 1))
     duration = timeline.end / timeline.fps
+    if timeline.position(start) > math.ceil(timeline.end) or end > duration + LOOSE_END_SECONDS:
+        raise Unusable("a time lies after the video's end (a spreadsheet may have saved 1:30 as 01:30:00)")
     for track in item.labels.values():
         if isinstance(track, Scores) and track.rate:
             gap = len(track.values) / track.rate - duration

@@ -1,6 +1,7 @@
 """The plain format: rows of a CSV or JSON Lines file, or from a user's function, merged into items."""
 
 import difflib
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -34,7 +35,12 @@ def read_plain(source: Source) -> Iterator[Item]:
 def read_with_function(source: Source) -> Iterator[Item]:
     """`function(anno_file, **options)` yields rows of the plain format, as dictionaries."""
     name = source.entry.dataset_cls
-    rows = load_function(name, f"{source.place}: dataset_cls")(source.entry.anno_file, **source.entry.options)
+    function = load_function(name, f"{source.place}: dataset_cls")
+    try:
+        call = inspect.signature(function).bind(source.entry.anno_file, **source.entry.options)
+    except TypeError as error:
+        raise UserError(f"{source.place}: the options do not fit {name}: {error}") from None
+    rows = function(*call.args, **call.kwargs)
     if not isinstance(rows, Iterable) or isinstance(rows, str | Mapping):
         raise UserError(f"{source.place}: {name} should yield a dictionary for each row")
     return _items(((f"{name}: row {number}", row) for number, row in enumerate(rows, 1)), source)
