@@ -59,7 +59,10 @@ def number_of(rgb):
 
 def encode(path, ticks, encoder="libx264", options=None, rate=25, muxer=None, first=0):
     with av.open(str(path), "w", options=muxer or {}) as output:
-        stream = output.add_stream(encoder, rate=rate, options=dict(options or {"g": "25"}))
+        options = dict(options or {"g": "25"})
+        if encoder == "libx264":  # or else the bytes differ from run to run
+            options["x264-params"] = ":".join(filter(None, ["cpu-independent=1", options.get("x264-params")]))
+        stream = output.add_stream(encoder, rate=rate, options=options)
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt = SIDE, SIDE, "yuv420p"
         codec.thread_count = 1
@@ -271,6 +274,20 @@ def test_a_cut_off_file_gives_its_sound_frames_and_then_says_where_it_breaks(tmp
     assert len(numbers) > 100 and numbers == list(range(len(numbers)))
     with pytest.raises(VideoError, match="breaks at"):
         list(read_clip(clip_of(path, 1), SIDE, [19]))
+
+
+@pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.parametrize("name", ["video.mp4", "video.mkv", "video.avi"])
+def test_a_cut_within_a_packet_gives_no_spoilt_frame(tmp_path, name, zeros):
+    path = encode(tmp_path / name, range(130), muxer={"movflags": "faststart"} if name.endswith("mp4") else None)
+    data, whole = path.read_bytes(), list(read_frames(path, Fraction(25)))
+    for cut in range(len(data) * 7 // 10, len(data) * 7 // 10 + 120):
+        path.write_bytes(data[:cut].ljust((len(data) + 4096) * zeros, b"\0"))
+        frames = []
+        with pytest.raises(VideoError, match="breaks at"):
+            frames.extend(read_frames(path, Fraction(25)))
+        assert len(frames) > 15
+        np.testing.assert_array_equal(frames, whole[: len(frames)])
 
 
 def test_damage_in_the_middle_is_reported_when_it_is_read(tmp_path):

@@ -186,12 +186,18 @@ class Container:
                 clock = packet.pts + (packet.duration or self._nominal_duration)
                 if not packet.is_discard and (latest is None or packet.pts > latest):
                     latest, self.end = packet.pts, clock
+                # One packet behind, as a cut may have spoilt the last, and a decoder does not always notice.
+                if last is not None:
+                    if not any(memoryview(packet)) and self._is_cut_off(packet):
+                        raise self.broken(self.end, "the file is cut off")
+                    yield last
                 last = packet
-                yield packet
         except av.FFmpegError as error:
             raise self.broken(self.end, error.strerror) from None
-        if last is not None and self._is_cut_off(last):
-            raise self.broken(self.end, "the file is cut off")
+        if last is not None:
+            if self._is_cut_off(last):
+                raise self.broken(self.end, "the file is cut off")
+            yield last
 
     def _is_cut_off(self, last: av.Packet) -> bool:
         """Goes by missing bytes, because a sound file may well overstate its duration."""

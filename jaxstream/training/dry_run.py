@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import warnings
 from pathlib import Path
 
 import jax
@@ -19,6 +20,8 @@ from jaxstream.training.run import choose_objective
 def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
     """The report, for this machine's devices or else for `count` of a card in `hardware.CARDS`."""
     runtime.start(None if card else config.cluster)
+    if card:  # A cached program cannot be loaded without its card, so JAX compiles it again.
+        warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
     with tempfile.TemporaryDirectory() as folder:
         embedded.make(config, Path(folder))
         job = prepare(config, Path(folder), weights=False)
