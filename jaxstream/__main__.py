@@ -3,7 +3,8 @@
 import argparse
 import importlib
 import sys
-from importlib import metadata
+
+from jaxstream import __version__
 
 COMMANDS = {
     "train": "train a model, or resume its run",
@@ -17,7 +18,7 @@ COMMANDS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="jaxstream", description="Streaming video-language models in JAX.")
-    parser.add_argument("--version", action="version", version=f"jaxstream {metadata.version('jaxstream')}")
+    parser.add_argument("--version", action="version", version=f"jaxstream {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

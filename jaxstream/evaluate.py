@@ -58,18 +58,17 @@ def evaluate(
         "--submission is for qvhighlights": submission and benchmark != "qvhighlights",
         "--judge is for magqa": judge and benchmark != "magqa",
         "--judge and --judge-model go together": bool(judge) != bool(judge_model),
+        'in Python, --calibrate is protocol="calibrated"': "calibrate" in settings,
         "--seed should be 0 or more": seed < 0,
     }
     if fault := next((fault for fault, found in faults.items() if found), None):
         raise UserError(fault)
     file, recorded = predictions_file(Path(predictions)), read_options(Path(predictions))
     rules = BENCHMARKS[benchmark].predicted_with(recorded)
-    protocols.scoring_with(rules.defaults, origin=file.with_name(SUMMARY))
+    protocols.scoring_with(rules.defaults, origin=file.with_name(SUMMARY))  # so that a fault in them names the file
     inputs = [file, truth, *(predictions_file(Path(place)) for place in validation or ())]
     if submission and local_path(submission).resolve() in {Path(place).resolve() for place in inputs}:
         raise UserError(f"--submission {submission} is one of the files to be read; name another")
-    if "calibrate" in settings:
-        raise UserError('in Python, --calibrate is protocol="calibrated"')
     if unused := [name for name in settings if name not in rules.settings]:
         raise UserError(f"{unused[0]} does not bear on {benchmark}; its settings are {', '.join(rules.settings)}")
     cases, notes = _cases(benchmark, file, Path(truth), split)

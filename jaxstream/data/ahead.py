@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from jaxstream.data.container import Container
-from jaxstream.data.decoder import Decoder
+from jaxstream.data.video import read_frames
 
 T = TypeVar("T")
 
@@ -73,12 +73,7 @@ def read_in_stripes(
     threads = max(1, threads)
 
     def lane(number: int) -> Iterator[np.ndarray]:
-        with closing(Decoder(path, fps)) as video:
-            for first in itertools.count(number * STRIPE_FRAMES, threads * STRIPE_FRAMES):
-                for index in range(first, first + STRIPE_FRAMES):
-                    if (rgb := video.frame(index)) is None:
-                        return
-                    yield rgb
+        return read_frames(path, fps, (n for n in itertools.count() if n // STRIPE_FRAMES % threads == number))
 
     with ExitStack() as stack:
         lanes = [stack.enter_context(closing(Ahead(lane(n), prepare, STRIPE_FRAMES))) for n in range(threads)]

@@ -165,8 +165,20 @@ class Container:
         self.packets = itertools.chain(head, self.packets)
 
     def _demux(self) -> Iterator[av.Packet]:
-        """Packets that all have a time. Keeps `end` up to date, and raises where the file is cut off."""
-        clock, shift, latest, last = 0, 0, None, None
+        """Whole packets, and an error where the file is cut off.
+
+        It stays one behind, as a cut may have spoilt the last, and a decoder does not always notice.
+        """
+        for packet, following in itertools.pairwise(itertools.chain(self._timed_packets(), [None])):
+            assert packet is not None
+            at_end = following is None or not any(memoryview(following))
+            if at_end and self._is_cut_off(packet if following is None else following):
+                raise self.broken(self.end, "the file is cut off")
+            yield packet
+
+    def _timed_packets(self) -> Iterator[av.Packet]:
+        """Packets that all have a time. Keeps `end` up to date."""
+        clock, shift, latest, last_dts = 0, 0, None, None
         try:
             for packet in self._file.demux(self.stream):
                 if not packet.size:
@@ -175,29 +187,15 @@ class Container:
                     stalled = packet.dts is None or (latest is not None and packet.dts <= latest)
                     packet.pts = clock if stalled else packet.dts or 0
                 elif not self.seekable:
-                    if (
-                        last is not None
-                        and last.dts
-                        and packet.dts is not None
-                        and packet.dts < last.dts - 1 / self.tick
-                    ):
+                    if last_dts and packet.dts is not None and packet.dts < last_dts - 1 / self.tick:
                         shift = self.end - packet.pts  # Another recording was joined on here.
                     packet.pts += shift
-                clock = packet.pts + (packet.duration or self._nominal_duration)
+                clock, last_dts = packet.pts + (packet.duration or self._nominal_duration), packet.dts
                 if not packet.is_discard and (latest is None or packet.pts > latest):
                     latest, self.end = packet.pts, clock
-                # One packet behind, as a cut may have spoilt the last, and a decoder does not always notice.
-                if last is not None:
-                    if not any(memoryview(packet)) and self._is_cut_off(packet):
-                        raise self.broken(self.end, "the file is cut off")
-                    yield last
-                last = packet
+                yield packet
         except av.FFmpegError as error:
             raise self.broken(self.end, error.strerror) from None
-        if last is not None:
-            if self._is_cut_off(last):
-                raise self.broken(self.end, "the file is cut off")
-            yield last
 
     def _is_cut_off(self, last: av.Packet) -> bool:
         """Goes by missing bytes, because a sound file may well overstate its duration."""

@@ -4,7 +4,7 @@ Frame `i` is the first one shown at or after `i / fps`, counted from the video's
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
@@ -51,11 +51,11 @@ def read_clip(clip: Clip, size: int, indices: Sequence[int] | None = None) -> It
 
 
 def read_frames(
-    path: str | Path, fps: Fraction, first: int = 0, source_fps: Fraction | None = None
+    path: str | Path, fps: Fraction, indices: Iterable[int] | None = None, source_fps: Fraction | None = None
 ) -> Iterator[np.ndarray]:
-    """Upright, read-only RGB frames at the source's size, from `first` to `ceil(duration × fps) - 1`."""
+    """Upright, read-only RGB frames at the source's size: all `ceil(duration × fps)`, or ascending `indices`."""
     with closing(_open(path, fps, source_fps)) as video:
-        for index in itertools.count(first):
+        for index in itertools.count() if indices is None else indices:
             rgb = video.frame(index)
             if rgb is None:
                 return

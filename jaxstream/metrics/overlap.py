@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from jaxstream.metrics.case import Case
 
 Videos = Mapping[str, str | None]
-"""Each name of some videos, with a digest of the file where it was at hand. It holds no path, so it can be shared."""
+"""Each name of some videos, with a digest of the file where it was at hand. Real paths are digested too."""
 
 _BYTES_COMPARED = 1 << 16
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,12 +36,12 @@ def lasting_name(source: str | Path) -> str:
 
 
 @contextmanager
-def _reported(failure: str) -> Iterator[None]:
+def _reported(failure: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client lets its transport library's own errors through
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise UserError(f"{failure}: {cause}") from None
+        raise UserError(f"{failure()}: {cause}") from None
 
 
 def _near_miss(path: Path) -> str:
@@ -60,7 +60,7 @@ def local_folder(source: str | Path, *, weights: bool = True) -> Path:
         raise UserError(f"{source} is neither a folder{_near_miss(path)} nor a hub id")
     from huggingface_hub import snapshot_download
 
-    with _reported(f"{source} is not a folder{_near_miss(path)}, and the hub did not serve it"):
+    with _reported(lambda: f"{source} is not a folder{_near_miss(path)}, and the hub did not serve it"):
         found = snapshot_download(
             str(source),
             allow_patterns=_DESCRIPTION + ["*.safetensors"] * weights,
@@ -76,7 +76,7 @@ def check_upload(repository: str, *, public: bool, overwrite: bool) -> None:
         raise UserError(f"--upload {repository}: name a hub repository as OWNER/NAME")
     from huggingface_hub import HfApi
 
-    with _reported(f"the hub could not be asked about {repository}"):
+    with _reported(lambda: f"the hub could not be asked about {repository}"):
         api = HfApi()
         api.whoami()
         found = api.model_info(repository) if api.repo_exists(repository) else None
@@ -91,7 +91,7 @@ def upload(folder: Path, repository: str, *, public: bool) -> str:
     """Returns the repository's address."""
     from huggingface_hub import HfApi
 
-    with _reported(f"{folder} is whole, but could not be uploaded to {repository}"):
+    with _reported(lambda: f"{folder} is whole, but could not be uploaded to {repository}"):
         api = HfApi()
         address = api.create_repo(repository, private=not public, exist_ok=True)
         # Weights and configs of an earlier upload would be read together with the new ones.

@@ -17,9 +17,9 @@ from typing import Any
 
 from jaxstream.data import countdown
 from jaxstream.files import read_json
+from jaxstream.hardware import usable_cores
 from jaxstream.recipes import load_config
 from jaxstream.train import train
-from tools.benchmark import results
 
 Steps = list[tuple[float, float]]
 """For each step, its seconds and the mean length of its replies."""
@@ -97,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")
     options = parser.parse_args(argv)
     sides: dict[str, Callable[[list[str], Path], Steps]] = {"TRL": _trl, "jaxstream": _jaxstream}
-    lines = [f"| {options.model}, {results.cores()} cores | seconds a step | reply tokens a second |", "|---|---|---|"]
+    lines = [f"| {options.model}, {usable_cores()} cores | seconds a step | reply tokens a second |", "|---|---|---|"]
     with tempfile.TemporaryDirectory() as name:
         countdown.render(folder := Path(name))
         puzzles = folder / "countdown-validation.jsonl"

@@ -22,11 +22,12 @@ from jaxstream.config import SYSTEM_TEXT, ModelSettings, Usage
 from jaxstream.data.readers.predictions import read_predictions
 from jaxstream.data.writing import write_video
 from jaxstream.errors import UserError
+from jaxstream.hardware import usable_cores
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.spec import SHAPES
 from jaxstream.predict import predict
 from jaxstream.watch import watch
-from tools.benchmark import decoding, results
+from tools.benchmark import decoding
 
 QUERIES = [f"find the square that drifts past marker {number}" for number in range(3)]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
@@ -114,7 +115,7 @@ def compare(shape: str, videos: int, command_videos: int, frames: int) -> None:
     pool = ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as folder, pool:
         pool.submit(prepare, Work(Path(folder), max(videos, command_videos)), shape, frames).result()
-        print(f"{shape} model, {frames} frames a video, 3 queries each, one device, {results.cores()} cores\n")
+        print(f"{shape} model, {frames} frames a video, 3 queries each, one device, {usable_cores()} cores\n")
         print("| run as | videos | loop of watch, s | predict, s | speed-up |\n|---|---|---|---|---|")
         for name, count in {"commands": command_videos, "functions": videos}.items():
             loop, batch = pool.submit(measure, Work(Path(folder), count), name == "commands").result()

@@ -1,7 +1,6 @@
 """The training benchmark's check that its sides agree, and its table."""
 
 import contextlib
-import os
 import platform
 import re
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import numpy as np
 
 from jaxstream.config import Settings
 from jaxstream.errors import UserError
+from jaxstream.hardware import usable_cores
 from tools.benchmark.sides import SIDES, Machine, Measurement
 from tools.benchmark.workload import Workload
 
@@ -50,14 +50,10 @@ def check_agreement(first: Result, other: Result, dtype: str) -> None:
         )
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def hardware(machine: Machine) -> str:
     description = Path("/proc/cpuinfo")
     named = description.exists() and re.search(r"model name\s*: (.*)", description.read_text())
-    host = f"{cores()} cores of {named[1] if named else platform.machine()}"
+    host = f"{usable_cores()} cores of {named[1] if named else platform.machine()}"
     return host if machine.platform == "cpu" else f"{machine.device}, {host}"
 
 

@@ -24,6 +24,7 @@ from jaxstream.data.conversation import Clip
 from jaxstream.data.video import read_clip
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
+from jaxstream.hardware import usable_cores
 from jaxstream.model.spec import SHAPES
 from jaxstream.recipes import load_config
 from jaxstream.training.job import Job, prepare
@@ -155,7 +156,7 @@ def _benchmark(options: argparse.Namespace, files: Files) -> None:
         raise UserError(f"the benchmark runs on a GPU or a CPU, and JAX found a {machine.platform}")
     on_gpu, compiled = machine.platform == "gpu", not options.no_compile
     chosen: dict[str, Any] = _DEFAULTS[machine.platform] | {
-        "workers": max(1, results.cores() - 2 if on_gpu else results.cores() // 4)
+        "workers": max(1, usable_cores() - 2 if on_gpu else usable_cores() // 4)
     }
     chosen |= {name: value for name, value in vars(options).items() if value is not None}
     workload = Workload(**{name: chosen[name] for name in Workload.model_fields})
