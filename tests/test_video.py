@@ -27,7 +27,8 @@ from jaxstream.data.writing import write_video
 
 SIDE = 48
 BITS = 12
-X265 = "log-level=none:keyint=40:pools=none:frame-threads=1"
+# On pictures this small, x265's cutree writes past its buffers.
+X265 = "log-level=none:keyint=40:pools=none:frame-threads=1:cutree=0"
 ENCODINGS = {
     "h264.mp4": ("libx264", {"x264-params": "keyint=40:scenecut=0:b-adapt=0"}),
     "open-gop.mp4": ("libx264", {"x264-params": "keyint=40:scenecut=0:b-adapt=0:open-gop=1"}),
