@@ -1,6 +1,7 @@
 """The errors that a user can mend. Commands print these without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -9,6 +10,18 @@ class UserError(Exception):
 
     status = 1
     """The exit status of a command that ends with this error."""
+
+    def __str__(self) -> str:
+        """A path into a bucket can stand wherever a path can, so any message that names one says how to mount it."""
+        message = super().__str__()
+        # `pathlib` drops one of the two slashes.
+        if (found := re.search(r"\bgs://?([\w.-]+)", message)) is None or "gcsfuse" in message:
+            return message
+        bucket, folder = found[1], f"/mnt/{found[1]}"
+        return (
+            f"{message}\njaxstream opens only folders. Mount the bucket on every host, with "
+            f"`gcsfuse --implicit-dirs {bucket} {folder}`, and write {folder} in place of gs://{bucket}"
+        )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

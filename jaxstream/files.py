@@ -23,7 +23,7 @@ def cache_home() -> Path:
 def local_path(place: str | Path) -> Path:
     """Where to write. As a path, `gs://bucket` would be a folder on this disk, and be lost with the machine."""
     if re.match(r"[a-z][a-z0-9+]+:/", str(place), re.IGNORECASE):
-        raise UserError(f"{place} is a URL, and jaxstream writes only to folders; mount the bucket and give its path")
+        raise UserError(f"{place} is a URL; mount the bucket and give its path")
     return expanded(place)
 
 

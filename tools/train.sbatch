@@ -1,10 +1,14 @@
 #!/bin/bash
 # sbatch tools/train.sbatch aha data=datasets.json run_dir=runs/aha
+#
+# A step of `aha` has eight examples, one for each GPU. For more nodes, raise examples_per_step to match.
+# A CPU feeds about 19 frames a second of 720p video, and an H100 takes about 250.
 #SBATCH --job-name=jaxstream
-#SBATCH --nodes=2
+#SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
-#SBATCH --cpus-per-task=64
+#SBATCH --cpus-per-task=112
+#SBATCH --mem=256G
 #SBATCH --time=04:00:00
 #SBATCH --signal=TERM@120
 #SBATCH --requeue

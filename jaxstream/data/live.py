@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxstream.data.container import VideoError
 
-_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_URL = re.compile(r"(?!gs:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _CAMERA = re.compile(r"(?:/dev/video|camera:)(.+)")
 # Without `file`, so that a remote playlist cannot name this machine's files.
 _PROTOCOLS = "http,https,httpproxy,tcp,tls,udp,rtp,srtp,rtsp,rtsps,rtmp,rtmps,srt,crypto,data"
