@@ -84,6 +84,10 @@ class Lora(Settings):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
     targets: tuple[Projection, ...] = ("q_proj", "k_proj", "v_proj", "gate_proj")
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
 
 class ModelSettings(Settings):
     base: str | None = "lmms-lab/llava-onevision-qwen2-7b-ov"
@@ -216,6 +220,7 @@ class Config(Settings):
     examples_per_step: PositiveInt = 8
     examples_per_device: PositiveInt = 1
     recompute: Literal["auto", "named", "full"] = "auto"
+    unroll: bool | None = None
     profile_steps: Annotated[tuple[PositiveInt, PositiveInt], Ascending] | None = None
     model: ModelSettings = ModelSettings()
     objective: Literal["supervised", "grpo"] = "supervised"

@@ -1,7 +1,7 @@
 """This machine's cores, and published figures for the accelerators that a run can be planned for."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 GIB = 2**30
 
@@ -31,6 +31,13 @@ MEMORY_SHARE = 0.92
 
 def card_of(device_kind: str) -> Card | None:
     return next((card for card in CARDS.values() if any(kind in device_kind for kind in card.kinds)), None)
+
+
+def has_bfloat16(device: Any) -> bool:
+    """Whether a JAX device has bf16 matmul units: every TPU, and NVIDIA's cards from Ampere on (not V100 or T4)."""
+    if device.platform != "gpu":
+        return device.platform == "tpu"
+    return int(getattr(device, "compute_capability", "9.0").partition(".")[0]) >= 8
 
 
 def usable_cores() -> int:

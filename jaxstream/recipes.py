@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).parent
 FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _FREE = re.compile(
-    r"(recipe|run_dir|examples_per_device|recompute|profile_steps|optimizer\.max_bad_steps"
+    r"(recipe|run_dir|examples_per_device|recompute|unroll|profile_steps|optimizer\.max_bad_steps"
     r"|(cache|checkpoint|mesh|cluster)\..*|loader\.(?!group_by_length).*"
     r"|validation\.(every_steps|at_start|pictures|shuffled_queries))"
 )

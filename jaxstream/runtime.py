@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxstream import console
 from jaxstream.config import Cluster, Precision
 from jaxstream.errors import UserError
 from jaxstream.files import cache_home
-from jaxstream.hardware import MEMORY_SHARE
+from jaxstream.hardware import MEMORY_SHARE, has_bfloat16
 
 _XLA_FLAGS = {
     # Overlap the exchange of weights and gradients with compute.
@@ -21,16 +22,23 @@ _XLA_FLAGS = {
     "xla_gpu_enable_triton_gemm": "false",
     # Hosts that share out autotuning wait for ever for one that found the program in its compile cache.
     "xla_gpu_shard_autotuning": "false",
+    # To merge matmuls that share an input, XLA concatenates their weights anew on every call.
+    "xla_gpu_dot_merger_threshold_mb": "0",
 }
 _HEARTBEAT_SECONDS = 60
 
 
-def start(cluster: Cluster | None = None) -> None:
-    """Call before anything touches a device. Whatever the user's environment sets stays as it is."""
+def set_xla_flags() -> None:
+    """XLA reads them once, when the first backend starts."""
     theirs = os.environ.get("XLA_FLAGS", "").strip()
     if not theirs or theirs.startswith("--"):  # otherwise it names a file of flags
         ours = [f"--{flag}={value}" for flag, value in _XLA_FLAGS.items() if flag not in theirs]
         os.environ["XLA_FLAGS"] = " ".join([*ours, theirs]).strip()
+
+
+def start(cluster: Cluster | None = None) -> None:
+    """Call before anything touches a device. Whatever the user's environment sets stays as it is."""
+    set_xla_flags()
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
     if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -83,15 +91,22 @@ def first_hosts(value: int) -> int:
     return value if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(value)))
 
 
+def each_hosts(value: np.ndarray) -> np.ndarray:
+    """Every host's `value`, stacked. Each waits here for all the others."""
+    return value[None] if jax.process_count() == 1 else multihost_utils.process_allgather(value)
+
+
 def hosts_agree(facts: bytes) -> bool:
-    """Whether every host gave the same. Each waits here for all the others."""
+    """Whether every host gave the same."""
     digest = np.frombuffer(hashlib.sha256(facts).digest(), np.int32)
-    return jax.process_count() == 1 or bool((multihost_utils.process_allgather(digest) == digest).all())
+    return bool((each_hosts(digest) == digest).all())
 
 
-def compute_dtype(precision: Precision, platform: str | None = None) -> np.dtype:
-    """bf16 on accelerators unless told otherwise. Asking for float32 gets it in products too."""
-    accelerated = (platform or jax.default_backend()) != "cpu"
-    if precision == "float32" and accelerated:
+def compute_dtype(precision: Precision, device: Any = None) -> np.dtype:
+    """bf16 on a device that has it, unless told otherwise. float32 means float32 in matmuls too."""
+    device = device or jax.local_devices()[0]
+    if precision == "auto":
+        precision = "bfloat16" if has_bfloat16(device) else "float32"
+    if precision == "float32" and device.platform != "cpu":
         jax.config.update("jax_default_matmul_precision", "highest")
-    return jnp.dtype(("bfloat16" if accelerated else "float32") if precision == "auto" else precision)
+    return jnp.dtype(precision)

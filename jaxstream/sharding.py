@@ -81,7 +81,23 @@ def local_rows(mesh: Mesh, rows: int) -> dict[range, list[Any]]:
     return dict(sorted(held.items(), key=lambda item: item[0].start))
 
 
+def replicas(mesh: Mesh) -> int:
+    """How many devices hold a whole copy of the model, and so can work apart. It is 1 if weights are split."""
+    return mesh.size if mesh.size == mesh.shape["data"] else 1
+
+
+def _is_on_one_device() -> bool:
+    """Whether the code being traced is inside a `shard_map`, where it sees one device's arrays."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def pin_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
+    return x if _is_on_one_device() else jax.lax.with_sharding_constraint(x, by_rows(mesh))
+
+
 def on_each_device(attention: Callable, mesh: Mesh) -> Callable:
     """Runs attention on each device's own rows and heads, since the compiler cannot split a fused kernel."""
+    if _is_on_one_device():
+        return attention
     heads = P(ROWS, None, "tensor")
     return jax.shard_map(attention, mesh=mesh, in_specs=heads, out_specs=heads, check_vma=False)

@@ -1,10 +1,13 @@
 """Rows in a fixed order from Grain's worker processes, which are started again if they die or hang."""
 
 import contextlib
+import functools
+import math
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
 import queue
+import resource
 import shutil
 import signal
 import threading
@@ -15,6 +18,7 @@ from pathlib import Path
 import cv2
 import grain
 import numpy as np
+import psutil
 from absl import flags
 
 from jaxstream import console
@@ -25,6 +29,11 @@ _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _TRIES = 3
 _SHARED_MEMORY = Path("/dev/shm")
 _ROWS_A_WORKER = 5  # two queued, one in the making, and those on their way out
+_WORKER_BYTES = 2**28  # its interpreter, libraries and decoder
+_FILES_A_WORKER = 32  # its pipes, and two for each of its arrays in shared memory
+_SMALL_ARRAY_BYTES = 2**16
+_BATCHES_QUEUED = 2
+_BATCHES_HELD = _BATCHES_QUEUED + 2  # with the one being copied to the devices, and the one before it
 
 
 def _prepare_worker(*_: int) -> None:
@@ -55,14 +64,16 @@ def _start_tracker() -> None:
 class _Feed:
     """One set of workers, drained by a thread so that the reader can give up on them."""
 
-    def __init__(self, read: Callable[[int], Row], positions: range, workers: int) -> None:
-        self.positions = positions
-        self.rows: queue.Queue[Row | Exception] = queue.Queue(maxsize=2)
+    def __init__(self, read: Callable[[int], Row], positions: range, workers: int, batch: int, copies: bool) -> None:
+        self.positions, self._copies = positions, copies
+        self.rows: queue.Queue[Row | Exception] = queue.Queue(maxsize=_BATCHES_QUEUED * batch)
         self._closing = threading.Event()
         self._others = set(multiprocessing.active_children())
         dataset = grain.MapDataset.range(positions.start, positions.stop).map(read)
         self._dataset = dataset.to_iter_dataset(grain.ReadOptions(0, 0))
         if workers:
+            pipe_small_arrays = grain.experimental.DatasetOptions(min_shm_size=_SMALL_ARRAY_BYTES)
+            self._dataset = grain.experimental.WithOptionsIterDataset(self._dataset, pipe_small_arrays)
             options = grain.MultiprocessingOptions(min(workers, len(positions)), per_worker_buffer_size=2)
             self._dataset = self._dataset.mp_prefetch(options, worker_init_fn=_prepare_worker)
         self._thread = threading.Thread(target=self._drain, daemon=True)
@@ -73,7 +84,7 @@ class _Feed:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
             with contextlib.closing(iter(self._dataset)) as rows:
-                for row in map(_copied, rows):
+                for row in map(_copied, rows) if self._copies else rows:
                     if not self._offer(row):
                         break
         except Exception as error:
@@ -96,32 +107,55 @@ class _Feed:
 
 
 def _copied(row: Row) -> Row:
-    """Out of shared memory, which is scarce."""
     return Row._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
 
 
+def _free_shared_memory() -> float:
+    return shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else math.inf
+
+
 def affordable_workers(wanted: int, row_bytes: int) -> int:
-    """How many workers shared memory has room for. One that finds it full is killed without a word."""
-    if not _SHARED_MEMORY.is_dir():
-        return wanted
-    workers = min(wanted, shutil.disk_usage(_SHARED_MEMORY).free // max(1, _ROWS_A_WORKER * row_bytes))
+    """How many workers there is room for. One that finds shared memory full is killed without a word."""
+    each = max(1, _ROWS_A_WORKER * row_bytes)
+    rooms = {
+        str(_SHARED_MEMORY): (_free_shared_memory(), each),
+        "This host's memory": (psutil.virtual_memory().available // 2, each + _WORKER_BYTES),
+    }
+    workers, name = min((int(min(wanted, free / cost)), name) for name, (free, cost) in rooms.items())
     if workers < wanted:
-        needed = wanted * _ROWS_A_WORKER * row_bytes / 1e9
-        console.say(f"{_SHARED_MEMORY} has room for {workers} of {wanted} data workers; all would need {needed:.2g} GB")
+        needed = wanted * rooms[name][1] / 1e9
+        console.say(f"{name} has room for {workers} of {wanted} data workers; all would need {needed:.2g} GB")
     return workers
 
 
-class Loader:
-    """Gives `read(0)` to `read(count - 1)` in turn."""
+def _allow_open_files(count: int) -> None:
+    """The usual soft limit of 1,024 would stop a host with more than some thirty workers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
-    def __init__(self, read: Callable[[int], Row], count: int, workers: int, timeout: float) -> None:
+
+class Loader:
+    """Gives `read(0)` to `read(count - 1)` in turn, to a reader that takes `batch` of them at a time.
+
+    A row's large arrays stay in the shared memory that its worker wrote them to, until the reader lets them go.
+    Only where that is too small for some batches of `row_bytes` are they copied out of it.
+    """
+
+    def __init__(
+        self, read: Callable[[int], Row], count: int, workers: int, timeout: float, batch: int = 1, row_bytes: int = 0
+    ) -> None:
         if not flags.FLAGS.is_parsed():
             flags.FLAGS.mark_as_parsed()  # Grain keeps its settings in absl's flags
         _start_tracker()
-        self._read, self._count, self._workers, self._timeout = read, count, workers, timeout
+        _allow_open_files(256 + _FILES_A_WORKER * workers + 4 * _BATCHES_HELD * batch)
+        needed = (_ROWS_A_WORKER * workers + _BATCHES_HELD * batch) * row_bytes
+        copies = workers > 0 and _free_shared_memory() < needed
+        self._start_feed = functools.partial(_Feed, read, workers=workers, batch=batch, copies=copies)
+        self._count, self._timeout = count, timeout
         self._position = 0
         self._lost_last = False
-        self._feed = _Feed(read, range(count), workers) if count else None
+        self._feed = self._start_feed(range(count)) if count else None
         self.waited = 0.0
         """Seconds spent waiting for rows."""
 
@@ -133,7 +167,7 @@ class Loader:
         for attempt in range(1, _TRIES + 1):
             # The last try is of this row alone, since a later one may be what kills the worker.
             positions = range(self._position, self._position + 1 if attempt == _TRIES else self._count)
-            self._feed = self._feed or _Feed(self._read, positions, self._workers)
+            self._feed = self._feed or self._start_feed(positions)
             outcome = self._wait(self._feed, while_waiting)
             if isinstance(outcome, Row):
                 self._lost_last = False

@@ -35,7 +35,7 @@ class Room(NamedTuple):
 
     @classmethod
     def of(cls, encoder: Encoder, usage: Usage, chunk: int, reply_tokens: int, multiple: int = 8) -> Self:
-        after_reply = len(encoder.close_turn() + encoder.open_turn("stream"))
+        after_reply = len(encoder.close_turn() + encoder.open_turn("stream")) if usage.keep_replies else 0
         read = round_up(chunk * _frame_tokens(encoder, usage) + after_reply, multiple) if chunk else _TEXT_TOKENS_A_STEP
         prompt = len(encoder.close_turn() + encoder.open_turn("assistant"))
         return cls(read, prompt, max(read, prompt + reply_tokens))
@@ -65,7 +65,7 @@ class Engine:
         # A reply that is not kept is taken back whole.
         spare = max(room.read, room.prompt) if model.usage.keep_replies else room.reach
         slots = Slots(0, settings.window, round_up(settings.window + spare, 16) - settings.window)
-        self._setup = programs.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), on_cpu)
+        self._setup = programs.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), model.fused)
         self.cache = Cache(*(self._zeros(slots.shape(spec.decoder, rows)) for _ in Cache._fields))
         self._no_frame = self._zeros(spec.feature_shape)
 

@@ -1,7 +1,7 @@
 """A model on one device, with the settings it watches by. Any number of engines may share it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,13 +13,13 @@ from jaxstream.config import Usage
 from jaxstream.data.encoding import Encoder
 from jaxstream.errors import UserError
 from jaxstream.inference import programs
+from jaxstream.inference.fusing import read_fused_layers, read_weights
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.attention import choose_kernel
-from jaxstream.model.network import LAYERS, TOWER, frames_per_block, parameter_shapes
+from jaxstream.model.network import LAYERS, TOWER, frames_per_block, parameter_shapes, tower_weights
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights.opening import open_model
 from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Stored
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,15 @@ class LoadedModel:
     spec: ModelSpec
     weights: Mapping[str, Any]
     """All but the tower's. The decoder's layers are stacks, as in training, or tuples of arrays."""
-    tower: Mapping[str, jax.Array]
+    tower: Mapping[str, Any]
     encoder: Encoder
     settings: WatchSettings
     usage: Usage
     """The model's own, with what `settings` change."""
     dtype: np.dtype
     device: Any
+    fused: bool = False
+    """Whether `weights` have LoRA merged in and their matmuls fused, as `load` leaves them."""
 
     @classmethod
     def load(cls, model: str | Path | Source, settings: WatchSettings | None = None, device: Any = None) -> Self:
@@ -44,11 +46,16 @@ class LoadedModel:
         if missing := [name for name in parameter_shapes(source.spec) if name not in source.tensors]:
             raise UserError(f"this model has no {missing[0]}; train it first")
         device = device or jax.local_devices()[0]
-        dtype = runtime.compute_dtype(settings.dtype, device.platform)
-        weights = read_weights(source, parameter_shapes(source.spec), dtype, device)
-        tower = {name: weights.pop(name) for name in list(weights) if name.startswith(TOWER)}
+        dtype = runtime.compute_dtype(settings.dtype, device)
+        names = parameter_shapes(source.spec)
+        layers = [name for name in names if name.startswith(LAYERS)]
+        rest = [name for name in names if not name.startswith((LAYERS, TOWER))]
+        weights = read_weights(source, rest, dtype, device) | read_fused_layers(source, layers, dtype, device)
+        tower = source.load(
+            tower_weights(source.spec, dtype, jax.sharding.SingleDeviceSharding(device), device.platform)
+        )
         encoder = Encoder(source.tokenizer, usage.system, source.spec.tokens_per_frame)
-        return cls(source.spec, weights, tower, encoder, settings, usage, dtype, device)
+        return cls(source.spec, weights, tower, encoder, settings, usage, dtype, device, fused=True)
 
     @property
     def image_size(self) -> int:
@@ -66,17 +73,3 @@ class LoadedModel:
             pixels = np.stack(some + some[-1:] * (block - len(some)))
             features += programs.see(self.spec, kernel, self.tower, pixels)[: len(some)]
         return features
-
-
-def read_weights(source: Source, names: Iterable[str], dtype: np.dtype, device: Any) -> dict[str, Any]:
-    """Each decoder layer gets arrays of its own, because every step would copy its slice out of a stack."""
-    sharding = jax.device_put(np.zeros(()), device).sharding
-
-    def place(tensor: Stored) -> jax.Array:
-        like = jax.ShapeDtypeStruct(tensor.shape, dtype, sharding=sharding)
-        return replace(source, tensors={"": tensor}).load({"": like})[""]
-
-    def place_layers(stack: Stored) -> tuple[jax.Array, ...]:
-        return tuple(place(stack.layer(index)) for index in range(stack.shape[0]))
-
-    return {name: (place_layers if name.startswith(LAYERS) else place)(source.tensors[name]) for name in names}

@@ -10,9 +10,8 @@ import numpy as np
 
 from jaxstream.model.attention import Kernel
 from jaxstream.model.cache import Access, Cache, Cursor, Slots
-from jaxstream.model.decoder import DecoderLayers
-from jaxstream.model.layers import Weights, bind
-from jaxstream.model.network import LAYERS, Model, encode_frames, select
+from jaxstream.model.layers import Weights, bind, is_unstacked, select, unstack
+from jaxstream.model.network import Model, encode_frames
 from jaxstream.model.spec import ModelSpec
 
 
@@ -23,7 +22,7 @@ class Setup(NamedTuple):
     slots: Slots
     dtype: np.dtype
     kernel: Kernel
-    on_cpu: bool
+    fused: bool
 
 
 class Tokens(NamedTuple):
@@ -69,9 +68,9 @@ def advance(
     frame_ends: jax.Array,
 ) -> tuple[Cache, jax.Array]:
     """Reads tokens, and gives the [rows, frames, heads] scores at `frame_ends`. Features go row by row."""
-    model = bind(Model(setup.spec), weights)
+    model = bind(Model(setup.spec, fused=setup.fused), weights)
     frames = jnp.stack(features).reshape(*frame_ends.shape, *setup.spec.feature_shape) if features else None
-    hidden, cache = _decode(setup, model, weights, cache, tokens, frames, frame_ends)
+    hidden, cache = _decode(setup, model, cache, tokens, frames, frame_ends)
     scores = list(model.scores(model.head_values(hidden)).values())
     return cache, jnp.stack(scores, axis=-1) if scores else jnp.zeros((*frame_ends.shape, 0))
 
@@ -89,12 +88,12 @@ def generate(
     setup: Setup, longest: int, end: int, weights: Mapping[str, Any], cache: Cache, prompt: Tokens, choose: Chooser
 ) -> tuple[Cache, Generated]:
     """A reply from each row that has a prompt, in one loop on the device."""
-    model = bind(Model(setup.spec), weights)
+    model = bind(Model(setup.spec, fused=setup.fused), weights)
 
     def extend(state: tuple[Cache, Tokens, Generated, jax.Array]) -> tuple[Cache, Tokens, Generated, jax.Array]:
         cache, tokens, so_far, index = state
         last = jnp.maximum(tokens.counts - 1, 0)[:, None]
-        hidden, cache = _decode(setup, model, weights, cache, tokens, None, last)
+        hidden, cache = _decode(setup, model, cache, tokens, None, last)
         chosen, log_probability = choose(model.logits(hidden[:, 0]), index)
         speaking = tokens.counts > 0
         so_far = Generated(
@@ -116,29 +115,27 @@ def generate(
 def _decode(
     setup: Setup,
     model: Model,
-    weights: Mapping[str, Any],
     cache: Cache,
     tokens: Tokens,
     features: jax.Array | None,
     wanted: jax.Array,
 ) -> tuple[jax.Array, Cache]:
     """The final normed states at the [rows, count] offsets that are wanted."""
-    spec = setup.spec
-    access = Access(spec.decoder, setup.slots, setup.kernel, setup.on_cpu, tokens.cursor, tokens.counts)
+    spec, decoder = setup.spec.decoder, model.decoder
+    access = Access(spec, setup.slots, setup.kernel, tokens.cursor, tokens.counts)
     x = model.embed(tokens.ids, features, setup.dtype)
-    stacks = {name: stack for name, stack in weights.items() if name.startswith(LAYERS)}
-    if not any(isinstance(stack, tuple) for stack in stacks.values()):
-        hidden, cache = model.decoder(x, access.attend, cache)
-        return select(hidden, wanted), cache
+    if not is_unstacked(decoder.layers):
+        return decoder(x, access.attend, cache, wanted=wanted)
 
-    def run(index: int, x: jax.Array, attend: Any, cache: Cache) -> tuple[jax.Array, Cache]:
-        own = {name: stack[index] for name, stack in stacks.items()}
-        return bind(DecoderLayers(spec.decoder, spec.lora), own, LAYERS)(x, attend, jnp.int32(index), cache, None)
+    *layers, last = unstack(decoder.layers, spec.layers)
+    for index, layer in enumerate(layers):
+        x, cache = layer(x, access.attend, index, cache)
 
-    last = spec.decoder.layers - 1
-    for index in range(last):
-        x, cache = run(index, x, access.attend, cache)
-    # Of the other tokens, the last layer needs only keys and values. The compiler drops the rest.
-    _, cache = run(last, x, lambda q, k, v, at, cache: (q, access.write(k, v, at, cache)), cache)
-    x, _ = run(last, select(x, wanted), lambda q, k, v, at, cache: (access.read(q, wanted, at, cache), cache), cache)
-    return model.decoder.norm(x), cache
+    def attend_at_wanted(q: jax.Array, k: jax.Array, v: jax.Array, index: int, cache: Cache) -> tuple[Any, Cache]:
+        """Of the other tokens, the last layer needs only keys and values."""
+        cache = access.write(k, v, index, cache)
+        attended = access.read(select(q, wanted), wanted, index, cache)
+        return jnp.zeros_like(q).at[jnp.arange(len(q))[:, None], wanted].set(attended), cache
+
+    x, cache = last(x, attend_at_wanted, len(layers), cache, wanted=wanted)
+    return decoder.norm(x), cache

@@ -15,7 +15,7 @@ class WatchSettings(Settings):
     """A setting that `Usage` also has takes the model's own value when left at None."""
 
     checkpoint: str = Field(default="last", description="of a run folder: last, best or a step")
-    dtype: Precision = Field(default="auto", description="auto is bfloat16 on accelerators")
+    dtype: Precision = Field(default="auto", description="auto is bfloat16 on accelerators that have it")
     fps: float | None = Field(default=None, gt=0, le=1000, description="frames watched for each second of video")
     layout: Layout | None = Field(default=None, description="how frames are laid out in turns")
     system: str | None = Field(default=None, description="the system text")

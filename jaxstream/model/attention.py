@@ -1,4 +1,4 @@
-"""One attention function over three kernels, none of which holds a length × length matrix."""
+"""One attention function over four kernels, none of which holds a long row's length × length matrix."""
 
 import functools
 import math
@@ -11,7 +11,10 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-Kernel = Literal["cudnn", "splash", "blocked"]
+from jaxstream.hardware import has_bfloat16
+
+Kernel = Literal["cudnn", "splash", "batched", "blocked"]
+"""The fused kernels of GPUs and TPUs, plain matmuls large enough to fill a GPU, and ones that fit a CPU's cache."""
 
 SAVED = "saved"
 """Marks an activation that would take a matrix product to compute again."""
@@ -19,14 +22,30 @@ SAVED = "saved"
 MASKED = -1e30
 contract = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
-_SCORES_PER_BLOCK = 2**19  # 2 MB of float32 for each key head, which stays in a CPU's cache
+# For each key head: 2 MB of float32, which stays in a CPU's cache, or 64 MB, which takes a GPU longer than a launch.
+_SCORES_PER_BLOCK = {"blocked": 2**19, "batched": 2**24}
+_SPLASH_BLOCK = {True: 512, False: 1024}
+"""The longest block, by whether attention is causal. A causal block on the diagonal is half wasted."""
+_MOST_DQ_COPIES = 16
+
+
+def platform_kernel(platform: str, in_bfloat16: bool) -> Kernel:
+    if platform == "gpu":
+        return "cudnn" if in_bfloat16 else "batched"
+    return "splash" if platform == "tpu" else "blocked"
 
 
 def choose_kernel(device: Any, dtype: DTypeLike) -> Kernel:
-    if device.platform == "tpu":
-        return "splash"
-    has_cudnn = device.platform == "gpu" and float(getattr(device, "compute_capability", "9.0")) >= 8
-    return "cudnn" if has_cudnn and dtype == jnp.bfloat16 else "blocked"
+    return platform_kernel(device.platform, dtype == jnp.bfloat16 and has_bfloat16(device))
+
+
+def backward_workspace(kernel: Kernel, length: int, query_bytes: float, key_heads: float) -> float:
+    """The bytes that causal attention's backward pass holds beside its inputs and gradients, for one row."""
+    if kernel == "splash":
+        copies = math.ceil(length / _splash_block(length, causal=True))
+        return copies * query_bytes * (copies <= _MOST_DQ_COPIES)
+    # Scores, weights and their gradients, in float32.
+    return 0 if kernel == "cudnn" else 16 * key_heads * min(_SCORES_PER_BLOCK[kernel], 8 * length**2)
 
 
 def keep_products() -> Callable[..., bool]:
@@ -49,11 +68,18 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool, kernel:
     q = q * (q.shape[-1] ** -0.5)
     if kernel == "splash":
         return splash(q, k, v, causal=causal)
-    return _causal_in_blocks(q, k, v) if causal else _head_by_head(q, k, v)
+    if causal:
+        return _causal_in_blocks(q, k, v, _SCORES_PER_BLOCK[kernel])
+    return _full(q, k, v, head_by_head=kernel == "blocked")
 
 
 def _pad_length(x: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(x, ((0, 0), (0, -x.shape[1] % multiple), (0, 0), (0, 0)))
+
+
+def _splash_block(length: int, *, causal: bool) -> int:
+    """The multiple of 128 that covers `length` in the fewest blocks, since each costs a step of the kernel's grid."""
+    return 128 * math.ceil(length / math.ceil(length / _SPLASH_BLOCK[causal]) / 128)
 
 
 def splash(q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool, interpret: bool = False) -> jax.Array:
@@ -61,23 +87,29 @@ def splash(q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool, interpret:
     from jax.experimental.pallas.ops.tpu import splash_attention as tpu
 
     queries, keys = q.shape[1], k.shape[1]
-    block = 512 if queries > 1024 else 128
-    q, k, v = (_pad_length(x, block).swapaxes(1, 2) for x in (q, k, v))
+    block_q, block_kv = _splash_block(queries, causal=causal), _splash_block(keys, causal=causal)
+    q, k, v = (_pad_length(x, block).swapaxes(1, 2) for x, block in ((q, block_q), (k, block_kv), (v, block_kv)))
     shape = (q.shape[2], k.shape[2])
-    mask = tpu.CausalMask(shape) if causal else tpu.NumpyMask(np.tile(np.arange(shape[1]) < keys, (shape[0], 1)))
+    # The fused backward kernel writes a copy of dq for each block of keys, which is quadratic in the length.
+    fused = shape[1] // block_kv <= _MOST_DQ_COPIES
+    blocks: dict[str, Any] = {
+        f"block_{side}{stage}": block
+        for side, block in (("q", block_q), ("kv", block_kv))
+        for stage in (("", "_dkv") if fused else ("", "_dkv", "_dq"))
+    }
     kernel = tpu.make_splash_mha_single_device(
-        tpu.MultiHeadMask([mask] * q.shape[1]),
-        block_sizes=tpu.BlockSizes(
-            block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True
-        ),
+        tpu.MultiHeadMask([tpu.CausalMask(shape) if causal else tpu.FullMask(shape)] * q.shape[1]),
+        block_sizes=tpu.BlockSizes(**blocks, use_fused_bwd_kernel=fused),
         residual_checkpoint_name=SAVED,
         interpret=interpret,
     )
-    return jax.vmap(kernel)(q, k, v).swapaxes(1, 2)[:, :queries]
+    is_padding = (jnp.arange(shape[1]) >= keys).astype(jnp.int32)
+    segments = None if causal else tpu.SegmentIds(q=jnp.zeros(shape[0], jnp.int32), kv=is_padding)
+    return jax.vmap(functools.partial(kernel, segment_ids=segments))(q, k, v).swapaxes(1, 2)[:, :queries]
 
 
-def _head_by_head(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Full attention for the tower, one head of one frame at a time so that its scores stay in cache."""
+def _full(q: jax.Array, k: jax.Array, v: jax.Array, *, head_by_head: bool) -> jax.Array:
+    """Attention for the tower. A CPU takes one head of one frame at a time, so that its scores stay in cache."""
 
     def one(head: tuple[jax.Array, ...]) -> jax.Array:
         q, k, v = head
@@ -86,14 +118,18 @@ def _head_by_head(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return ((weights.astype(v.dtype) @ v) / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
 
     rows, length, heads, size = q.shape
-    out = jax.lax.map(one, tuple(x.swapaxes(1, 2).reshape(rows * heads, -1, size) for x in (q, k, v)))
+    by_head = tuple(x.swapaxes(1, 2).reshape(rows * heads, -1, size) for x in (q, k, v))
+    if head_by_head:  # A few heads in each turn let one's matmuls overlap another's softmax.
+        _, out = jax.lax.scan(lambda _, head: (None, one(head)), None, by_head, unroll=4)
+    else:
+        out = jax.vmap(one)(by_head)
     return out.reshape(rows, heads, length, size).swapaxes(1, 2)
 
 
-def _causal_in_blocks(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def _causal_in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, scores_per_block: int) -> jax.Array:
     rows, length, heads, size = q.shape
     key_heads = k.shape[2]
-    longest = math.isqrt(_SCORES_PER_BLOCK * key_heads // heads)
+    longest = math.isqrt(scores_per_block * key_heads // heads)
     blocks = math.ceil(length / longest)
     block = math.ceil(length / blocks)
 

@@ -20,7 +20,10 @@ from jaxstream.model.decoder import rotate
 from jaxstream.model.spec import DecoderSpec
 
 _CPU_BLOCK = 256
-_FEWEST_FUSED_QUERIES = 128  # cuDNN splits its work by queries, so fewer would leave most of a card idle
+_FEWEST_FUSED_QUERIES = 128
+"""In all rows together. cuDNN splits its work by rows and queries, so fewer would leave most of a card idle."""
+_SHORTEST_FUSED_ROW = 16
+"""cuDNN reads the keys again for each head of a group. A row that decodes a token is better off with one matmul."""
 
 
 class Slots(NamedTuple):
@@ -129,19 +132,17 @@ def _fused(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> _Par
 class Access:
     """One pass of the decoder over [rows, length] new tokens, of which each row's first `counts` are real."""
 
-    def __init__(
-        self, spec: DecoderSpec, slots: Slots, kernel: Kernel, on_cpu: bool, cursor: Cursor, counts: jax.Array
-    ) -> None:
-        self._spec, self._slots, self._kernel, self._on_cpu = spec, slots, kernel, on_cpu
+    def __init__(self, spec: DecoderSpec, slots: Slots, kernel: Kernel, cursor: Cursor, counts: jax.Array) -> None:
+        self._spec, self._slots, self._kernel = spec, slots, kernel
         self._position, self._clock, self._sink, self._counts = (x[:, None] for x in (*cursor, counts))
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array, cache: Cache
+        self, q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array | int, cache: Cache
     ) -> tuple[jax.Array, Cache]:
         cache = self.write(k, v, layer, cache)
         return self.read(q, jnp.arange(q.shape[1]), layer, cache), cache
 
-    def write(self, k: jax.Array, v: jax.Array, layer: jax.Array, cache: Cache) -> Cache:
+    def write(self, k: jax.Array, v: jax.Array, layer: jax.Array | int, cache: Cache) -> Cache:
         slots, offsets = self._slots, jnp.arange(k.shape[1])
         position = self._position + offsets
         slot = jnp.where(position < self._sink, position, slots.sink + (position - self._sink) % slots.ring)
@@ -152,7 +153,7 @@ class Access:
             old.at[at].set(new, mode="drop", unique_indices=True) for old, new in zip(cache, (k, v), strict=True)
         )
 
-    def read(self, q: jax.Array, offsets: jax.Array, layer: jax.Array, cache: Cache) -> jax.Array:
+    def read(self, q: jax.Array, offsets: jax.Array, layer: jax.Array | int, cache: Cache) -> jax.Array:
         """Attention for the new tokens at `offsets`, once their keys are written."""
         slots, sink = self._slots, self._sink
         position = self._position + offsets
@@ -177,7 +178,7 @@ class Access:
     def _over(
         self,
         q: jax.Array,
-        layer: jax.Array,
+        layer: jax.Array | int,
         cache: Cache,
         first: int,
         count: int,
@@ -185,8 +186,10 @@ class Access:
         visible: Callable[[jax.Array], jax.Array],
     ) -> _Partial:
         """Attention over `count` slots from `first`, of which the first `filled` are in use."""
-        block = min(count, _CPU_BLOCK) if self._on_cpu else count
-        fuses = self._kernel == "cudnn" and min(q.shape[1], count // 2) >= _FEWEST_FUSED_QUERIES
+        block = min(count, _CPU_BLOCK) if self._kernel == "blocked" else count
+        rows, length = q.shape[:2]
+        fills_card = min(rows * length, count // 2) >= _FEWEST_FUSED_QUERIES and length >= _SHORTEST_FUSED_ROW
+        fuses = self._kernel == "cudnn" and fills_card
 
         def one(number: jax.Array | int) -> _Partial:
             start = jnp.minimum(number * block, count - block)  # the last block overlaps the one before

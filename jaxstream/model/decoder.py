@@ -11,13 +11,17 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxstream.config import Lora, Projection
 from jaxstream.model.attention import SAVED
-from jaxstream.model.layers import Embedding, RMSNorm
-from jaxstream.model.lora import LoraLinear
+from jaxstream.model.layers import Embedding, RMSNorm, select, unstack
+from jaxstream.model.lora import Dropout, LoraLinear, project
 from jaxstream.model.spec import DecoderSpec
 
 PROJECTIONS: tuple[str, ...] = get_args(Projection)
+QKV = ("q_proj", "k_proj", "v_proj")
+GATE_UP = ("gate_proj", "up_proj")
+FUSED: dict[tuple[str, ...], str] = {QKV: "qkv_proj", GATE_UP: "gate_up_proj"}
+"""The projections that share an input, and the one matmul that stands for them in a fused layer."""
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, Any], tuple[jax.Array, Any]]
 """(q, k, v, layer index, memory) → (output, memory). Heads come unrotated: [rows, length, heads, size]."""
 
 
@@ -47,39 +51,62 @@ def projection_sizes(spec: DecoderSpec) -> dict[str, tuple[int, int]]:
 
 
 class DecoderLayers(nnx.Module):
-    """Every layer's weights, stacked. Calling takes one layer's slice of them."""
+    """Every layer's weights, stacked. Calling takes one layer's slice of them.
 
-    def __init__(self, spec: DecoderSpec, lora: Lora | None) -> None:
-        self.head_size = spec.head_size
-        stack = (spec.layers,)
+    `fused` layers are for inference. They have LoRA merged into their weights, and the matmuls of `FUSED`.
+    """
+
+    def __init__(self, spec: DecoderSpec, lora: Lora | None, *, fused: bool = False) -> None:
+        self.spec, self.fused = spec, fused
+        stack, sizes = (spec.layers,), projection_sizes(spec)
         self.input_layernorm = RMSNorm(spec.width, spec.eps, stack)
         self.post_attention_layernorm = RMSNorm(spec.width, spec.eps, stack)
-        for name, (inputs, outputs) in projection_sizes(spec).items():
-            bias = spec.qkv_bias and name in ("q_proj", "k_proj", "v_proj")
-            adapted = lora if lora and name in lora.targets else None
+        for parts, whole in FUSED.items() if fused else ():
+            sizes[whole] = spec.width, sum(sizes.pop(part)[1] for part in parts)
+        for name, (inputs, outputs) in sizes.items():
+            bias = spec.qkv_bias and name in (*QKV, FUSED[QKV])
+            adapted = lora if lora and name in lora.targets and not fused else None
             setattr(self, name, LoraLinear(inputs, outputs, bias=bias, lora=adapted, stack=stack))
 
     def __call__(
-        self, x: jax.Array, attend: Attend, index: jax.Array, memory: Any, seeds: jax.Array | None
+        self,
+        x: jax.Array,
+        attend: Attend,
+        index: jax.Array | int,
+        memory: Any,
+        seeds: jax.Array | None = None,
+        wanted: jax.Array | None = None,
     ) -> tuple[jax.Array, Any]:
-        def project(name: str, x: jax.Array) -> jax.Array:
-            return getattr(self, name)(x, None if seeds is None else seeds[:, PROJECTIONS.index(name)])
+        """With [rows, count] `wanted` positions, only those go on from attention and are returned."""
+        rows, length, width = x.shape
+        positions = jnp.arange(length)[None]
 
-        tokens = x.shape[:2]
-        normed = self.input_layernorm(x)
-        q, k, v = (project(f"{name}_proj", normed).reshape(*tokens, -1, self.head_size) for name in "qkv")
+        def projected(x: jax.Array, *names: str) -> list[jax.Array]:
+            if self.fused and names in FUSED:
+                ends = np.cumsum([projection_sizes(self.spec)[name][1] for name in names])
+                return jnp.split(getattr(self, FUSED[names])(x), ends[:-1], axis=1)
+            dropouts = [None if seeds is None else Dropout(seeds[:, PROJECTIONS.index(n)], positions) for n in names]
+            return project(x, [getattr(self, name) for name in names], dropouts)
+
+        # Tokens lie along one axis. Around a reshape for each matmul, a GPU's compiler would fuse less and copy more.
+        tokens = x.reshape(-1, width)
+        heads = projected(self.input_layernorm(tokens), *QKV)
+        q, k, v = (y.reshape(rows, length, -1, self.spec.head_size) for y in heads)
         attended, memory = attend(q, k, v, index, memory)
-        x = checkpoint_name(x + project("o_proj", attended.reshape(*tokens, -1)), SAVED)
-        normed = self.post_attention_layernorm(x)
-        gate, up = checkpoint_name((project("gate_proj", normed), project("up_proj", normed)), SAVED)
-        return x + project("down_proj", jax.nn.silu(gate) * up), memory
+        if wanted is not None:
+            tokens, attended, positions = select(x, wanted).reshape(-1, width), select(attended, wanted), wanted
+        attended = jax.lax.collapse(jax.lax.collapse(attended, 2), 0, 2)
+        tokens = checkpoint_name(tokens + projected(attended, "o_proj")[0], SAVED)
+        gate, up = checkpoint_name(projected(self.post_attention_layernorm(tokens), *GATE_UP), SAVED)
+        tokens += projected(jax.nn.silu(gate) * up, "down_proj")[0]
+        return tokens.reshape(rows, positions.shape[1], width), memory
 
 
 class Decoder(nnx.Module):
-    def __init__(self, spec: DecoderSpec, lora: Lora | None) -> None:
+    def __init__(self, spec: DecoderSpec, lora: Lora | None, *, fused: bool = False) -> None:
         self.spec = spec
         self.embed_tokens = Embedding(spec.vocabulary, spec.width)
-        self.layers = DecoderLayers(spec, lora)
+        self.layers = DecoderLayers(spec, lora, fused=fused)
         self.norm = RMSNorm(spec.width, spec.eps)
 
     def __call__(
@@ -88,22 +115,35 @@ class Decoder(nnx.Module):
         attend: Attend,
         memory: Any = None,
         *,
+        wanted: jax.Array | None = None,
         dropout_keys: jax.Array | None = None,
         wrap_layer: Callable[[Callable], Callable] = lambda layer: layer,
+        unrolled: bool = False,
     ) -> tuple[jax.Array, Any]:
         """From [rows, length, width] inputs to the final normed states, and `attend`'s memory.
 
-        `dropout_keys` has one key for each row. `wrap_layer` is where training puts `jax.checkpoint`.
+        The states are those at the [rows, count] `wanted` positions, or at all. `dropout_keys` has one key for each
+        row. `wrap_layer` is where training puts `jax.checkpoint`.
+
+        A scan over the layers compiles quickly, but needs every parameter stacked, and copies each layer's weights
+        and saved activations out of their stacks. `unrolled` layers do not, and the last works only for `wanted`.
         """
-        seeds = None
+        layers, seeds = self.spec.layers, None
         if dropout_keys is not None:
-            shape = (self.spec.layers, len(PROJECTIONS), 2)
+            shape = (layers, len(PROJECTIONS), 2)
             seeds = jax.vmap(lambda key: jax.random.bits(key, shape), out_axes=1)(dropout_keys)
 
+        @wrap_layer
         def run(carry: tuple[jax.Array, Any], inputs: tuple) -> tuple[tuple[jax.Array, Any], None]:
-            (x, memory), (layer, index, seeds) = carry, inputs
-            return layer(x, attend, index, memory, seeds), None
+            (x, memory), (layer, index, seeds, wanted) = carry, inputs
+            return layer(x, attend, index, memory, seeds, wanted), None
 
-        inputs = (self.layers, jnp.arange(self.spec.layers), seeds)
-        (x, memory), _ = jax.lax.scan(wrap_layer(run), (x, memory), inputs)
+        if unrolled:
+            traced_once = jax.jit(run)
+            for index, layer in enumerate(unstack(self.layers, layers)):
+                own = None if seeds is None else seeds[index]
+                (x, memory), _ = traced_once((x, memory), (layer, index, own, wanted if index == layers - 1 else None))
+        else:
+            (x, memory), _ = jax.lax.scan(run, (x, memory), (self.layers, jnp.arange(layers), seeds, None))
+            x = x if wanted is None else select(x, wanted)
         return self.norm(x), memory

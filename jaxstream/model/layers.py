@@ -11,10 +11,16 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-Weights = Mapping[str, jax.Array]
-"""Arrays by dotted parameter name, such as `decoder.layers.q_proj.weight`."""
+from jaxstream.model.attention import SAVED
+
+Weights = Mapping[str, Any]
+"""Arrays by dotted parameter name, such as `decoder.layers.q_proj.weight`.
+
+A parameter of a layer stack is one array with a leading axis, or a tuple with an array for each layer.
+"""
 
 Shape = tuple[int, ...]
 Module = TypeVar("Module", bound=nnx.Module)
@@ -34,6 +40,28 @@ def bind(module: Module, weights: Weights, prefix: str = "") -> Module:
     for name, param in named_parameters(module, prefix).items():
         param.set_raw_value(weights[name])
     return module
+
+
+def _is_tuple(value: object) -> bool:
+    return isinstance(value, tuple)
+
+
+def is_unstacked(stack: nnx.Module) -> bool:
+    """Whether any parameter of a bound stack has an array for each layer, which rules out a scan."""
+    return any(map(_is_tuple, jax.tree.leaves(stack, is_leaf=_is_tuple)))
+
+
+def unstack(stack: Module, layers: int) -> list[Module]:
+    """Each layer of a bound stack, as a module of its own."""
+    parameters, structure = jax.tree.flatten(stack, is_leaf=_is_tuple)
+    # The gradient of `jnp.unstack` is one concatenation. That of indexing would pad each layer to the whole stack.
+    by_layer = [x if _is_tuple(x) else jnp.unstack(x) for x in parameters]
+    return [jax.tree.unflatten(structure, [x[index] for x in by_layer]) for index in range(layers)]
+
+
+def select(states: jax.Array, positions: jax.Array) -> jax.Array:
+    """From [rows, length, width], each row's states at its [rows, count] positions."""
+    return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(states, positions)
 
 
 def product(x: jax.Array, weight: jax.Array, result: DTypeLike | None = None) -> jax.Array:
@@ -74,7 +102,8 @@ class Embedding(nnx.Module):
 
 
 def _unit_rms(x: jax.Array, eps: float) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+    # Saving one number for each token spares the backward pass a reading of `x`.
+    return x * jax.lax.rsqrt(checkpoint_name(jnp.mean(x * x, axis=-1, keepdims=True), SAVED) + eps)
 
 
 class LayerNorm(nnx.Module):

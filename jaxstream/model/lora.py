@@ -1,5 +1,8 @@
 """LoRA as PEFT computes it: `W x + (alpha / rank) · B A dropout(x)`."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -16,17 +19,20 @@ def _scramble(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def dropout_mask(seeds: jax.Array, length: int, width: int, rate: float) -> jax.Array:
-    """[rows, length, width], true where a value is kept, from two random words for each row.
+class Dropout(NamedTuple):
+    """All that decides which values are dropped, so that neither padding nor sharding can change it."""
 
-    A value's fate depends on its row's words and its position alone, so padding and sharding cannot
-    change it. Hashing the position takes a fraction of the work of drawing threefry bits for it.
-    """
-    position = jnp.arange(length, dtype=jnp.uint32)[:, None]
-    column = jnp.arange(width, dtype=jnp.uint32)
-    first, second = seeds[:, 0, None, None], seeds[:, 1, None, None]
-    bits = _scramble(_scramble(position + first) ^ _scramble(column + second))
-    return bits >= jnp.uint32(int(rate * 2**32))
+    seeds: jax.Array
+    """[rows, 2] random words."""
+    positions: jax.Array
+    """[rows or 1, length]: each token's place in its row."""
+
+    def mask(self, width: int, rate: float) -> jax.Array:
+        """[rows × length, width], true where a value is kept. Hashing takes a fraction of threefry's work."""
+        position, column = self.positions[..., None].astype(jnp.uint32), jnp.arange(width, dtype=jnp.uint32)
+        first, second = self.seeds[:, 0, None, None], self.seeds[:, 1, None, None]
+        bits = _scramble(_scramble(position + first) ^ _scramble(column + second))
+        return bits.reshape(-1, width) >= jnp.uint32(int(rate * 2**32))
 
 
 class LoraLinear(Linear):
@@ -37,14 +43,25 @@ class LoraLinear(Linear):
             self.lora_A = parameter(*stack, lora.rank, inputs)
             self.lora_B = parameter(*stack, outputs, lora.rank)
 
-    def __call__(self, x: jax.Array, seeds: jax.Array | None = None) -> jax.Array:
-        """`x` is [rows, length, inputs]. Without `seeds` there is no dropout."""
-        y = super().__call__(x)
+    def lora_input(self, x: jax.Array, dropout: Dropout | None) -> tuple[jax.Array, float]:
+        """`x` after dropout, and the scale of LoRA's output, which makes up for what was dropped."""
+        if self.lora and dropout and (rate := self.lora.dropout):
+            return jnp.where(dropout.mask(x.shape[1], rate), x, 0), self.lora.scale / (1 - rate)
+        return x, self.lora.scale if self.lora else 0
+
+    def add_lora(self, y: jax.Array, x: jax.Array, scale: float) -> jax.Array:
         if self.lora is None:
             return y
-        scale = self.lora.alpha / self.lora.rank
-        if seeds is not None and self.lora.dropout:
-            x = jnp.where(dropout_mask(seeds, x.shape[1], x.shape[2], self.lora.dropout), x, 0)
-            scale /= 1 - self.lora.dropout
         low_rank = checkpoint_name(product(x, self.lora_A[...]), SAVED)
         return y + product(low_rank, self.lora_B[...] * scale)
+
+
+def project(x: jax.Array, linears: Sequence[LoraLinear], dropouts: Sequence[Dropout | None]) -> list[jax.Array]:
+    """Applies each of `linears` to the same [tokens, inputs].
+
+    The order matters to a GPU's compiler. Like this, one kernel makes all the masked copies of `x`, and in the
+    backward pass the base matmuls add to the gradient of `x` as they write their results.
+    """
+    inputs = [linear.lora_input(x, dropout) for linear, dropout in zip(linears, dropouts, strict=True)]
+    outputs = [linear(x) for linear in linears]
+    return [linear.add_lora(y, *own) for linear, y, own in zip(linears, outputs, inputs, strict=True)]

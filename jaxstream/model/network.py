@@ -1,5 +1,7 @@
 """The whole model. The tower is a module apart, because it runs as a stage of its own."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxstream.model import heads
 from jaxstream.model.attention import Kernel
 from jaxstream.model.decoder import Decoder
-from jaxstream.model.layers import Shape, Weights, bind, named_parameters, product
+from jaxstream.model.layers import Shape, Weights, bind, named_parameters, product, select
 from jaxstream.model.projector import Projector
 from jaxstream.model.siglip import Tower
 from jaxstream.model.spec import ModelSpec
@@ -21,11 +23,11 @@ LAYERS = "decoder.layers."
 class Model(nnx.Module):
     """Everything after the tower. `bind(Model(spec), weights)` makes one that can be called."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, *, fused: bool = False) -> None:
         self.spec = spec
         width = spec.decoder.width
         self.projector = Projector(spec) if spec.tower else None
-        self.decoder = Decoder(spec.decoder, spec.lora)
+        self.decoder = Decoder(spec.decoder, spec.lora, fused=fused)
         self.lm_head = None if spec.decoder.tied else heads.Head(width, spec.decoder.vocabulary)
         self.heads = nnx.Dict({name: heads.Head(width, heads.logit_count(kind)) for name, kind in spec.heads})
 
@@ -49,12 +51,12 @@ class Model(nnx.Module):
         return {name: heads.score(kind, values[name]) for name, kind in self.spec.heads}
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return product(hidden, (self.lm_head or self.decoder.embed_tokens).weight[...], jnp.float32)
-
-
-def select(states: jax.Array, positions: jax.Array) -> jax.Array:
-    """From [rows, length, width], each row's states at its [rows, count] positions."""
-    return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(states, positions)
+        weight = (self.lm_head or self.decoder.embed_tokens).weight[...]
+        if hidden.dtype == jnp.float32 or hidden.size > hidden.shape[-1]:
+            return product(hidden, weight, jnp.float32)
+        # cuBLAS cannot take a lone bf16 row to float32, so XLA would cast the whole weight for it.
+        padded = jax.lax.optimization_barrier(jnp.pad(hidden.reshape(1, -1), ((0, 7), (0, 0))))
+        return jax.lax.optimization_barrier(product(padded, weight, jnp.float32))[0].reshape(*hidden.shape[:-1], -1)
 
 
 def encode_frames(spec: ModelSpec, kernel: Kernel, weights: Weights, frames: jax.Array) -> jax.Array:
@@ -67,6 +69,25 @@ def frames_per_block(spec: ModelSpec, platform: str) -> int:
     """How many frames the tower takes at once: enough to fill an accelerator, or few enough for a CPU's cache."""
     assert spec.tower is not None
     return min(32, max(1, (768 if platform == "cpu" else 6144) // spec.tower.grid**2))
+
+
+def is_stacked(name: str) -> bool:
+    return name.startswith((LAYERS, f"{TOWER}layers."))
+
+
+def described(name: str, shape: Shape, dtype: DTypeLike, placement: Any, *, unrolled: bool) -> Any:
+    """A parameter as `Source.load` and the compiler take it. For `unrolled` layers, each has an array of its own."""
+    if unrolled and is_stacked(name):
+        return (jax.ShapeDtypeStruct(shape[1:], dtype, sharding=placement),) * shape[0]
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
+
+
+def tower_weights(spec: ModelSpec, dtype: DTypeLike, placement: Any, platform: str) -> dict[str, Any]:
+    """Describes them. Only a GPU feels the copies of a loop over stacks enough to be worth the longer compilation."""
+    shapes = {name: shape for name, shape in parameter_shapes(spec).items() if name.startswith(TOWER)}
+    return {
+        name: described(name, shape, dtype, placement, unrolled=platform == "gpu") for name, shape in shapes.items()
+    }
 
 
 def parameter_shapes(spec: ModelSpec) -> dict[str, Shape]:

@@ -26,4 +26,5 @@ class Projector(nnx.Module):
             return windows.max(axis=(-4, -2)).reshape(*frames, side * side, width)
         # The weights of each output sum to 1, so pooling commutes with the second layer and its bias.
         pool = jnp.asarray(np.kron(along_side, along_side), hidden.dtype)
-        return self.linear_2(jnp.einsum("tp,...pd->...td", pool, hidden))
+        # With a copy of the small matrix for each frame, the large operand needs no transposing.
+        return self.linear_2(jnp.broadcast_to(pool, (*hidden.shape[:-2], *pool.shape)) @ hidden)

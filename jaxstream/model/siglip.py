@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 from jaxstream.model.attention import Kernel, attention
-from jaxstream.model.layers import Embedding, LayerNorm, Linear, parameter, product
+from jaxstream.model.layers import Embedding, LayerNorm, Linear, is_unstacked, parameter, product, unstack
 from jaxstream.model.spec import TowerSpec
 
 
@@ -62,11 +62,12 @@ class Tower(nnx.Module):
 
         Only the patches on the given rows and columns leave the last layer, so only they are its queries.
         """
-
-        def layer(index: jax.Array | int) -> TowerLayers:
-            return jax.tree.map(lambda stack: stack[index], self.layers)
-
-        last = self.spec.layers - 1
         x = self.patch_embedding(frames) + self.position_embedding.weight[...]
-        x = jax.lax.fori_loop(0, last, lambda index, x: layer(index)(x, kernel), x)
-        return layer(last)(x, kernel, (lines[:, None] * self.spec.grid + lines).ravel())
+        *layers, last = unstack(self.layers, self.spec.layers)
+        if is_unstacked(self.layers):
+            traced_once = jax.jit(lambda layer, x: layer(x, kernel))
+            for layer in layers:
+                x = traced_once(layer, x)
+        else:  # This compiles sooner, and copies each layer's weights out of their stacks.
+            x = jax.lax.fori_loop(0, len(layers), lambda i, x: jax.tree.map(lambda w: w[i], self.layers)(x, kernel), x)
+        return last(x, kernel, (lines[:, None] * self.spec.grid + lines).ravel())

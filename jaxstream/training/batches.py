@@ -26,7 +26,8 @@ from jaxstream.training.job import Job
 from jaxstream.training.step import Arrays
 from jaxstream.training.work import tower_operations
 
-_MOST_WORKERS = 48
+_MOST_WORKERS_A_DEVICE = 48
+"""At 0.5 frames a second of 720p video, one H100 keeps about this many busy."""
 
 
 class Batch(NamedTuple):
@@ -74,8 +75,8 @@ def spread_rows(local: dict[str, Any], mesh: Mesh, rows: int) -> Arrays:
 
 
 def _default_workers() -> int:
-    cores = usable_cores()
-    return max(1, min(_MOST_WORKERS, cores // 4 if jax.default_backend() == "cpu" else cores - 2))
+    cores, most = usable_cores(), _MOST_WORKERS_A_DEVICE * jax.local_device_count()
+    return max(1, min(most, cores // 4 if jax.default_backend() == "cpu" else cores - 2))
 
 
 class BatchSource:
@@ -107,7 +108,7 @@ class BatchSource:
         wanted = _default_workers() if settings.workers is None else settings.workers
         workers = affordable_workers(wanted, row_bytes) if row_bytes else 0
         reader = RowReader(clips, side, shape, bits, cache)
-        self.loader = Loader(reader, len(numbers), workers, settings.timeout_seconds)
+        self.loader = Loader(reader, len(numbers), workers, settings.timeout_seconds, len(self._local), row_bytes)
 
     def training(self, step: int) -> Iterator[Loaded]:
         return (self._load(*batch, step) for batch in self.steps.of(step - self._done - 1))

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 
 from jaxstream import runtime
 from jaxstream.config import Config
@@ -31,7 +32,8 @@ def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
     else:
         capacity = memory.Devices(count, int(CARDS[card].memory * MEMORY_SHARE), CARDS[card].platform)
         devices = absent_devices.h100s(count) if card == "h100" and absent_devices.has_cuda_plugin() else []
-    dtype = runtime.compute_dtype(config.model.dtype, capacity.platform)
+    precision = config.model.dtype  # every card that can be planned for has bf16
+    dtype = jnp.dtype("bfloat16" if precision == "auto" else precision) if card else runtime.compute_dtype(precision)
     layout = memory.fitting_layouts(job.config, demand_of(job, objective, dtype), capacity)[0]
     method = "an estimate by arithmetic"
     try:

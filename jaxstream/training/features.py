@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import math
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,11 +15,11 @@ from jax.sharding import PartitionSpec as P
 
 from jaxstream import console, sharding
 from jaxstream.config import Cache
+from jaxstream.data.blocks import cached_blocks, pixel_blocks
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.rows import Row
 from jaxstream.files import cache_home
-from jaxstream.model.layers import Weights
-from jaxstream.model.network import TOWER, encode_frames, frames_per_block
+from jaxstream.model.network import TOWER, encode_frames, frames_per_block, tower_weights
 from jaxstream.training.forward import Execution
 from jaxstream.weights.source import Source
 
@@ -55,14 +54,9 @@ class FeatureStage:
         self._holders = list(sharding.local_rows(execution.mesh, rows).values())
         mesh = Mesh([devices[0] for devices in self._holders], "rows", axis_types=(AxisType.Auto,))
         self._split = NamedSharding(mesh, P("rows"))
-        self._block = frames_per_block(source.spec, mesh.devices[0].platform)
-        self._weights: Weights = source.load(
-            {
-                name: jax.ShapeDtypeStruct(tensor.shape, execution.dtype, sharding=sharding.replicated(mesh))
-                for name, tensor in source.tensors.items()
-                if name.startswith(TOWER)
-            }
-        )
+        platform = mesh.devices[0].platform
+        self._block = frames_per_block(source.spec, platform)
+        self._weights = source.load(tower_weights(source.spec, execution.dtype, sharding.replicated(mesh), platform))
         on_each = functools.partial(jax.shard_map, mesh=mesh, out_specs=P("rows"), check_vma=False)
         tower = functools.partial(encode_frames, source.spec, execution.kernel)
         self._encode = jax.jit(on_each(tower, in_specs=(P(), P("rows"))))
@@ -73,51 +67,36 @@ class FeatureStage:
 
     def features(self, rows: Sequence[Row], firsts: Sequence[int], frames: int) -> jax.Array:
         """The whole batch's [rows, frames, positions, width], given this host's rows and their first frames."""
-        shape = (len(rows), frames, *self._spec.feature_shape)
-        dtype = self._execution.dtype
-        if any(row.features is not None for row in rows):
-            cached = np.zeros(shape, feature_bits(dtype))
-            for place, row in enumerate(rows):
-                if row.features is not None:
-                    cached[place, : len(row.features)] = row.features
-            local = jax.device_put(cached.view(dtype), self._split)
-        else:
-            local = self._zeros(shape, dtype)
+        shape, devices = (len(rows), frames, *self._spec.feature_shape), len(self._holders)
+        local = self._zeros(shape, self._execution.dtype)
+        for places, blocks in cached_blocks(rows, devices, self._block, self._execution.dtype):
+            local = self._insert(local, self._upload(places), self._upload(blocks))
+        for places, blocks in pixel_blocks(rows, devices, self._block):
+            local = self._insert(local, self._upload(places), self._encode(self._weights, self._upload(blocks)))
         if any(row.missing is not None for row in rows):
-            local = self._encode_missing(rows, local)
             self._store(rows, firsts, local)
         held = {shard.device: shard.data for shard in local.addressable_shards}
         copies = [jax.device_put(held[devices[0]], device) for devices in self._holders for device in devices]
         whole = (self._rows, *shape[1:])
         return jax.make_array_from_single_device_arrays(whole, sharding.by_rows(self._execution.mesh), copies)
 
-    def _encode_missing(self, rows: Sequence[Row], features: jax.Array) -> jax.Array:
-        devices, block = len(self._holders), self._block
-        share = len(rows) // devices
-        work: list[list[tuple[int, int, np.ndarray]]] = [[] for _ in range(devices)]
-        for place, row in enumerate(rows):
-            if row.missing is not None and row.frames is not None:
-                work[place // share] += [(place % share, *pair) for pair in zip(row.missing, row.frames, strict=True)]
-        frame_shape = next(todo[0][2].shape for todo in work if todo)
-        for number in range(math.ceil(max(map(len, work)) / block)):
-            pixels = np.zeros((devices * block, *frame_shape), np.uint8)
-            places = np.full((devices * block, 2), share, np.int32)  # out of range, so padding is dropped
-            for device, todo in enumerate(work):
-                for at, (row_place, frame_place, frame) in enumerate(todo[number * block : (number + 1) * block]):
-                    pixels[device * block + at], places[device * block + at] = frame, (row_place, frame_place)
-            on_device = jax.device_put((pixels, places), self._split)
-            features = self._insert(features, on_device[1], self._encode(self._weights, on_device[0]))
-        return features
+    def _upload(self, blocks: Sequence[np.ndarray]) -> jax.Array:
+        """One array from a block for each device, with no copy on the host to join them."""
+        shards = jax.device_put(list(blocks), [devices[0] for devices in self._holders])
+        shape = (sum(map(len, blocks)), *blocks[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, self._split, shards)
 
     def _store(self, rows: Sequence[Row], firsts: Sequence[int], features: jax.Array) -> None:
-        wanted = [(place, row.cache_entry, row.missing) for place, row in enumerate(rows)]
+        wanted = [(row.cache_entry, row.missing) for row in rows]
 
         def write(cache: FeatureCache) -> None:
-            bits = np.asarray(features).view(feature_bits(features.dtype))
-            for place, entry, missing in wanted:
+            shards = sorted(features.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+            bits = (row for shard in shards for row in np.asarray(shard.data).view(feature_bits(features.dtype)))
+            for row, first, (entry, missing) in zip(bits, firsts, wanted, strict=True):
                 if entry is None or missing is None or not self._cache:
                     continue
-                if not cache.write(entry, firsts[place] + missing, bits[place, missing]):
+                is_prefix = missing[-1] == len(missing) - 1
+                if not cache.write(entry, first + missing, row[: len(missing)] if is_prefix else row[missing]):
                     self._cache = None
                     console.say(f"The feature cache in {cache.folder} is full or cannot be written; it stops growing.")
 

@@ -31,6 +31,8 @@ class Flight:
         self._queue: deque[tuple[Any, Callable[[Any], None]]] = deque()
         self._each_device = NamedSharding(mesh, P(mesh.axis_names))
         self._highest = jax.jit(lambda votes: votes.max(axis=0), out_shardings=sharding.replicated(mesh))
+        # A lone CPU device has finished a call when it returns, so waiting would only blur the steps' times.
+        self._depth = 0 if mesh.size == 1 and mesh.devices.flat[0].platform == "cpu" else _DEPTH
         self._interval = save_every_seconds
         self._received = 0
         self.signal = 0
@@ -59,7 +61,7 @@ class Flight:
         """`on_done` gets the result as NumPy arrays, a little later. Raises Stopped if the hosts are to stop."""
         entry = jax.copy_to_host_async(result), self._vote()
         self._queue.append((entry, on_done))
-        while len(self._queue) > _DEPTH:
+        while len(self._queue) > self._depth:
             self._land()
         self.stop_if_alone()
         if self.signal:

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxstream import sharding
 from jaxstream.model.attention import SAVED, Kernel, attention, keep_products
 from jaxstream.model.decoder import rotate, rotation
-from jaxstream.model.network import Model, select
+from jaxstream.model.network import Model
 
 Recompute = Literal["named", "full"]
 
@@ -32,15 +32,17 @@ class Execution:
     dtype: DTypeLike
     kernel: Kernel
     recompute: Recompute = "named"
+    unrolled: bool = False
+    """Whether the decoder's layers are written out one by one, each with frozen arrays of its own, or scanned."""
 
-    def checkpointed(self, body: Callable) -> Callable:
-        """Wraps the body of a scan, so that its backward pass keeps only what `recompute` says."""
+    def checkpointed(self, body: Callable, *, scanned: bool) -> Callable:
+        """Wraps a function, so that its backward pass keeps only what `recompute` says."""
         policy = keep_products() if self.recompute == "named" else None
-        return jax.checkpoint(body, policy=policy, prevent_cse=False)
+        return jax.checkpoint(body, policy=policy, prevent_cse=not scanned)
 
     def by_rows(self, x: jax.Array) -> jax.Array:
         """Pins activations to their rows' devices. The compiler might otherwise move them to the weights."""
-        return jax.lax.with_sharding_constraint(x, sharding.by_rows(self.mesh))
+        return sharding.pin_rows(x, self.mesh)
 
 
 def hidden_states(
@@ -48,9 +50,10 @@ def hidden_states(
     execution: Execution,
     tokens: jax.Array,
     features: jax.Array | None,
+    wanted: jax.Array | None = None,
     dropout_keys: jax.Array | None = None,
 ) -> jax.Array:
-    """The final normed states, [rows, length, width]."""
+    """The final normed states at the [rows, count] `wanted` positions, or at all."""
     angles = rotation(model.spec.decoder, jnp.arange(tokens.shape[1]))
     causal = functools.partial(attention, causal=True, kernel=execution.kernel)
 
@@ -59,21 +62,26 @@ def hidden_states(
         return sharding.on_each_device(causal, execution.mesh)(q, k, v), None
 
     def wrap_layer(layer: Callable) -> Callable:
-        return execution.checkpointed(lambda carry, inputs: layer((execution.by_rows(carry[0]), None), inputs))
+        def pinned(carry: tuple[jax.Array, None], inputs: Any) -> Any:
+            return layer((execution.by_rows(carry[0]), None), inputs)
+
+        return execution.checkpointed(pinned, scanned=not execution.unrolled)
 
     x = execution.by_rows(model.embed(tokens, features, execution.dtype))
-    return execution.by_rows(model.decoder(x, attend, dropout_keys=dropout_keys, wrap_layer=wrap_layer)[0])
+    hidden, _ = model.decoder(
+        x, attend, wanted=wanted, dropout_keys=dropout_keys, wrap_layer=wrap_layer, unrolled=execution.unrolled
+    )
+    return execution.by_rows(hidden)
 
 
 def next_token_log_probabilities(
     model: Model, execution: Execution, hidden: jax.Array, tokens: jax.Array, positions: jax.Array
 ) -> jax.Array:
-    """At [rows, count] positions, the log-probability of the token after. Logits are made only there."""
+    """From the `hidden` states at [rows, count] positions, the log-probability of the token after each."""
     rows, count = positions.shape
     if not count:
         return jnp.zeros(positions.shape)
     chunks = math.ceil(count / TEXT_CHUNK)
-    positions = jnp.pad(positions, ((0, 0), (0, -count % chunks)))
     targets = jnp.maximum(jnp.take_along_axis(tokens, positions + 1, axis=1, mode="clip"), 0)
 
     def score(_: None, chunk: tuple[jax.Array, jax.Array]) -> tuple[None, jax.Array]:
@@ -82,7 +90,8 @@ def next_token_log_probabilities(
         return None, -optax.softmax_cross_entropy_with_integer_labels(logits, wanted)
 
     def split(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0), (0, -count % chunks), *[(0, 0)] * (x.ndim - 2)])
         return x.reshape(rows, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    _, scores = jax.lax.scan(execution.checkpointed(score), None, (split(select(hidden, positions)), split(targets)))
+    _, scores = jax.lax.scan(execution.checkpointed(score, scanned=True), None, (split(hidden), split(targets)))
     return scores.swapaxes(0, 1).reshape(rows, -1)[:, :count]

@@ -13,6 +13,7 @@ from jaxstream.config import Config, MeshSettings
 from jaxstream.data.plan import Bucket
 from jaxstream.errors import UserError, listing
 from jaxstream.hardware import GIB
+from jaxstream.model.attention import backward_workspace, platform_kernel
 from jaxstream.model.decoder import projection_sizes
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import TOWER, frames_per_block
@@ -98,7 +99,10 @@ class Demand:
         layer = sum(map(math.prod, projection_sizes(decoder).values()))
         gathered = (mesh.fsdp > 1) * size * (2 * layer + 2 * decoder.vocabulary * decoder.width) / mesh.tensor
         projector = 2 * frames * self.spec.feature_shape[0] * decoder.width * size
-        step = layers + logits + gathered + projector + 4 * trained
+        length, kernel = self.largest.tokens, platform_kernel(platform, in_bfloat16=size == 2)
+        queries = length * decoder.heads * decoder.head_size * size / mesh.tensor
+        attention = rows * backward_workspace(kernel, length, queries, decoder.key_heads / mesh.tensor)
+        step = layers + attention + logits + gathered + projector + 4 * trained
 
         features = _BATCHES_IN_FLIGHT * frames * math.prod(self.spec.feature_shape)
         if vision := self.spec.tower:

@@ -1,20 +1,21 @@
 """Chooses how a job lies on its devices, and compiles its step, before any weight is read."""
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxstream import console, sharding
+from jaxstream import sharding
 from jaxstream.data.plan import Bucket
 from jaxstream.model.attention import choose_kernel
 from jaxstream.training import memory
 from jaxstream.training.forward import Execution
 from jaxstream.training.job import Job
 from jaxstream.training.objective import Objective
-from jaxstream.training.step import Stepper
+from jaxstream.training.step import Stepper, compile_each
+
+_MOST_UNROLLED_CPU_LAYERS = 12
 
 
 class Placement(NamedTuple):
@@ -30,12 +31,33 @@ def demand_of(job: Job, objective: Objective, dtype: np.dtype) -> memory.Demand:
     )
 
 
+def _pays_to_unroll(job: Job, layout: memory.Layout, platform: str) -> bool:
+    """Unrolled layers take longer to compile, in proportion to their number.
+
+    A GPU wins that back within a few thousand examples, by the scan's copies. A CPU hardly feels those, and gains only
+    by the last layer's savings, which count for most in a shallow model. Under full remat a CPU needs the scan to save
+    memory, and so does `fsdp`, or the compiler may gather every layer's weights at once. TPUs keep the scan too.
+    """
+    if platform == "tpu" or layout.mesh.fsdp > 1:
+        return False
+    is_shallow = job.source.spec.decoder.layers <= _MOST_UNROLLED_CPU_LAYERS
+    return platform == "gpu" or (is_shallow and layout.recompute == "named")
+
+
 def make_stepper(
-    job: Job, objective: Objective, layout: memory.Layout, dtype: np.dtype, devices: Sequence[Any]
+    job: Job, objective: Objective, layout: memory.Layout, dtype: np.dtype, devices: Sequence[Any], unrolled: bool
 ) -> Stepper:
     mesh = sharding.make_mesh(layout.mesh, devices)
-    execution = Execution(mesh, dtype, choose_kernel(devices[0], dtype), layout.recompute)
+    execution = Execution(mesh, dtype, choose_kernel(devices[0], dtype), layout.recompute, unrolled)
     return Stepper(objective.loss, job.step_shapes, job.trained, job.config.optimizer, execution)
+
+
+def _candidates(job: Job, demand: memory.Demand, capacity: memory.Devices) -> Iterator[tuple[memory.Layout, bool]]:
+    """Each layout with whether it is unrolled. A scan may fit where unrolled layers just do not."""
+    for layout in memory.fitting_layouts(job.config, demand, capacity):
+        if job.config.unroll is None and _pays_to_unroll(job, layout, capacity.platform):
+            yield layout, True
+        yield layout, bool(job.config.unroll)
 
 
 def place(
@@ -43,8 +65,8 @@ def place(
 ) -> Placement:
     """The fastest layout that fits, first by estimate and then by the compiler's figure for the longest batch."""
     demand = demand_of(job, objective, dtype)
-    for layout in memory.fitting_layouts(job.config, demand, capacity):
-        stepper = make_stepper(job, objective, layout, dtype, devices)
+    for layout, unrolled in _candidates(job, demand, capacity):
+        stepper = make_stepper(job, objective, layout, dtype, devices, unrolled)
         try:
             step = stepper.lower(objective.describe_batch(job.buckets[-1], stepper.execution)).compile()
         except jax.errors.JaxRuntimeError as error:
@@ -60,11 +82,7 @@ def place(
 def compile_steps(
     job: Job, objective: Objective, placement: Placement, buckets: Sequence[Bucket]
 ) -> Mapping[Bucket, jax.stages.Compiled]:
-    """The step for each bucket. Compilations run side by side, and a second start finds them cached."""
+    """The step for each bucket. A second start finds them cached."""
     stepper, rest = placement.stepper, [bucket for bucket in buckets if bucket != job.buckets[-1]]
-    with ThreadPoolExecutor() as pool:
-        futures = [
-            pool.submit(stepper.lower(objective.describe_batch(bucket, stepper.execution)).compile) for bucket in rest
-        ]
-        steps = [future.result() for future in console.progress(futures, desc="Compiling", leave=False, delay=2)]
-    return dict(zip(rest, steps, strict=True)) | {job.buckets[-1]: placement.largest_step}
+    steps = compile_each(lambda bucket: stepper.lower(objective.describe_batch(bucket, stepper.execution)), rest)
+    return steps | {job.buckets[-1]: placement.largest_step}

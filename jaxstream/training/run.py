@@ -8,7 +8,7 @@ import jax
 from jaxstream import console, runtime
 from jaxstream.config import DEMO, Config
 from jaxstream.errors import UserError, suggestion
-from jaxstream.training import embedded, memory, report, run_folder
+from jaxstream.training import embedded, host_memory, memory, report, run_folder
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.features import open_cache
 from jaxstream.training.grpo.objective import Rewarded
@@ -35,13 +35,14 @@ def choose_objective(job: Job) -> Objective:
 
 
 def run(config: Config) -> None:
+    host_memory.allocate_on_the_calling_thread()
     runtime.start(config.cluster)
     run_dir, first_host = config.run_dir, runtime.is_first_host()
     dtype = runtime.compute_dtype(config.model.dtype)
     with ExitStack() as stack:
-        owner, saved = None, []
+        owner, saved = stack.enter_context(run_folder.held(run_dir)) if first_host else None, []
+        run_folder.check_shared(run_dir)
         if first_host:
-            owner = stack.enter_context(run_folder.held(run_dir))
             checkpoints.remove_unfinished(run_dir)
             embedded.make(config, run_dir / DEMO)
             saved = checkpoints.saved(run_dir)
@@ -88,7 +89,7 @@ def run(config: Config) -> None:
             state = stepper.fresh_state(job.source.load(stepper.trained, loading))
         objective.start(source, execution, {**frozen, **state.trained})
 
-        with closing(Monitor(job, progress)) as monitor:
+        with host_memory.kept(placement.layout.memory.step), closing(Monitor(job, progress)) as monitor:
             loop = Loop(
                 job=job,
                 objective=objective,

@@ -1,16 +1,19 @@
 """The files that describe a run, and the check that a resumed run is still the same run."""
 
 import json
+import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxstream import recipes
+from jaxstream import recipes, runtime
 from jaxstream.config import DEMO, Cluster, Config, Usage
 from jaxstream.data.corpus import VIDEOS_FORMAT
 from jaxstream.errors import UserError, listing
@@ -24,6 +27,8 @@ RECORD = "run.json"
 PLAN = "plan.npy"
 VIDEOS = "videos.json"
 LEFT_OUT = "left-out.jsonl"
+
+_SHARING_SECONDS = 6  # gcsfuse remembers for five that a file was absent
 
 # These may move. What they hold is compared by fingerprint.
 _PATHS = ("data", "validation.data", "model.base", "model.tower", "model.adapter", "loss.functions.", "grpo.functions.")
@@ -55,6 +60,33 @@ def _claim(run_dir: Path) -> None:
     write_json(run_dir / RECORD, {"format": FORMAT})
 
 
+def check_shared(run_dir: Path) -> None:
+    """Each host writes its own part of a checkpoint, and would wait in vain for the others' on a disk of its own.
+
+    The first host leaves a file under a new name, about which no file system's cache can hold a stale answer.
+    """
+    if jax.process_count() == 1:
+        return
+    probe = run_dir / f".shared-{runtime.first_hosts(secrets.randbits(31))}"
+    if runtime.is_first_host():
+        write_text(probe, "")
+    try:
+        runtime.first_hosts(0)  # the others look only once it is there
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not (is_seen := probe.exists()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        apart = np.flatnonzero(~runtime.each_hosts(np.array(is_seen)))
+    finally:
+        if runtime.is_first_host():
+            probe.unlink()
+    if len(apart):
+        raise UserError(
+            f"run_dir={run_dir} is not one folder for all hosts: process {apart[0]} cannot see a file that process 0 "
+            "wrote there. Set run_dir to a folder that every host mounts, on NFS or in a bucket "
+            "(`gcsfuse --implicit-dirs BUCKET FOLDER`)"
+        )
+
+
 def pinned_videos(run_dir: Path) -> Any:
     return read_versioned(run_dir / VIDEOS, VIDEOS_FORMAT)
 
@@ -70,7 +102,7 @@ def _identity(job: Job, dtype: object) -> dict[str, Any]:
 
 def shared_facts(job: Job, dtype: object) -> bytes:
     """All that hosts must have in common to take the same steps, validate and save together."""
-    together = job.config.model_dump_json(include={"mesh", "recompute", "examples_per_device", "checkpoint"})
+    together = job.config.model_dump_json(include={"mesh", "recompute", "unroll", "examples_per_device", "checkpoint"})
     schedule = len(job.examples), job.config.validation.every_steps, job.config.validation.at_start
     return json.dumps([_identity(job, dtype), together, schedule]).encode() + job.plan.order.tobytes()
 

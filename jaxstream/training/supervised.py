@@ -16,7 +16,7 @@ from jaxstream.data.schedule import SPARE
 from jaxstream.errors import UserError
 from jaxstream.metrics.frames import frame_metric_names, frame_metrics
 from jaxstream.model.layers import Weights, bind
-from jaxstream.model.network import Model, select
+from jaxstream.model.network import Model
 from jaxstream.training.batches import Batch, BatchSource, Loaded, described
 from jaxstream.training.flight import Flight
 from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
@@ -24,7 +24,7 @@ from jaxstream.training.job import Job
 from jaxstream.training.loss import TERMS, Example, weighted_terms
 from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
 from jaxstream.training.pictures import validation_pictures
-from jaxstream.training.step import Arrays
+from jaxstream.training.step import Arrays, compile_each
 from jaxstream.training.work import step_operations
 
 _CONTROL = "_shuffled_queries"
@@ -95,8 +95,9 @@ class Supervised:
         config = self._job.config
         model = bind(Model(self._job.source.spec), weights)
         keys = jax.vmap(functools.partial(_dropout_key, config.seed))(batch["identity"]) if training else None
-        hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"), keys)
-        at_frames = select(hidden, batch["frame_ends"])
+        wanted = jnp.concatenate([batch["frame_ends"], batch["text_positions"]], axis=1)
+        hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"), wanted, keys)
+        at_frames, at_text = jnp.split(hidden, [batch["frame_ends"].shape[1]], axis=1)
         values = model.head_values(jax.lax.stop_gradient(at_frames) if config.model.detach_heads else at_frames)
         examples = Example(
             values=values,
@@ -104,7 +105,7 @@ class Supervised:
             labels={name: jnp.nan_to_num(labels) for name, labels in batch["labels"].items()},
             labelled={name: ~jnp.isnan(labels) for name, labels in batch["labels"].items()},
             token_losses=-next_token_log_probabilities(
-                model, execution, hidden, batch["tokens"], batch["text_positions"]
+                model, execution, at_text, batch["tokens"], batch["text_positions"]
             ),
             learned=batch["learned"],
         )
@@ -129,10 +130,10 @@ class Supervised:
 
         jitted = jax.jit(evaluate, out_shardings=sharding.replicated(execution.mesh))
         self._source, self._mesh = source, execution.mesh
-        self._evaluate = {
-            bucket: jitted.lower(weights, self.describe_batch(bucket, execution)).compile()
-            for bucket in source.validations.used_buckets()
-        }
+        self._evaluate = compile_each(
+            lambda bucket: jitted.lower(weights, self.describe_batch(bucket, execution)),
+            source.validations.used_buckets(),
+        )
 
     def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
         return (self.batch(loaded, step, self._mesh) for loaded in self._source.training(step))

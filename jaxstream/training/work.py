@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstream.hardware import card_of
-from jaxstream.model.decoder import projection_sizes
+from jaxstream.model.decoder import QKV, projection_sizes
 from jaxstream.model.spec import ModelSpec
 
 
@@ -25,18 +25,22 @@ def tower_operations(spec: ModelSpec) -> float:
 
 
 def step_operations(spec: ModelSpec, train: Collection[str], sizes: np.ndarray) -> np.ndarray:
-    """Forward and backward, for rows of (tokens, frames, learned tokens), with nothing computed twice."""
+    """Forward and backward, for rows of (tokens, frames, learned tokens), with nothing computed twice.
+
+    After its attention, the last layer is needed only at each frame's last token and at the learned tokens.
+    """
     tokens, frames, learned = sizes.astype(float).T
-    decoder, projections = spec.decoder, projection_sizes(spec.decoder)
-    layer = (6 if "decoder" in train else 4) * sum(inputs * outputs for inputs, outputs in projections.values())
-    if spec.lora:
-        layer += 6 * spec.lora.rank * sum(sum(projections[name]) for name in spec.lora.targets)
+    decoder, projections = spec.decoder, 0.0
+    for name, (inputs, outputs) in projection_sizes(decoder).items():
+        rank = spec.lora.rank if spec.lora and name in spec.lora.targets else 0
+        each = (6 if "decoder" in train else 4) * inputs * outputs + 6 * rank * (inputs + outputs)
+        projections += each * ((decoder.layers - 1) * tokens + (tokens if name in QKV else frames + learned))
     # Half of the score matrix, in two products forward and five back, as fused kernels compute it.
     attention = 7 * tokens * decoder.heads * decoder.head_size
     positions, width = spec.feature_shape
     projector = 4 * positions * width * decoder.width + 6 * spec.tokens_per_frame * decoder.width**2
     logits = (6 if "lm_head" in train else 4) * decoder.width * decoder.vocabulary
-    return decoder.layers * tokens * (layer + attention) + frames * projector + learned * logits
+    return projections + decoder.layers * tokens * attention + frames * projector + learned * logits
 
 
 def peak_rate(dtype: Any) -> float:

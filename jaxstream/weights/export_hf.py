@@ -38,7 +38,7 @@ def _merged(source: Source) -> dict[str, Stored]:
             stacks = [tensors.pop(f"{module}.{leaf}") for leaf in ("weight", "lora_A", "lora_B")]
             layers = [[stack.layer(n) for stack in stacks] for n in range(source.spec.decoder.layers)]
             tensors[f"{module}.weight"] = Stored.stack(
-                [_merged_layer(weight, a, b, lora.alpha / lora.rank) for weight, a, b in layers]
+                [_merged_layer(weight, a, b, lora.scale) for weight, a, b in layers]
             )
     return tensors
 

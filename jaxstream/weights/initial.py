@@ -15,12 +15,15 @@ from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.model.layers import Shape
-from jaxstream.model.network import parameter_shapes
+from jaxstream.model.network import is_stacked, parameter_shapes
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights import hf_config
-from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, TRANSFORMERS, is_stacked, stand_ins, to_files
+from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, TRANSFORMERS, stand_ins, to_files
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Index, Stored, write_folder
+
+_PERIOD = 2**20 - 3
+"""A prime, so that no two rows of a random weight are the same."""
 
 
 def _generator(seed: int, name: str) -> np.random.Generator:
@@ -72,10 +75,10 @@ def random_tensors(spec: ModelSpec, dtype: DTypeLike = np.float32, seed: int = 0
             mean, deviation = 0.0, 1.0 if "embed_tokens" in name else math.prod(shape[1:]) ** -0.5
 
         def read(index: Index) -> np.ndarray:
-            # 256 evenly spaced levels: a 7B model is drawn in seconds.
+            # 256 evenly spaced levels, which repeat in a large tensor: a 7B model is drawn in seconds.
             levels = (mean + deviation * math.sqrt(3) * np.linspace(-1, 1, 256)).astype(dtype)
-            draws = np.frombuffer(_generator(seed + layer, name).bytes(math.prod(shape)), np.uint8)
-            return levels[draws.reshape(shape)[index]]
+            draws = _generator(seed + layer, name).bytes(min(math.prod(shape), _PERIOD))
+            return np.resize(levels[np.frombuffer(draws, np.uint8)], shape)[index]
 
         return Stored(shape, np.dtype(dtype), read)
 

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from jaxstream.config import Part
 from jaxstream.errors import UserError, listing
 from jaxstream.model.layers import Shape
+from jaxstream.model.network import is_stacked
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights.tensors import Stored
 
@@ -92,10 +93,6 @@ def detect_layout(names: Collection[str], default: Layout) -> Layout:
         tower=before("embeddings.patch_embedding.weight", default.tower),
         projector=(outer + default.projector[0], outer + default.projector[1]),
     )
-
-
-def is_stacked(name: str) -> bool:
-    return ".layers." in name
 
 
 def part_of(name: str) -> Part | None:

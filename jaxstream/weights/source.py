@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,16 +51,20 @@ class Source:
             digest.update(f"{name}{tensor.shape}".encode() + corner.astype(np.float32).tobytes())
         return digest.hexdigest()[:16]
 
-    def load(
-        self, wanted: Mapping[str, jax.ShapeDtypeStruct], progress: Callable[[list], Iterable] = iter
-    ) -> dict[str, jax.Array]:
-        """Puts each wanted tensor on its devices. A host reads only its own shards, one tensor at a time."""
+    def load(self, wanted: Mapping[str, Any], progress: Callable[[list], Iterable] = iter) -> dict[str, Any]:
+        """Puts each wanted tensor on its devices. A host reads only its own shards, one tensor at a time.
 
-        def place(tensor: Stored, like: jax.ShapeDtypeStruct) -> jax.Array:
-            def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-                # A copy, since a CPU device would otherwise keep pointing into the mapped file.
-                return np.require(tensor.read(index or ()), like.dtype, ("C", "O"))
-
-            return jax.make_array_from_callback(like.shape, like.sharding, shard, like.dtype).block_until_ready()
-
+        A tensor is described by a `jax.ShapeDtypeStruct`, or by a tuple of them to get an array for each layer.
+        """
         return {name: place(self.tensors[name], wanted[name]) for name in progress(list(wanted))}
+
+
+def place(tensor: Stored, like: Any) -> Any:
+    if isinstance(like, tuple):
+        return tuple(place(tensor.layer(index), layer) for index, layer in enumerate(like))
+
+    def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+        # A copy, since a CPU device would otherwise keep pointing into the mapped file.
+        return np.require(tensor.read(index or ()), like.dtype, ("C", "O"))
+
+    return jax.make_array_from_callback(like.shape, like.sharding, shard, like.dtype).block_until_ready()

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxstream.config import Grpo
 from jaxstream.model.layers import Weights, bind
-from jaxstream.model.network import Model, select
+from jaxstream.model.network import Model
 from jaxstream.model.spec import ModelSpec
 from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
 from jaxstream.training.step import Arrays
@@ -16,13 +16,14 @@ def action_log_probabilities(
 ) -> jax.Array:
     """[rows, actions]: first each frame's choice to speak or not, then each reply token. There is no dropout."""
     model = bind(Model(spec), weights)
-    hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"))
+    hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"), batch["positions"])
     frames = batch["speaks"].shape[1]
-    at_frames, at_tokens = jnp.split(batch["positions"], [frames], axis=1)
-    words = next_token_log_probabilities(model, execution, hidden / temperature, batch["tokens"], at_tokens)
+    at_frames, at_tokens = jnp.split(hidden, [frames], axis=1)
+    positions = batch["positions"][:, frames:]
+    words = next_token_log_probabilities(model, execution, at_tokens / temperature, batch["tokens"], positions)
     if not frames:
         return words
-    log_odds = model.head_values(select(hidden, at_frames))["informative"]
+    log_odds = model.head_values(at_frames)["informative"]
     return jnp.concatenate([jax.nn.log_sigmoid(jnp.where(batch["speaks"], log_odds, -log_odds)), words], axis=1)
 
 

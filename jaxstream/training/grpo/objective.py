@@ -22,7 +22,7 @@ from jaxstream.training.grpo.rewards import Rewards, Rollout, advantages, reply_
 from jaxstream.training.grpo.rollouts import Episode
 from jaxstream.training.job import Job
 from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
-from jaxstream.training.step import Arrays
+from jaxstream.training.step import Arrays, compile_each
 from jaxstream.training.work import step_operations
 
 _SAMPLES = 4
@@ -96,10 +96,10 @@ class Rewarded:
         }
         self._starting_weights = {**weights, **job.source.load(like)}
         reference = jax.jit(functools.partial(self._log_probabilities, execution), out_shardings=sharding.by_rows(mesh))
-        self._reference = {
-            bucket: reference.lower(self._starting_weights, self.describe_batch(bucket, execution)).compile()
-            for bucket in source.steps.used_buckets()
-        }
+        self._reference = compile_each(
+            lambda bucket: reference.lower(self._starting_weights, self.describe_batch(bucket, execution)),
+            source.steps.used_buckets(),
+        )
         self._to_all_hosts = jax.jit(lambda arrays: arrays, out_shardings=sharding.replicated(mesh))
 
     def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
