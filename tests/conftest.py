@@ -1,18 +1,25 @@
 import os
+import re
 import tempfile
 from pathlib import Path
 
 import pytest
 
-# Set before JAX loads. Child processes inherit all of these.
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-# Most tests spend their time in the compiler, on models too small to gain from its work.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-os.environ["JAXSTREAM_CACHE"] = str(Path(tempfile.gettempdir()) / f"jaxstream-tests-{os.getuid()}")
-
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_configure(config):
+    """Runs before JAX loads. Child processes inherit all of this. Under `-m gpu`, JAX is left to find a GPU."""
+    if not re.search(r"(?<!not )\bgpu\b", config.option.markexpr):
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+        # Most tests spend their time in the compiler, on models too small to gain from its work.
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    os.environ["JAXSTREAM_CACHE"] = str(Path(tempfile.gettempdir()) / f"jaxstream-tests-{os.getuid()}")
+    from jaxstream import runtime
+
+    runtime.set_xla_flags()  # as every command does, and before any test starts a backend
 
 
 @pytest.fixture(scope="session")

@@ -2,50 +2,61 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
+from typing import Any
 from unittest import mock
 
 import jax
 
-from jaxstream import runtime
 from jaxstream.files import read_json
 from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.loop import Loop
-from jaxstream.training.work import peak_rate
 from jaxstream.weights.runs import STATE
-from tools.benchmark.sides import Machine, Measurement, Task, peak_host_bytes
+from tools.benchmark.processes import peak_host_bytes
+from tools.benchmark.sides import Measurement, Task
+from tools.benchmark.weights import RandomBase
 
 
 class _Timed(Exception):
     """The timed steps are done."""
 
 
-def machine() -> Machine:
-    runtime.start()
-    device, dtype = jax.devices()[0], runtime.compute_dtype("auto")
-    return Machine(platform=device.platform, device=device.device_kind, dtype=dtype.name, peak_rate=peak_rate(dtype))
-
-
-def measure(task: Task) -> Measurement:
+def train_until(
+    base: RandomBase, arguments: Sequence[str], last_step: int, warmup_steps: int = 1
+) -> tuple[list[dict[str, Any]], float]:
+    """The run's history, and the time of day at which its warm-up ended. It saves no checkpoint."""
     real_step, ended = Loop._step, {}
 
     def step(loop: Loop, number: int) -> None:
         real_step(loop, number)
-        if number in (task.warmup_steps, task.last_step):
+        if number in (warmup_steps, last_step):
             # The host runs ahead of the device, so work would otherwise leak across the two ends.
             loop._flight.drain()
             ended[number] = time.time()
-        if number == task.last_step:
+        if number == last_step:
             raise _Timed
 
-    with mock.patch.object(Loop, "_step", step), contextlib.suppress(_Timed):
-        train(*task.arguments)
-    history = read_json(load_config(*task.arguments).run_dir / STATE)["log_history"]
-    timed = history[task.warmup_steps :]
+    with base.in_place_of_files(), mock.patch.object(Loop, "_step", step), contextlib.suppress(_Timed):
+        train(*arguments)
+    return read_json(load_config(*arguments).run_dir / STATE)["log_history"], ended[warmup_steps]
+
+
+def measure(task: Task) -> Measurement:
+    compiled_at = []
+
+    def listen(event: str, *_: Any, **__: Any) -> None:
+        if event.endswith("/backend_compile_duration"):
+            compiled_at.append(time.time())
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    history, warm_at = train_until(task.base, task.arguments, task.last_step, task.warmup_steps)
+    timed, on_gpu = history[task.warmup_steps :], task.machine.platform == "gpu"
     return Measurement(
         losses=tuple(entry["loss"] for entry in history),
         frames=sum(entry["frames"] for entry in timed),
         seconds=sum(entry["seconds"] for entry in timed),
-        warm_at=ended[task.warmup_steps],
-        peak_bytes=jax.devices()[0].memory_stats()["peak_bytes_in_use"] if task.on_gpu else peak_host_bytes(),
+        warm_at=warm_at,
+        peak_bytes=jax.devices()[0].memory_stats()["peak_bytes_in_use"] if on_gpu else peak_host_bytes(),
+        late_compilations=sum(at > warm_at for at in compiled_at),
     )

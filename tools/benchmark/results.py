@@ -1,18 +1,13 @@
 """The training benchmark's check that its sides agree, and its table."""
 
-import contextlib
-import platform
-import re
 from collections.abc import Sequence
-from importlib import metadata
-from pathlib import Path
 
 import numpy as np
 
 from jaxstream.config import Settings
 from jaxstream.errors import UserError
-from jaxstream.hardware import usable_cores
-from tools.benchmark.sides import SIDES, Machine, Measurement
+from tools.benchmark.processes import Machine
+from tools.benchmark.sides import SIDES, Measurement
 from tools.benchmark.workload import Workload
 
 CHECKED_STEPS = 2
@@ -50,21 +45,6 @@ def check_agreement(first: Result, other: Result, dtype: str) -> None:
         )
 
 
-def hardware(machine: Machine) -> str:
-    description = Path("/proc/cpuinfo")
-    named = description.exists() and re.search(r"model name\s*: (.*)", description.read_text())
-    host = f"{usable_cores()} cores of {named[1] if named else platform.machine()}"
-    return host if machine.platform == "cpu" else f"{machine.device}, {host}"
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in ("jax", "flax", "torch", "transformers", "peft", "av", "opencv-python-headless"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
-
-
 def _speed_up(result: Result, baseline: str, results: Sequence[Result]) -> str:
     others = [other for other in results if (other.side, other.height) == (baseline, result.height)]
     return f"{result.rate / others[0].rate:.2f}×" if others else ""
@@ -73,14 +53,13 @@ def _speed_up(result: Result, baseline: str, results: Sequence[Result]) -> str:
 def table(results: Sequence[Result], workload: Workload, machine: Machine, *, compiled: bool) -> str:
     memory = "host" if machine.platform == "cpu" else "device"
     lines = [
-        f"Hardware: {hardware(machine)}; utilisation is of {machine.peak_rate / 1e12:.3g} TFLOP/s.",
-        f"Versions: {', '.join(f'{name} {version}' for name, version in versions().items())}.",
+        *machine.lines(),
         f"Work: {workload.shape} shape in {machine.dtype}, {workload.codec} at {workload.fps:g} fps; "
         f"timed steps: {workload.steps} of {workload.examples_per_step} examples, "
         f"{results[0].measured.frames} frames in all; data workers: {workload.workers}; "
         f"torch.compile: {'on' if compiled else 'off'}.",
         "",
-        "| side | video | frames a second | to the recipe | to tuned | utilisation | decoding alone "
+        "| side | video | frames a second | to the recipe | to tuned | MFU | decoding alone "
         f"| padding | start-up, s | peak {memory} memory, GB | first loss |",
         "|---" * 11 + "|",
     ]
@@ -106,5 +85,7 @@ def table(results: Sequence[Result], workload: Workload, machine: Machine, *, co
             notes.append(f"{side.title}, {result.height}p: held to its decoders' rate; prefetching gave {ran:.2f}.")
         if measured.late_compilations:
             notes.append(f"{side.title}, {result.height}p: compiled again in the timed steps, so it is understated.")
-    notes.append("Start-up runs to the end of the warm-up. Only each side's first run has an empty compile cache.")
+    notes.append(
+        "Start-up runs to the end of the warm-up. It includes compiling, unless an earlier run has cached that."
+    )
     return "\n".join([*lines, "", *notes])

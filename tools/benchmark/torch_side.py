@@ -14,7 +14,6 @@ from pathlib import Path
 import cv2
 import numpy as np
 import torch
-from safetensors.numpy import load_file
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader, Dataset
@@ -24,9 +23,10 @@ from jaxstream.data.conversation import Clip
 from jaxstream.data.video import read_clip
 from jaxstream.recipes import load_config
 from tools.benchmark.decoding import opencv_frames
-from tools.benchmark.sides import Measurement, Task, peak_host_bytes
+from tools.benchmark.processes import peak_host_bytes
+from tools.benchmark.sides import Measurement, Task
 from tools.reference.model import Example, StreamingModel
-from tools.reference.trainer import Trainer, as_example, planned_examples, set_trained
+from tools.reference.trainer import Trainer, as_example, planned_examples
 from tools.reference.tuned import TunedModel
 
 
@@ -54,10 +54,7 @@ class Clips(Dataset):
 
 def _model(task: Task, config: Config, device: str) -> StreamingModel:
     kind = StreamingModel if task.side == "recipe" else TunedModel
-    dtype = torch.bfloat16 if task.on_gpu else torch.float32
-    model = kind.load(Path(str(config.model.base)), config.model, dtype, device)
-    model.adapt()
-    set_trained(model, load_file(task.new_parts))
+    model = task.base.torch_model(kind, config.model, config.seed, device)
     if isinstance(model, TunedModel):
         model.speed_up(compiled=task.compiled)
     else:
@@ -67,9 +64,8 @@ def _model(task: Task, config: Config, device: str) -> StreamingModel:
 
 
 def measure(task: Task) -> Measurement:
-    if task.on_gpu and not torch.cuda.is_available():
-        raise SystemExit("JAX sees a GPU and PyTorch does not; install a CUDA build of torch")
-    config, device = load_config(*task.arguments), "cuda" if task.on_gpu else "cpu"
+    config, device = load_config(*task.arguments), task.machine.torch_device
+    on_gpu = device == "cuda"
     tuned, width = task.side != "recipe", config.examples_per_step
     conversations, encoder = planned_examples(config, task.tokens_per_frame)
     model = _model(task, config, device)
@@ -83,7 +79,9 @@ def measure(task: Task) -> Measurement:
         read_clip if tuned else opencv_frames,
         cache,
     )
-    loader = DataLoader(clips, batch_size=None, num_workers=config.loader.workers, pin_memory=task.on_gpu)
+    # A spawned process would spawn its own workers too, where a PyTorch script forks them.
+    start = {"multiprocessing_context": "fork"} if config.loader.workers else {}
+    loader = DataLoader(clips, batch_size=None, num_workers=config.loader.workers, pin_memory=on_gpu, **start)
     writer, writes = ThreadPoolExecutor(1), list[Future]()
 
     def examples() -> Iterator[tuple[Example, Tensor]]:
@@ -100,7 +98,7 @@ def measure(task: Task) -> Measurement:
     def run(steps: int) -> float:
         began = time.perf_counter()
         losses.extend(trainer.step(itertools.islice(stream, width))[0] for _ in range(steps))
-        if task.on_gpu:
+        if on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter() - began
 
@@ -114,7 +112,7 @@ def measure(task: Task) -> Measurement:
         frames=sum(clip.count for clip in clips.clips[task.warmup_steps * width : task.last_step * width]),
         seconds=seconds,
         warm_at=warm_at,
-        peak_bytes=torch.cuda.max_memory_allocated() if task.on_gpu else peak_host_bytes(),
+        peak_bytes=torch.cuda.max_memory_allocated() if on_gpu else peak_host_bytes(),
         late_compilations=counters["stats"]["unique_graphs"] - graphs,
     )
 

@@ -6,10 +6,6 @@ side is credited with more frames a second than its workers decode when they run
 """
 
 import argparse
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,29 +19,23 @@ from jaxstream import cli, console
 from jaxstream.data.conversation import Clip
 from jaxstream.data.video import read_clip
 from jaxstream.errors import UserError
-from jaxstream.files import write_json
-from jaxstream.hardware import usable_cores
 from jaxstream.model.spec import SHAPES
 from jaxstream.recipes import load_config
 from jaxstream.training.job import Job, prepare
 from jaxstream.training.work import step_operations, tower_operations
 from tools.benchmark import results
 from tools.benchmark.decoding import opencv_frames
+from tools.benchmark.processes import Machine, workbench
 from tools.benchmark.results import Result
-from tools.benchmark.sides import ROOT, SIDES, Machine, Task, find_machine, run_side
-from tools.benchmark.workload import CODECS, Files, Workload, write_data, write_weights
-
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "gpu": {"shape": "7b", "resolution": [360, 720], "frames": 88, "examples_per_step": 8, "steps": 4},
-    "cpu": {"shape": "quarter", "resolution": [720], "frames": 32, "examples_per_step": 2, "steps": 2},
-}
+from tools.benchmark.sides import SIDES, Task, run_side
+from tools.benchmark.workload import CODECS, DEFAULTS, Files, Workload, default_workers, write_inputs
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark training", description=__doc__)
 
     def add(name: str, text: str, **options: Any) -> None:
-        gpu, cpu = (defaults[name] for defaults in _DEFAULTS.values())
+        gpu, cpu = (defaults[name] for defaults in DEFAULTS.values())
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, help=f"{text} (default: {gpu} on a GPU, {cpu} on a CPU)", **options)
 
@@ -54,13 +44,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("frames", "an example's mean; the recipe's mix of lengths is scaled to it", type=int, metavar="N")
     add("examples_per_step", "examples a step", type=int, metavar="N")
     add("steps", "timed steps", type=int, metavar="N")
-    parser.add_argument("--warmup-steps", type=int, default=1, metavar="N")
+    add("warmup_steps", "steps before those", type=int, metavar="N")
     parser.add_argument("--codec", choices=CODECS, default="h264")
     parser.add_argument("--fps", type=float, default=2, help="frames sampled a second (default: 2)")
     parser.add_argument("--sides", choices=SIDES, nargs="+", default=list(SIDES))
     parser.add_argument("--workers", type=int, metavar="N", help="data workers for each side")
     parser.add_argument("--no-compile", action="store_true", help="run tuned PyTorch without torch.compile")
-    parser.add_argument("--no-tests", action="store_true", help="on a GPU, do not run the GPU tests first")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     options = parser.parse_args(argv)
     for name in ("frames", "examples_per_step", "steps", "warmup_steps", "fps"):
@@ -86,8 +75,8 @@ def _supply(side: str, clip: Clip, size: int, workers: int) -> float:
     return frames / (time.perf_counter() - began)
 
 
-def _measure(task: Task, job: Job, workload: Workload, height: int, folder: Path) -> Result:
-    measured, startup = run_side(task, folder)
+def _measure(task: Task, job: Job, workload: Workload, height: int) -> Result:
+    measured, startup = run_side(task)
     spec, cached = job.source.spec, SIDES[task.side].first_pass
     timed = job.plan.order[workload.warmup_steps : workload.last_step].ravel()
     sizes, clip = job.sizes[timed], job.examples[job.plan.order[0, 0]].clip
@@ -113,7 +102,7 @@ def _run_sides(
     names: Sequence[str], files: Files, workload: Workload, height: int, machine: Machine, *, compiled: bool
 ) -> Iterator[Result]:
     arguments, folder = files.arguments(workload, height), files.data(height).parent
-    job, first = prepare(load_config(*arguments), folder), None
+    job, first = prepare(load_config(*arguments), folder, weights=False), None
     for name in names:
         console.say(f"Running {SIDES[name].title} on {height}p")
         first_pass = SIDES[name].first_pass
@@ -127,66 +116,43 @@ def _run_sides(
         task = Task(
             side=name,
             arguments=(*arguments, *own),
-            new_parts=files.new_parts,
-            on_gpu=machine.platform == "gpu",
+            base=files.base,
+            machine=machine,
             tokens_per_frame=job.source.spec.tokens_per_frame,
             warmup_steps=workload.warmup_steps,
             last_step=workload.last_step,
             compiled=compiled,
         )
-        result = _measure(task, job, workload, height, folder)
+        result = _measure(task, job, workload, height)
         first = first or result
-        results.check_agreement(first, result, machine.dtype)
-        console.say(f"  {result.rate:.2f} frames a second, after {result.startup_seconds:.0f} s of start-up")
+        ratio = f"; {SIDES[first.side].title} is {first.rate / result.rate:.2f}× that" * (result is not first)
+        print(f"- {SIDES[name].title}, {height}p: {result.rate:.2f} frames a second{ratio}", flush=True)
         yield result
+        results.check_agreement(first, result, machine.dtype)
 
 
-def _gpu_tests() -> None:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"]
-    if subprocess.run(command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cuda"}, stdout=sys.stderr).returncode:
-        raise UserError("the GPU tests failed; --no-tests times the sides regardless")
+def _benchmark(options: argparse.Namespace) -> None:
+    with workbench() as (folder, machine):
+        chosen: dict[str, Any] = DEFAULTS[machine.platform] | {"workers": default_workers(machine.platform)}
+        chosen |= {name: value for name, value in vars(options).items() if value is not None}
+        workload = Workload(**{name: chosen[name] for name in Workload.model_fields})
+        heights, compiled = list(dict.fromkeys(chosen["resolution"])), not options.no_compile
+        console.say(f"Writing the videos in {folder}")
+        files = write_inputs(folder, workload, machine.dtype, heights)
 
-
-def _benchmark(options: argparse.Namespace, files: Files) -> None:
-    # Every cache starts empty and goes with the folder.
-    os.environ["JAXSTREAM_CACHE"] = str(files.folder / "jaxstream-cache")
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(files.folder / "torch-cache")
-    machine = find_machine(files.folder)
-    if machine.platform not in _DEFAULTS:
-        raise UserError(f"the benchmark runs on a GPU or a CPU, and JAX found a {machine.platform}")
-    on_gpu, compiled = machine.platform == "gpu", not options.no_compile
-    chosen: dict[str, Any] = _DEFAULTS[machine.platform] | {
-        "workers": max(1, usable_cores() - 2 if on_gpu else usable_cores() // 4)
-    }
-    chosen |= {name: value for name, value in vars(options).items() if value is not None}
-    workload = Workload(**{name: chosen[name] for name in Workload.model_fields})
-    heights = list(dict.fromkeys(chosen["resolution"]))
-
-    console.say(f"Writing the {workload.shape} model and the videos in {files.folder}")
-    with ThreadPoolExecutor() as pool:
-        chores = [pool.submit(write_weights, files, workload, np.dtype(machine.dtype))]
-        chores += [pool.submit(write_data, files, workload, height) for height in heights]
-        chores += [pool.submit(_gpu_tests)] if on_gpu and not options.no_tests else []
-        for chore in chores:
-            chore.result()
-
-    found: list[Result] = []
-    for height in heights:
-        names = [name for name in SIDES if name in options.sides and not (found and SIDES[name].first_pass)]
-        found += _run_sides(names, files, workload, height, machine, compiled=compiled)
-    print(results.table(found, workload, machine, compiled=compiled))
-    if options.json:
-        report = {
-            "hardware": results.hardware(machine),
-            "versions": results.versions(),
-            "machine": machine.model_dump(),
-            "workload": workload.model_dump() | {"torch_compile": compiled},
-            "results": [result.model_dump() | {"frames_per_second": result.rate} for result in found],
-        }
-        write_json(options.json, report)
+        found: list[Result] = []
+        for height in heights:
+            names = [name for name in SIDES if name in options.sides and not (found and SIDES[name].first_pass)]
+            for result in _run_sides(names, files, workload, height, machine, compiled=compiled):
+                found.append(result)
+                machine.record(
+                    options.json,
+                    workload=workload.model_dump() | {"torch_compile": compiled},
+                    results=[one.model_dump() | {"frames_per_second": one.rate} for one in found],
+                )
+    print("", results.table(found, workload, machine, compiled=compiled), sep="\n")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = _parse(argv)
-    with tempfile.TemporaryDirectory(prefix="jaxstream-benchmark-") as folder:
-        cli.run(lambda: _benchmark(options, Files(Path(folder))))
+    cli.run(lambda: _benchmark(options))

@@ -1,34 +1,56 @@
-"""The weights, videos and annotations that every side of the training benchmark gets."""
+"""The base, videos and annotations that every side of the training benchmark gets."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from jaxstream.config import SYSTEM_TEXT, Config, Settings
 from jaxstream.data import made, prompts
 from jaxstream.data.conversation import Conversation
 from jaxstream.data.corpus import Corpus
+from jaxstream.data.loader import affordable_workers
 from jaxstream.data.plan import make_plan
 from jaxstream.files import write_json
-from jaxstream.model.spec import SHAPES
-from jaxstream.recipes import load_config
-from jaxstream.weights.base import open_base
-from jaxstream.weights.initial import with_new_parts, write_random_base
-from jaxstream.weights.names import LMMS, to_files
+from jaxstream.hardware import usable_cores
+from jaxstream.model.spec import SHAPES, ModelSpec
 from tools.benchmark import decoding
+from tools.benchmark.weights import RandomBase
 
 RECIPE = "aha"
 RECIPE_FRAMES = (36, 140)
 """The recipe's shortest and longest examples: 1,900 and 7,000 tokens."""
 CODECS = dict(zip(("h264", "hevc", "vp9"), decoding.CASES[1:], strict=True))
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "gpu": {"shape": "7b", "resolution": [360], "frames": 88, "examples_per_step": 8, "steps": 2, "warmup_steps": 2},
+    "cpu": {
+        "shape": "quarter",
+        "resolution": [720],
+        "frames": 32,
+        "examples_per_step": 2,
+        "steps": 2,
+        "warmup_steps": 1,
+    },
+}
 
 _QUERY = "a textured square drifts over the ground"
 _CAPTION = "The camera pans to the right while several squares sway from side to side."
 _FRAMES_A_CAPTION = 16
+
+
+def row_bytes(spec: ModelSpec, frames: int) -> int:
+    assert spec.tower
+    return frames * 3 * spec.tower.image_size**2
+
+
+def default_workers(platform: str) -> int:
+    """No more than jaxstream has room for at the 7B shape, so that every side gets as many."""
+    wanted = max(1, usable_cores() - 2 if platform == "gpu" else usable_cores() // 4)
+    return affordable_workers(wanted, row_bytes(SHAPES["7b"], RECIPE_FRAMES[1]))
 
 
 class Workload(Settings):
@@ -50,7 +72,8 @@ class Workload(Settings):
     def lengths(self) -> np.ndarray:
         """Each example's frames, in training order: the warm-up, the timed mix, then examples never trained.
 
-        Those last repeat the mix, further than any loader reads ahead. So a loader decodes as much in the
+        The warm-up takes the mix from its shortest, so one as long as the timed steps runs every compiled shape.
+        The last repeat the mix, further than any loader reads ahead. So a loader decodes as much in the
         timed steps as they use, whatever it fetched during the warm-up.
         """
         width, timed = self.examples_per_step, self.steps * self.examples_per_step
@@ -58,7 +81,7 @@ class Workload(Settings):
         mix = np.maximum(2, np.rint(spread * self.frames / spread.mean())).astype(int)
         spare = width * -(-(4 * self.workers + 8) // width)
         shuffled = np.random.default_rng(0).permutation(mix)
-        return np.concatenate([[mix.min()] * (self.warmup_steps * width), np.resize(shuffled, timed + spare)])
+        return np.concatenate([np.resize(mix, self.warmup_steps * width), np.resize(shuffled, timed + spare)])
 
 
 @dataclass(frozen=True)
@@ -66,15 +89,7 @@ class Files:
     """Where a benchmark keeps what it makes."""
 
     folder: Path
-
-    @property
-    def base(self) -> Path:
-        return self.folder / "base"
-
-    @property
-    def new_parts(self) -> Path:
-        """The starting values of LoRA and the heads, for PyTorch to start where jaxstream does."""
-        return self.folder / "new-parts.safetensors"
+    base: RandomBase
 
     def data(self, height: int) -> Path:
         return self.folder / f"{height}p" / "data.json"
@@ -83,22 +98,24 @@ class Files:
         return [
             RECIPE,
             f"data={self.data(height)}",
-            f"model.base={self.base}",
+            f"model.base={self.base.folder}",
             f"examples_per_step={workload.examples_per_step}",
             f"loader.workers={workload.workers}",
         ]
 
 
-def write_weights(files: Files, workload: Workload, dtype: np.dtype) -> None:
-    texts = [SYSTEM_TEXT, _QUERY, _CAPTION, *prompts.INSTRUCTIONS, *prompts.QUERY_WORDINGS]
-    write_random_base(files.base, SHAPES[workload.shape], texts, dtype)
-    config, base = load_config(RECIPE), open_base(files.base)
-    start = with_new_parts(base, config.model, config.seed)
-    new = {name: tensor for name, tensor in start.tensors.items() if name not in base.tensors}
-    save_file({name: tensor.read(()) for name, tensor in to_files(new, LMMS).items()}, files.new_parts)
+def write_inputs(
+    folder: Path, workload: Workload, dtype: str, heights: Sequence[int], more_texts: Sequence[str] = ()
+) -> Files:
+    files = Files(folder, RandomBase(folder / "base", workload.shape, dtype))
+    texts = [SYSTEM_TEXT, _QUERY, _CAPTION, *prompts.INSTRUCTIONS, *prompts.QUERY_WORDINGS, *more_texts]
+    files.base.write_description(texts)
+    for height in heights:
+        _write_data(files, workload, height)
+    return files
 
 
-def write_data(files: Files, workload: Workload, height: int) -> None:
+def _write_data(files: Files, workload: Workload, height: int) -> None:
     """Half grounding and half captions. Each example has its own file, so the first pass reuses nothing."""
     folder, lengths = files.data(height).parent, workload.lengths().tolist()
     videos = folder / made.VIDEO_FOLDER

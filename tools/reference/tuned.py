@@ -13,7 +13,10 @@ from tools.reference.model import Example, Outputs, StreamingModel
 
 
 class TunedModel(StreamingModel):
-    """Its features are only the patches that pooling reads, and its logits only those that are learned."""
+    """Its features are only the patches that pooling reads, and its logits only those that are learned.
+
+    After its attention, the decoder's last layer works only for the positions that the heads and the logits read.
+    """
 
     def __init__(self, base: LlavaOnevisionForConditionalGeneration, settings: ModelSettings) -> None:
         if settings.pooling == "max":
@@ -31,8 +34,11 @@ class TunedModel(StreamingModel):
         for module in self.modules():
             if isinstance(module, LoraLayer):
                 module.cast_input_dtype_enabled = False  # autocast would only cast it back
+        last = self.model.layers[-1]
+        last.self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: inputs[0][:, self._wanted])
+        last.forward = self._last_decoder_layer
         if compiled:
-            for layer in (*self.model.layers, *self.tower.encoder.layers[:-1]):
+            for layer in (*self.model.layers[:-1], *self.tower.encoder.layers[:-1]):
                 layer.compile(dynamic=True)
 
     @torch.no_grad()
@@ -59,9 +65,16 @@ class TunedModel(StreamingModel):
         first, activation, second = self.model.mm_projector.modules_to_save["default"]
         return second(self._pooling @ activation(first(features)))
 
-    def text_logits(self, hidden: Tensor, positions: Tensor) -> Tensor:
-        return self.lm_head(hidden[positions]).float() if len(positions) else hidden[:0]
+    def _last_decoder_layer(self, hidden_states: Tensor, **options: Any) -> Tensor:
+        layer = self.model.layers[-1]
+        x = hidden_states[:, self._wanted] + layer.self_attn(layer.input_layernorm(hidden_states), **options)[0]
+        return x + layer.mlp(layer.post_attention_layernorm(x))
 
     def forward(self, example: Example, features: Tensor | None, **decoder_options: Any) -> Outputs:
+        """Call after `speed_up`. The hidden states are those of the frames' ends and then of the learned tokens."""
+        self._wanted = torch.cat([example.frame_ends, example.text_positions])
         # Given no mask, transformers would wait for the device to learn that the row is not packed.
-        return super().forward(example, features, attention_mask={"full_attention": None}, **decoder_options)
+        options = {"use_cache": False, "attention_mask": {"full_attention": None}} | decoder_options
+        hidden = self.model(inputs_embeds=self.embed(example, features)[None], **options).last_hidden_state[0]
+        at_frames, at_text = hidden.tensor_split([len(example.frame_ends)])
+        return Outputs(hidden, self.head_logits(at_frames), self.lm_head(at_text).float() if len(at_text) else at_text)

@@ -1,0 +1,67 @@
+"""A random base whose weights are never on disk. Each process draws the same ones, as fast as it can copy memory.
+
+The base's folder holds its config and tokenizer. Writing 16 GB beside them would take minutes of a card's time.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstream.config import ModelSettings
+from jaxstream.files import write_json
+from jaxstream.model.spec import SHAPES
+from jaxstream.weights import base, hf_config
+from jaxstream.weights.initial import learn_tokenizer, random_tensors, with_new_parts
+from jaxstream.weights.names import LMMS, TRANSFORMERS, detect_layout, to_files
+from jaxstream.weights.tensors import Stored
+
+
+@dataclass(frozen=True)
+class RandomBase:
+    folder: Path
+    shape: str
+    dtype: str
+
+    def write_description(self, texts: Iterable[str]) -> None:
+        spec = SHAPES[self.shape]
+        assert spec.tower
+        write_json(self.folder / "config.json", hf_config.onevision_config(spec.decoder, spec.tower))
+        learn_tokenizer(texts, spec.decoder.vocabulary).save(self.folder)
+
+    def tensors(self) -> dict[str, Stored]:
+        return random_tensors(SHAPES[self.shape], jnp.dtype(self.dtype))
+
+    @contextmanager
+    def in_place_of_files(self) -> Iterator[None]:
+        """Within this, jaxstream opens the folder as if it held the weights."""
+        with mock.patch.object(base, "open_folder", lambda _: to_files(self.tensors(), TRANSFORMERS)):
+            yield
+
+    def torch_model(self, kind: Any, settings: ModelSettings, seed: int, device: str) -> Any:
+        """A `StreamingModel` of that kind, with LoRA and the heads starting where jaxstream's do."""
+        import torch
+        import transformers
+
+        from tools.reference.trainer import set_trained
+
+        config = transformers.AutoConfig.from_pretrained(self.folder)
+        with torch.device(device):
+            model = transformers.AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, self.dtype))
+        parameters = dict(model.named_parameters())
+        for name, tensor in to_files(self.tensors(), detect_layout(parameters, TRANSFORMERS)).items():
+            # PyTorch cannot take NumPy's bfloat16, but it can take the bytes.
+            values = torch.from_numpy(tensor.read(()).view(np.uint8)).view(parameters[name].dtype)
+            parameters[name].data.copy_(values)
+        adapted = kind(model, settings)
+        adapted.adapt()
+        shapes_alone = base.open_base(self.folder, weights=False)
+        start = with_new_parts(shapes_alone, settings, seed).tensors
+        new = {name: tensor for name, tensor in start.items() if name not in shapes_alone.tensors}
+        set_trained(adapted, {name: tensor.read(()) for name, tensor in to_files(new, LMMS).items()})
+        return adapted
