@@ -34,12 +34,12 @@ def plain_attention(q, k, v, sink, window):
     return out
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def attend(slots, kernel, on_cpu, cursor, counts, q, k, v, cache):
-    return Access(SPEC, slots, kernel, on_cpu, cursor, counts).attend(q, k, v, jnp.int32(0), cache)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def attend(slots, kernel, cursor, counts, q, k, v, cache):
+    return Access(SPEC, slots, kernel, cursor, counts).attend(q, k, v, jnp.int32(0), cache)
 
 
-def check(slots, sinks, length, kernel="blocked", on_cpu=True, skipped=0):
+def check(slots, sinks, length, kernel="blocked", skipped=0):
     """Rows read chunks of random sizes, and keep a random part. The rest of each chunk is noise."""
     random, rows = np.random.default_rng(0), len(sinks)
     streams = [random.normal(size=(rows, length, heads, 8)).astype(np.float32) for heads in (4, 2, 2)]
@@ -55,7 +55,7 @@ def check(slots, sinks, length, kernel="blocked", on_cpu=True, skipped=0):
             for chunk, stream in zip(chunks, streams, strict=True):
                 chunk[row, : kept[row]] = stream[row, done[row] : done[row] + kept[row]]
         cursor = Cursor.at(done + skipped * (done >= sinks), sinks, slots)
-        out, cache = attend(slots, kernel, on_cpu, cursor, counts.astype(np.int32), *chunks, cache)
+        out, cache = attend(slots, kernel, cursor, counts.astype(np.int32), *chunks, cache)
         for row in range(rows):
             found[row, done[row] : done[row] + kept[row]] = np.asarray(out)[row, : kept[row]]
         done += kept
@@ -70,9 +70,9 @@ def test_any_chunks_and_rollbacks_follow_the_rule_after_many_wraps(chunk):
     check(Slots(sink=8, window=16, spare=chunk), sinks=[8, 3, 0], length=400)
 
 
-@pytest.mark.parametrize("on_cpu", [True, False])
-def test_a_ring_of_several_blocks(on_cpu):
-    check(Slots(sink=320, window=530, spare=70), sinks=[300, 5], length=1800, on_cpu=on_cpu)
+@pytest.mark.parametrize("kernel", ["blocked", "batched"])
+def test_a_ring_of_several_blocks(kernel):
+    check(Slots(sink=320, window=530, spare=70), sinks=[300, 5], length=1800, kernel=kernel)
 
 
 def test_errors_do_not_build_up_as_positions_pass_two_to_the_32():
@@ -89,5 +89,5 @@ def test_fused_attention_is_merged_with_the_sink_by_its_log_sum(monkeypatch):
         return jax.numpy.where(mask.any(axis=-1).swapaxes(1, 2)[..., None], out, np.nan), log_total.swapaxes(1, 2)
 
     monkeypatch.setattr(cache_module, "cudnn_attention", portable)
-    check(Slots(sink=8, window=160, spare=128), sinks=[8, 3], length=700, kernel="cudnn", on_cpu=False)
+    check(Slots(sink=8, window=160, spare=128), sinks=[8, 3], length=700, kernel="cudnn")
     assert len(calls) == 1

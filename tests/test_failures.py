@@ -163,6 +163,14 @@ def test_hosts_that_differ_are_stopped_before_the_first_step(small, tmp_path):
     assert finish(*hosts) == [1, 1] and "the hosts differ" in (tmp_path / "log.0").read_text()
 
 
+def test_a_folder_that_the_hosts_do_not_share_is_refused_at_the_start(small, tmp_path):
+    hosts = launch_hosts([*small, f"run_dir={tmp_path / 'a'}"], tmp_path / "log", second=[f"run_dir={tmp_path / 'b'}"])
+    assert finish(*hosts) == [1, 1]
+    for log in tmp_path.iterdir():  # neither leaves a folder
+        assert "process 1 cannot see a file that process 0 wrote" in log.read_text()
+        assert "Plan:" not in log.read_text() and "Traceback" not in log.read_text()
+
+
 def test_a_folder_in_use_is_refused(small, tmp_path):
     with owner.Owner(tmp_path), pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
         train(*small, f"run_dir={tmp_path}")

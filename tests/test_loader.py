@@ -1,10 +1,13 @@
 import os
 import shutil
+import threading
 import time
 from contextlib import closing
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 from jaxstream.data import loader
@@ -14,6 +17,7 @@ from jaxstream.data.plan import Bucket
 from jaxstream.data.rows import Row
 from jaxstream.data.schedule import SPARE, cut
 from jaxstream.errors import UserError
+from jaxstream.training import batches
 
 
 def crash_on_one(position):
@@ -40,11 +44,53 @@ def test_rows_that_never_come_stop_the_run():
             rows.next()
 
 
-def test_workers_are_limited_to_what_shared_memory_holds(tmp_path, monkeypatch, capsys):
+def test_workers_are_limited_to_what_shared_memory_and_the_host_hold(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(loader, "_SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**60))
     free = shutil.disk_usage(tmp_path).free
     assert [loader.affordable_workers(8, size) for size in (1, free // 12, free)] == [8, 2, 0]
-    assert "room for 2 of 8" in capsys.readouterr().err
+    assert f"{tmp_path} has room for 2 of 8" in capsys.readouterr().err
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**31))
+    assert loader.affordable_workers(8, 1) == 3
+    assert "memory has room for 3 of 8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("cores", "cards", "workers"), [(224, 8, 222), (224, 1, 48), (16, 1, 14)])
+def test_the_default_workers_grow_with_the_cards(cores, cards, workers, monkeypatch):
+    monkeypatch.setattr(batches, "usable_cores", lambda: cores)
+    monkeypatch.setattr(
+        batches, "jax", SimpleNamespace(default_backend=lambda: "gpu", local_device_count=lambda: cards)
+    )
+    assert batches._default_workers() == workers
+
+
+def test_two_whole_batches_wait_in_the_queue():
+    read = threading.Semaphore(0)
+    with closing(loader.Loader(lambda _: read.release() or Row(), 100, 0, 300, batch=8)):
+        assert all(read.acquire(timeout=300) for _ in range(2 * 8 + 1))
+
+
+def large_row(position):
+    return Row(missing=np.arange(4), frames=np.full((4, 2**16), position, np.uint8))
+
+
+def test_rows_are_copied_out_of_shared_memory_that_could_not_hold_them():
+    with closing(loader.Loader(large_row, 2, 1, 300, batch=8, row_bytes=2**50)) as rows:
+        assert all(rows.next().frames.flags.owndata for _ in range(2))
+
+
+def test_rows_stay_in_shared_memory_for_as_long_as_they_are_held():
+    with closing(loader.Loader(large_row, 12, 1, 300)) as rows:
+        first = rows.next().frames
+        kept, name = np.asarray(first)[1:], first.metadata.name
+        del first
+        assert [rows.next().frames[0, 0] for _ in range(11)] == list(range(1, 12))
+    assert not kept.any() and (loader._SHARED_MEMORY / name).exists()
+    del kept
+    deadline = time.monotonic() + 300
+    while (loader._SHARED_MEMORY / name).exists():  # Grain frees it in a thread
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_the_table_gives_each_position_its_clip_exactly(tmp_path):
@@ -58,9 +104,9 @@ def test_the_table_gives_each_position_its_clip_exactly(tmp_path):
 def test_batches_hold_each_steps_examples_in_the_least_bucket(rows):
     random = np.random.default_rng(rows)
     lengths, order = random.integers(1, 97, 50), random.integers(0, 50, (20, 8))
-    batches = cut(order, lengths, [Bucket(tokens, 0, 0) for tokens in (32, 64, 96)], rows)
+    planned = cut(order, lengths, [Bucket(tokens, 0, 0) for tokens in (32, 64, 96)], rows)
     for step, examples in enumerate(order):
-        held = np.concatenate([numbers for numbers, _ in batches.of(step)])
+        held = np.concatenate([numbers for numbers, _ in planned.of(step)])
         assert sorted(held[held != SPARE]) == sorted(examples) and len(held) - 8 < rows
-        for numbers, bucket in batches.of(step):
+        for numbers, bucket in planned.of(step):
             assert 0 <= bucket.tokens - lengths[numbers[numbers != SPARE]].max() < 32

@@ -1,16 +1,19 @@
 import functools
 import json
 import math
+import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxstream import runtime
 from jaxstream.config import Loss, Optimizer
 from jaxstream.errors import UserError
 from jaxstream.model import attention as kernels
-from jaxstream.model.lora import dropout_mask
+from jaxstream.model.lora import Dropout
 from jaxstream.model.network import parameter_shapes
 from jaxstream.model.spec import SHAPES
 from jaxstream.recipes import load_config
@@ -38,10 +41,60 @@ def test_blocked_full_attention_with_fewer_queries_than_keys():
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "causal"),
-    [((2, 131, 4, 128), (2, 131, 2, 128), True), ((1, 25, 2, 72), (1, 169, 2, 72), False)],
+    ("queries", "keys", "causal"), [((1, 3200, 7, 8), (1, 3200, 1, 8), True), ((2, 13, 3, 8), (2, 49, 3, 8), False)]
 )
-def test_splash_attention(queries, keys, causal):
+def test_batched_attention(queries, keys, causal):
+    kernel = functools.partial(kernels.attention, kernel="batched")
+    assert max(attention_errors(kernel, queries, keys, causal=causal)) < 1e-5
+
+
+def card(platform, capability=None):
+    return SimpleNamespace(platform=platform, **({"compute_capability": capability} if capability else {}))
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "dtype", "kernel"),
+    [
+        (card("gpu", "7.0"), "auto", "float32", "batched"),  # V100
+        (card("gpu", "7.5"), "auto", "float32", "batched"),  # T4
+        (card("gpu", "7.5"), "bfloat16", "bfloat16", "batched"),
+        (card("gpu", "8.0"), "auto", "bfloat16", "cudnn"),
+        (card("gpu", "12.0"), "auto", "bfloat16", "cudnn"),
+        (card("gpu", "9.0"), "float32", "float32", "batched"),
+        (card("tpu"), "auto", "bfloat16", "splash"),
+        (card("cpu"), "auto", "float32", "blocked"),
+    ],
+)
+def test_each_device_gets_a_precision_and_a_kernel_that_suit_it(device, precision, dtype, kernel):
+    try:
+        chosen = runtime.compute_dtype(precision, device)
+    finally:  # float32 on an accelerator sets the precision of the whole process
+        jax.config.update("jax_default_matmul_precision", None)
+    assert (chosen.name, kernels.choose_kernel(device, chosen)) == (dtype, kernel)
+
+
+def test_a_gpu_without_cudnn_takes_few_large_steps():
+    def loop_lengths(causal, queries, keys):
+        shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (queries, keys, keys)]
+        text = str(jax.make_jaxpr(functools.partial(kernels.attention, causal=causal, kernel="batched"))(*shapes))
+        return list(map(int, re.findall(r"length=(\d+)", text)))
+
+    assert loop_lengths(True, (1, 7168, 28, 128), (1, 7168, 4, 128)) == [15]
+    assert loop_lengths(False, (8, 729, 16, 72), (8, 729, 16, 72)) == []
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal", "most_copies"),
+    [
+        ((2, 131, 4, 128), (2, 131, 2, 128), True, 16),
+        ((1, 600, 2, 128), (1, 600, 1, 128), True, 16),
+        ((1, 600, 2, 128), (1, 600, 1, 128), True, 1),
+        ((2, 169, 2, 72), (2, 729, 2, 72), False, 16),
+    ],
+)
+def test_splash_attention(queries, keys, causal, most_copies, monkeypatch):
+    monkeypatch.setattr(kernels, "_MOST_DQ_COPIES", most_copies)
+
     def kernel(q, k, v, causal):
         return kernels.splash(q * q.shape[-1] ** -0.5, k, v, causal=causal, interpret=True)
 
@@ -49,7 +102,8 @@ def test_splash_attention(queries, keys, causal):
 
 
 def drops(seeds, length=512, width=512, rate=0.25):
-    return ~np.asarray(dropout_mask(jnp.asarray(seeds, jnp.uint32), length, width, rate))
+    dropout = Dropout(jnp.asarray(seeds, jnp.uint32), jnp.arange(length)[None])
+    return ~np.asarray(dropout.mask(width, rate)).reshape(-1, length, width)
 
 
 SEEDS = np.random.default_rng(0).integers(2**32, size=(4, 2))

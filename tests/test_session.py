@@ -15,12 +15,13 @@ from jaxstream.errors import UserError
 from jaxstream.inference import programs
 from jaxstream.inference.batch import Ended, Seen, Task, run_tasks
 from jaxstream.inference.engine import Engine
+from jaxstream.inference.fusing import read_weights
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.metrics.scores import Trigger
 from jaxstream.model.layers import bind
-from jaxstream.model.network import Model
+from jaxstream.model.network import Model, tower_weights
 from jaxstream.model.spec import SHAPES
 from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.weights.initial import learn_tokenizer, random_tensors
@@ -68,10 +69,9 @@ def assert_same(found, wanted):
     ]
 
 
-def stacked(model):
-    return jax.tree.map(
-        lambda x: jnp.stack(x) if isinstance(x, tuple) else x, model.weights, is_leaf=lambda x: isinstance(x, tuple)
-    )
+def stacked():
+    """The weights as training has them, with LoRA apart and no matmul fused."""
+    return {name: jnp.asarray(tensor.read(())) for name, tensor in tiny_source().tensors.items()}
 
 
 def scores_of(network, hidden):
@@ -89,11 +89,51 @@ def test_scores_equal_the_training_pass(layout):
     execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), [model.device]), jnp.float32, "blocked")
     features = jnp.stack(model.features(FRAMES[:12], 4))[None]
     forward = jax.jit(lambda w: hidden_states(bind(Model(model.spec), w), execution, encoded.tokens[None], features))
-    hidden = forward(stacked(model))[0, encoded.frame_ends]
-    np.testing.assert_allclose(table(moments), scores_of(bind(Model(model.spec), stacked(model)), hidden), atol=1e-4)
+    hidden = forward(stacked())[0, encoded.frame_ends]
+    np.testing.assert_allclose(table(moments), scores_of(bind(Model(model.spec), stacked()), hidden), atol=1e-4)
     informative, relevance, uncertainty = table(moments).T
     wanted = 0.7 * informative + relevance + 2.9 * np.maximum(0, uncertainty - 0.3)
     np.testing.assert_allclose([moment.scores["score"] for moment in moments], wanted)
+
+
+@pytest.mark.parametrize("stored_as", ["float32", "bfloat16"])
+def test_merging_lora_keeps_bfloat16_as_near_to_float32(stored_as):
+    """Compared on the final states, which the heads read. Three scores are too few to tell a bias from chance."""
+    source = tiny_source().cast(stored_as)
+    small_lora = {name: Stored.of(x.read(()) / 32) for name, x in source.tensors.items() if name.endswith("lora_B")}
+    source = replace(source, tensors=source.tensors | small_lora)
+    merged = load(source, dtype="bfloat16")
+    assert merged.fused and not [name for name in merged.weights if "lora" in name]
+    mesh = sharding.make_mesh(sharding.MeshShape(1, 1, 1), [merged.device])
+    tokens = np.random.default_rng(0).integers(0, 512, (8, 64))
+
+    def states(dtype, weights=None):
+        apart = read_weights(source, source.tensors, dtype, merged.device)
+        execution = Execution(mesh, dtype, "blocked", unrolled=True)
+        network = bind(Model(source.spec, fused=bool(weights)), weights or apart)
+        return np.float32(jax.jit(lambda network: hidden_states(network, execution, tokens, None))(network))
+
+    wanted = states(jnp.float32)
+    errors = [np.linalg.norm(states(jnp.bfloat16, weights) - wanted) for weights in (merged.weights, None)]
+    assert 0 < errors[0] < 1.05 * errors[1]
+
+
+def test_an_unrolled_tower_gives_the_same_features():
+    model = load()
+    unrolled = tiny_source().load(
+        tower_weights(model.spec, model.dtype, model.weights["lm_head.weight"].sharding, "gpu")
+    )
+    assert isinstance(unrolled["tower.layers.fc1.weight"], tuple)
+    features = [one.features(FRAMES[:2], 2) for one in (model, replace(model, tower=unrolled))]
+    np.testing.assert_allclose(*features, atol=1e-5)
+
+
+def test_a_lone_bfloat16_row_gets_the_logits_that_it_would_get_among_others():
+    network = bind(Model(tiny_source().spec), jax.tree.map(lambda x: x.astype(jnp.bfloat16), stacked()))
+    hidden = jax.random.normal(jax.random.key(0), (3, 96), jnp.bfloat16)
+    alone = network.logits(hidden[1:2])
+    assert alone.dtype == jnp.float32
+    np.testing.assert_allclose(alone, network.logits(hidden)[1:2], atol=1e-5)
 
 
 @pytest.mark.parametrize("memory", ["sink", "window", "unbounded"])
@@ -114,8 +154,8 @@ def test_past_the_window_scores_equal_a_plain_cache(memory):
         network = bind(Model(model.spec), weights)
         return network.decoder(network.embed(encoded.tokens[None], features, jnp.float32), attend)[0]
 
-    hidden = forward(stacked(model), jnp.stack(model.features(FRAMES, 4))[None])[0, encoded.frame_ends]
-    wanted = scores_of(bind(Model(model.spec), stacked(model)), hidden)
+    hidden = forward(stacked(), jnp.stack(model.features(FRAMES, 4))[None])[0, encoded.frame_ends]
+    wanted = scores_of(bind(Model(model.spec), stacked()), hidden)
     np.testing.assert_allclose(table(watched(model)), wanted, atol=1e-4)
 
 
@@ -186,7 +226,10 @@ def test_a_new_query_starts_again_and_the_clock_goes_on():
 def test_stacked_weights_on_another_device_give_the_same():
     elsewhere = load(device=jax.devices()[-1], **TALKATIVE)
     assert Engine(elsewhere).cache.keys.devices() == {jax.devices()[-1]}
-    assert_same(watched(replace(elsewhere, weights=stacked(elsewhere))), watched(load(**TALKATIVE)))
+    assert_same(
+        watched(replace(elsewhere, weights=jax.device_put(stacked(), elsewhere.device), fused=False)),
+        watched(load(**TALKATIVE)),
+    )
 
 
 def test_a_model_with_no_tower_answers_text_and_refuses_video():

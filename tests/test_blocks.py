@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from jaxstream.data.blocks import cached_blocks, pixel_blocks
+from jaxstream.data.rows import Row
+
+
+def rebuilt(blocks, devices, share, size):
+    """What the devices would hold after inserting every block."""
+    held = np.zeros((devices, share + 1, 64, 3), int)
+    for places, frames in blocks:
+        assert [len(block) for block in frames] == [size] * devices
+        for device in range(devices):
+            held[device, places[device][:, 0], places[device][:, 1]] = frames[device]
+    return held[:, :share].reshape(devices * share, 64, 3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_frame_reaches_its_place(seed):
+    random = np.random.default_rng(seed)
+    devices, share, size = (int(random.integers(1, most)) for most in (5, 4, 24))
+    rows, (pixels, features) = [], np.zeros((2, devices * share, 64, 3), int)
+    for place in range(devices * share):
+        count, kind = random.integers(1, 65), random.integers(4)
+        missing = np.sort(random.choice(count, random.integers(1, count + 1), replace=False))
+        row = Row()
+        if kind & 1:
+            row = row._replace(missing=missing, frames=random.integers(1, 256, (len(missing), 3), np.uint8))
+            pixels[place, missing] = row.frames
+        if kind & 2:
+            row = row._replace(features=random.integers(1, 2**15, (count, 3), np.uint16))
+            features[place, :count] = row.features
+        rows.append(row)
+    np.testing.assert_array_equal(rebuilt(pixel_blocks(rows, devices, size), devices, share, size), pixels)
+    cached = cached_blocks(rows, devices, size, np.int16)
+    np.testing.assert_array_equal(rebuilt(cached, devices, share, max(size, 16)), features)
+
+
+def test_only_the_end_of_a_row_is_copied():
+    rows = [Row(missing=np.arange(20), frames=np.ones((20, 3), np.uint8)) for _ in range(2)]
+    shared = [np.shares_memory(blocks.frames[1], rows[1].frames) for blocks in pixel_blocks(rows, 2, 8)]
+    assert shared == [True, True, False]

@@ -1,0 +1,217 @@
+"""What XLA makes of the 7B programs for H100s that need not be here. `pytest -s` prints the counts."""
+
+import functools
+import math
+import re
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxstream import sharding
+from jaxstream.hardware import GIB
+from jaxstream.inference import programs
+from jaxstream.model.attention import attention
+from jaxstream.model.cache import Cache, Cursor, Slots
+from jaxstream.model.layers import named_parameters
+from jaxstream.model.network import Model, described, tower_weights
+from jaxstream.training import absent_devices, forward
+from jaxstream.training.placement import demand_of, place
+from jaxstream.training.supervised import Supervised
+from jaxstream.training.work import step_operations, tower_operations
+from tests import full_size
+from tests.full_size import BF16, capacity
+from tools.hlo import Program
+
+pytestmark = pytest.mark.skipif(not absent_devices.has_cuda_plugin(), reason="needs the cuda or cuda13 extra")
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return full_size.job(tmp_path_factory.mktemp("7b"))
+
+
+@functools.cache
+def on_one_card():
+    return jax.sharding.SingleDeviceSharding(absent_devices.h100s(1)[0])
+
+
+def like(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=on_one_card())
+
+
+@functools.cache
+def compiles_cudnn():
+    try:
+        jax.jit(lambda x: attention(x, x, x, causal=True, kernel="cudnn")).lower(like(1, 128, 4, 128)).compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "deviceless" not in str(error).lower():
+            raise
+        return False
+    return True
+
+
+def needs_cudnn():
+    if not compiles_cudnn():
+        pytest.skip(f"JAX {jax.__version__} needs a card to compile cuDNN attention")
+
+
+def placed(job, count=1, card="h100", **changes):
+    """Where cuDNN cannot be compiled, an elementwise stand-in takes the place of attention."""
+
+    def stand_in(q, k, v, **_):
+        return jax.lax.optimization_barrier(q * jnp.repeat(k * v, q.shape[2] // k.shape[2], axis=2))
+
+    job = replace(job, config=job.config.model_copy(update=changes))
+    with pytest.MonkeyPatch.context() as patch:
+        if not compiles_cudnn():
+            patch.setattr(forward, "attention", stand_in)
+        placement = place(job, Supervised(job), BF16, absent_devices.h100s(count), capacity(card, count))
+    program = Program(placement.largest_step.as_text())
+    print(
+        f"\nJAX {jax.__version__}, {count} {card}, {placement.layout}, {changes}: {placement.layout.memory}; "
+        f"{program.matmul_flops / 1e12:.1f} TFLOP in matmuls; {program.memory_bound_bytes / 1e9:.0f} GB memory-bound"
+    )
+    return placement, program
+
+
+@pytest.fixture(scope="module")
+def one(job):
+    return placed(job)
+
+
+@pytest.fixture(scope="module")
+def scanned(job):
+    return placed(job, unroll=False)
+
+
+@pytest.fixture(scope="module")
+def eight(job):
+    return placed(job, 8)
+
+
+def test_matmul_flops_are_within_five_percent_of_those_needed(job, one, scanned, eight):
+    bucket, decoder = job.buckets[-1], job.source.spec.decoder
+    needed = step_operations(job.source.spec, job.config.model.train, np.array([[7168, bucket.frames, bucket.text]]))[0]
+    needed -= decoder.layers * 7 * 7168**2 * decoder.width  # cuDNN's
+    assert needed == pytest.approx(183e12, rel=0.01)
+    for _, program in (one, scanned, eight):
+        assert program.matmul_flops == pytest.approx(needed, rel=0.05)
+        assert {kernel.inputs[0].dtype for kernel in program.of_kind("matmul") if kernel.flops > 1e9} <= {"bf16"}
+
+
+def test_unrolling_spares_the_scans_copies(one, scanned):
+    """With JAX 0.10 and 0.11 the step moves 169 GB, of which 111 are there without LoRA too."""
+    (placement, program), stand_in = one, 0 if compiles_cudnn() else 8e9
+    assert placement.stepper.execution.unrolled
+    assert program.memory_bound_bytes < 172e9 + stand_in < 240e9 < scanned[1].memory_bound_bytes
+    made = [array for kernel in program.of_kind("other") for array in kernel.instruction.results]
+    weights = {(18944, 3584), (3584, 18944), (4608, 3584)}
+    assert not [
+        array for array in made if array.shape[-2:] in weights or (array.shape[:1] == (28,) and array.size > 1e7)
+    ]
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_the_step_fits_as_estimated_with_one_attention_call_each_way(job, count, request):
+    needs_cudnn()
+    (layout, *_), program = request.getfixturevalue("one" if count == 1 else "eight")
+    assert layout[:2] == ((count, 1, 1), "named") and sum(layout.memory) < 55e9
+    estimate = demand_of(job, Supervised(job), BF16).estimate(*layout[:2], "gpu")
+    assert sum(estimate) == pytest.approx(sum(layout.memory), rel=0.1)
+    calls = [kernel.instruction.attribute(r"__cudnn\$(\w+)") for kernel in program.of_kind("attention")]
+    assert sorted(calls) == ["fmhaSoftmax"] * 28 + ["fmhaSoftmaxBackward"] * 28
+
+
+def test_eight_cards_exchange_gradients_once_a_step(job, one, eight):
+    def exchanged(program):
+        return sum(kernel.runs * kernel.bytes for kernel in program.of_kind("collective"))
+
+    (_, stepper, _), accumulate = eight
+    assert not one[1].of_kind("collective")
+    assert exchanged(accumulate) < 100  # each row's loss terms, for the log
+    update = Program(stepper.update.lower(stepper.state, stepper.sums, np.float32(0)).compile().as_text())
+    assert 0 <= exchanged(update) - 4 * sum(math.prod(job.shapes[name]) for name in job.trained) < 100
+
+
+def test_split_weights_stay_in_a_scan(job):
+    (layout, stepper, _), program = placed(job, 8, mesh=job.config.mesh.model_copy(update={"fsdp": 4}))
+    assert layout.mesh == sharding.MeshShape(2, 4, 1) and not stepper.execution.unrolled
+    assert sum(layout.memory) < 34 * GIB and program.matmul_flops < 1.05 * 183e12
+
+
+def test_finetune_compiles_within_a_24_gb_card(job):
+    model = job.config.model.model_copy(update={"train": ("lora", "projector", "heads")})
+    layout = placed(job, card="rtx4090", model=model)[0].layout
+    assert layout.recompute == "full" and sum(layout.memory) <= 22 * GIB
+
+
+def test_the_tower_does_the_needed_matmuls_and_copies_no_weight(job):
+    needs_cudnn()
+    spec = job.source.spec
+    weights = tower_weights(spec, BF16, on_one_card(), "gpu")
+    program = Program(
+        programs.see.lower(spec, "cudnn", weights, like(8, 384, 384, 3, dtype=jnp.uint8)).compile().as_text()
+    )
+    in_attention = 4 * 1152 * 729 * (25 * 729 + 169)
+    assert program.matmul_flops / 8 == pytest.approx(tower_operations(spec) - in_attention, rel=0.01)
+    assert len(program.of_kind("attention")) == 26 and program.memory_bound_bytes < 2e9
+
+
+LAYERS = 4
+
+
+def watching(job, rows, length):
+    """The arguments of a program of inference, for a decoder of a few layers."""
+    spec = job.source.spec
+    spec = spec.model_copy(update={"decoder": spec.decoder.model_copy(update={"layers": LAYERS})})
+    weights = {
+        name: described(name, parameter.shape, BF16, on_one_card(), unrolled=True)
+        for name, parameter in named_parameters(Model(spec, fused=True)).items()
+    }
+    slots, row = Slots(sink=64, window=2048, spare=800), like(rows, dtype=jnp.int32)
+    tokens = programs.Tokens(like(rows, length, dtype=jnp.int32), row, Cursor(row, like(rows, dtype=jnp.uint32), row))
+    cache = Cache(*[like(*slots.shape(spec.decoder, rows))] * 2)
+    return programs.Setup(spec, slots, BF16, "cudnn", fused=True), weights, cache, tokens
+
+
+def advancing(job, rows, frames, length):
+    features = [like(*job.source.spec.feature_shape)] * (rows * frames)
+    lowered = programs.advance.lower(*watching(job, rows, length), features, like(rows, frames, dtype=jnp.int32))
+    return lowered.compile().as_text()
+
+
+@pytest.mark.parametrize(("rows", "frames", "length"), [(1, 16, 784), (8, 2, 104)])
+def test_a_file_and_a_batch_go_through_cudnn_with_a_float32_log_sum(job, rows, frames, length):
+    needs_cudnn()
+    assert (
+        len(re.findall(rf"f32\[{rows},28,{length}\].*__cudnn\$fmha", advancing(job, rows, frames, length)))
+        == LAYERS - 1
+    )
+
+
+def weight_matmuls(kernels):
+    """The shapes of the weights that matmuls read."""
+    read = (array for kernel in kernels if kernel.kind == "matmul" for array in kernel.inputs)
+    return sorted(array.shape for array in read if array.size > 1.2e7)
+
+
+LAYER = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)]
+
+
+def test_a_live_frame_reads_each_weight_once_in_four_matmuls_a_layer(job):
+    program = Program(advancing(job, 1, 1, 56))
+    assert weight_matmuls(program.kernels) == sorted([*LAYER * LAYERS, (3584, 3584)])  # the last is the projector's
+    assert max(kernel.bytes for kernel in program.of_kind("other")) < 3e7
+
+
+def test_a_reply_token_reads_each_weight_once_and_casts_none(job):
+    setup, *rest = watching(job, 1, 5)
+    program = Program(programs.generate.lower(setup, 200, 0, *rest, programs.Greedy()).compile().as_text())
+    token = [kernel for kernel in program.kernels if kernel.loops]
+    weights = [*LAYER * LAYERS, (152064, 3584)]
+    assert weight_matmuls(token) == sorted(weights)
+    assert sum(kernel.bytes for kernel in token) < 1.05 * 2 * sum(map(math.prod, weights))
+    assert len(token) < 40 * LAYERS + 20
