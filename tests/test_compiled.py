@@ -103,7 +103,7 @@ def test_matmul_flops_are_within_five_percent_of_those_needed(job, one, scanned,
 
 
 def test_unrolling_spares_the_scans_copies(one, scanned):
-    """With JAX 0.10 and 0.11 the step moves 169 GB, of which 111 are there without LoRA too."""
+    """With JAX 0.10 and 0.11 the step moves 169 GB, of which 105 are there without LoRA too."""
     (placement, program), stand_in = one, 0 if compiles_cudnn() else 8e9
     assert placement.stepper.execution.unrolled
     assert program.memory_bound_bytes < 172e9 + stand_in < 240e9 < scanned[1].memory_bound_bytes

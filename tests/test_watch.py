@@ -116,7 +116,7 @@ def test_ctrl_c_keeps_its_output(model, video, tmp_path):
         first = process.stdout.readline()
         process.send_signal(signal.SIGINT)
         lines, err = [first, *process.stdout], process.stderr.read()
-    assert process.returncode == 130 and "Stopped at" in err and "Traceback" not in err
+    assert process.returncode == 130 and "Stopped at" in err and "Traceback" not in err, err
     assert all("score" in json.loads(line) for line in lines) and (tmp_path / "plot.png").exists()
 
 

@@ -36,7 +36,8 @@ def platform_kernel(platform: str, in_bfloat16: bool) -> Kernel:
 
 
 def choose_kernel(device: Any, dtype: DTypeLike) -> Kernel:
-    return platform_kernel(device.platform, dtype == jnp.bfloat16 and has_bfloat16(device))
+    # By name, since NumPy swallows a Ctrl-C that comes while it compares a dtype with `jnp.bfloat16`.
+    return platform_kernel(device.platform, np.dtype(dtype).name == "bfloat16" and has_bfloat16(device))
 
 
 def backward_workspace(kernel: Kernel, length: int, query_bytes: float, key_heads: float) -> float:

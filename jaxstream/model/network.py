@@ -52,7 +52,7 @@ class Model(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         weight = (self.lm_head or self.decoder.embed_tokens).weight[...]
-        if hidden.dtype == jnp.float32 or hidden.size > hidden.shape[-1]:
+        if hidden.dtype.name == "float32" or hidden.size > hidden.shape[-1]:
             return product(hidden, weight, jnp.float32)
         # cuBLAS cannot take a lone bf16 row to float32, so XLA would cast the whole weight for it.
         padded = jax.lax.optimization_barrier(jnp.pad(hidden.reshape(1, -1), ((0, 7), (0, 0))))
