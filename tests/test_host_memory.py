@@ -10,7 +10,7 @@ from jaxstream.training import host_memory
 
 host_memory.allocate_on_the_calling_thread()
 x = jnp.ones((4096, 8))
-step = jax.jit(lambda x: (jnp.sin(x @ x.T).T @ x).sum()).lower(x).compile()
+step = jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda _, y: jnp.sin(y), x @ x.T).sum()).lower(x).compile()
 size = step.memory_analysis().temp_size_in_bytes
 assert size >= 2**26
 
