@@ -1,6 +1,7 @@
 """The engine through its two fronts, `Session` and `run_tasks`."""
 
 import functools
+import itertools
 from dataclasses import replace
 
 import jax
@@ -116,6 +117,17 @@ def test_merging_lora_keeps_bfloat16_as_near_to_float32(stored_as):
     wanted = states(jnp.float32)
     errors = [np.linalg.norm(states(jnp.bfloat16, weights) - wanted) for weights in (merged.weights, None)]
     assert 0 < errors[0] < 1.05 * errors[1]
+
+
+def test_loading_reads_each_stack_to_its_end_before_the_next():
+    """A checkpoint keeps only the stack that it restored last."""
+    source, order = tiny_source(), []
+
+    def noted(name, tensor):
+        return replace(tensor, read=lambda index: order.append(name) or tensor.read(index))
+
+    load(replace(source, tensors={name: noted(name, tensor) for name, tensor in source.tensors.items()}))
+    assert sorted(name for name, _ in itertools.groupby(order)) == sorted(source.tensors)
 
 
 def test_an_unrolled_tower_gives_the_same_features():
