@@ -22,6 +22,7 @@ from jaxstream.data.container import VideoError
 from jaxstream.data.conversation import Clip, Degradation
 from jaxstream.data.decoder import Decoder
 from jaxstream.data.frames import degrade, letterbox
+from jaxstream.data.published import frames_differ
 from jaxstream.data.video import VideoInfo, probe, read_clip, read_frames
 from jaxstream.data.writing import write_video
 
@@ -80,8 +81,14 @@ def clip_of(path, fps, count=0, **more):
     return Clip(str(path), "video", Fraction(fps), 0, count, **more)
 
 
-def expected(times, fps, indices):
-    return [min(bisect.bisect_left(times, index / Fraction(fps)), len(times) - 1) for index in indices]
+def expected(times, fps, indices, published=False):
+    """The number of the source frame for each index, by the rule as the method states it."""
+    numbers = []
+    for time in (index / Fraction(fps) for index in indices):
+        later = bisect.bisect_left(times, time)
+        serves = later < len(times) and (published or times[later] - time <= Fraction(1, 10))
+        numbers.append(later if serves else later - 1)
+    return numbers
 
 
 def check_sampling(path, times):
@@ -91,6 +98,9 @@ def check_sampling(path, times):
         whole = list(read_frames(path, fps))
         count = math.ceil(probe(path).duration * fps)
         assert [number_of(rgb) for rgb in whole] == expected(times, fps, range(count))
+        published = [number_of(rgb) for rgb in read_frames(path, fps, published=True)]
+        assert published == expected(times, fps, range(count), published=True)
+        assert frames_differ(path, fps) == (published != expected(times, fps, range(count)))
         with mock.patch.multiple(ahead, STRIPE_FRAMES=len(whole) // 7 + 1, LEAST_STRIPE_SECONDS=0):
             np.testing.assert_array_equal(list(ahead.read_in_stripes(path, fps, np.copy, cores=3)), whole)
         scattered = [sorted(random.choice(count, 3, replace=False)) for _ in range(5)]
@@ -111,6 +121,28 @@ def test_variable_rate_with_a_late_start(tmp_path, name):
     steps = np.random.default_rng(1).choice([1, 1, 1, 2, 3, 40], 150).tolist()
     ticks = list(itertools.accumulate([207, *steps, 1, 1, 1, 1]))
     check_sampling(encode(tmp_path / name, ticks), [Fraction(tick - 207, 25) for tick in ticks])
+
+
+@pytest.mark.parametrize(
+    "name", ["h264.mp4", "open-gop.mp4", "h264.mkv", "h264.ts", "hevc.mp4", "vp9.webm", "mpeg4.avi"]
+)
+def test_sparse_video_never_shows_the_future(tmp_path, name):
+    steps = np.random.default_rng(2).choice([1, 1, 1, 2, 3, 4, 9, 160], 90).tolist()
+    ticks = list(itertools.accumulate([0, *steps, 1, 1, 1, 1]))
+    check_sampling(encode(tmp_path / name, ticks, *ENCODINGS[name]), [Fraction(tick, 25) for tick in ticks])
+
+
+@pytest.mark.parametrize("name", ["video.mp4", "video.avi"])
+def test_slow_video_of_keyframes_alone(tmp_path, name):
+    """In the AVI file a tick is a whole second, so the next tick may itself be out of reach."""
+    path = encode(tmp_path / name, range(40), "mpeg4", {"g": "1"}, rate=1)
+    check_sampling(path, [Fraction(number) for number in range(40)])
+
+
+def test_a_frame_exactly_a_tenth_of_a_second_late_still_serves(tmp_path):
+    path = encode(tmp_path / "video.mp4", [0, 110, 211, 300], rate=100)
+    assert [number_of(rgb) for rgb in read_frames(path, Fraction(1), range(4))] == [0, 1, 1, 3]
+    assert [frames_differ(path, Fraction(1), count=count) for count in (2, 3)] == [False, True]
 
 
 @pytest.mark.parametrize("parts", [(300, 100), (100, 300), (150, 150, 150)])
@@ -228,9 +260,13 @@ def test_real_files_match_ffmpeg(shared, name):
     times, convert = plain_decoding(path, turn)
     fps = Fraction(2 if duration > 1 else 13)
     count = math.ceil(info.duration * fps)
-    whole = list(read_frames(path, fps))
-    for rgb, number in zip(whole, expected(times, fps, range(count)), strict=True):
+    whole = list(read_frames(path, fps, published=True))
+    for rgb, number in zip(whole, expected(times, fps, range(count), published=True), strict=True):
         np.testing.assert_array_equal(rgb, convert(number))
+    assert frames_differ(path, fps) == ("hdr" in name)
+    if "hdr" in name:
+        return
+    np.testing.assert_array_equal(list(read_frames(path, fps)), whole)
     late = range(count * 3 // 4, count)
     np.testing.assert_array_equal(
         list(read_clip(clip_of(path, fps), 96, late)), [letterbox(whole[index], 96) for index in late]
@@ -342,7 +378,10 @@ def test_a_folder_of_images_is_a_video(tmp_path):
     assert probe(tmp_path, Fraction(5)) == VideoInfo(Fraction(12, 5), SIDE, SIDE)
     clip = clip_of(tmp_path, 3, 8, source_fps=Fraction(5))
     frames = list(read_clip(clip, SIDE))
-    assert [number_of(rgb) for rgb in frames] == [0, 2, 4, 5, 7, 9, 10, 11]
+    assert [number_of(rgb) for rgb in frames] == [0, 2, 3, 5, 7, 8, 10, 11]
+    published = read_frames(tmp_path, clip.fps, source_fps=clip.source_fps, published=True)
+    assert [number_of(rgb) for rgb in published] == [0, 2, 4, 5, 7, 9, 10, 11]
+    assert [frames_differ(tmp_path, Fraction(fps), Fraction(5)) for fps in (2, 3)] == [False, True]
     assert frames[1].max((0, 1)).tolist() == [255, 255, 0]
     with pytest.raises(VideoError, match="frame rate"):
         probe(tmp_path)

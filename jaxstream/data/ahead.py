@@ -60,7 +60,13 @@ class Ahead(Iterator[T]):
 
 
 def read_in_stripes(
-    path: Path, fps: Fraction, prepare: Callable[[np.ndarray], T], cores: int
+    path: Path,
+    fps: Fraction,
+    prepare: Callable[[np.ndarray], T],
+    cores: int,
+    *,
+    published: bool = False,
+    fit: int | None = None,
 ) -> Generator[T, None, None]:
     """A file's frames as `read_frames` gives them, from threads that each take every nth stretch of it.
 
@@ -73,7 +79,8 @@ def read_in_stripes(
     threads = max(1, threads)
 
     def lane(number: int) -> Iterator[np.ndarray]:
-        return read_frames(path, fps, (n for n in itertools.count() if n // STRIPE_FRAMES % threads == number))
+        indices = (n for n in itertools.count() if n // STRIPE_FRAMES % threads == number)
+        return read_frames(path, fps, indices, published=published, fit=fit)
 
     with ExitStack() as stack:
         lanes = [stack.enter_context(closing(Ahead(lane(n), prepare, STRIPE_FRAMES))) for n in range(threads)]

@@ -11,11 +11,11 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
-import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
 from jaxstream.data.container import Container, VideoError, time_of
+from jaxstream.data.display import Geometry, Picture, Renderer
+from jaxstream.data.frames import REACH
 
 REORDER = 17
 """More packets than H.264 or HEVC can hold back for reordering."""
@@ -30,49 +30,54 @@ class _FalseKeyframe(Exception):
 
 
 class Decoder:
-    """Upright RGB frames of a video file, for ascending indices at `fps`."""
+    """RGB frames of a video file, for ascending indices at `fps`."""
 
-    def __init__(self, path: Path, fps: Fraction = Fraction(1)) -> None:
+    def __init__(
+        self, path: Path, fps: Fraction = Fraction(1), renderer: Renderer | None = None, reach: Fraction | None = REACH
+    ) -> None:
+        """`reach` is how many seconds after its time a frame may come. None sets no limit."""
         self._source = source = Container(path)
         self._step = 1 / (fps * source.tick)
-        self._orientation = _orientation(source.first_frame)
-        self._reformatter = VideoReformatter()
+        self._reach = None if reach is None else reach / source.tick
+        self._geometry = Geometry(source.stream, source.first_frame)
+        self.first_picture = self._geometry.picture(source.first_frame)
+        self._renderer = renderer or Renderer()
         self._may_jump = source.timed
         self._may_skip = source.timed and _has_disposable_frames(source)
         self._started = False
-        self._converted: tuple[av.VideoFrame, np.ndarray] | None = None
+        self._converted: tuple[Picture, np.ndarray] | None = None
         self._restart()
 
     def close(self) -> None:
         self._source.close()
 
     def size(self) -> tuple[int, int]:
-        """Upright width and height."""
-        frame = self._source.first_frame
-        return (frame.height, frame.width) if self._orientation[0] else (frame.width, frame.height)
+        """Upright width and height, in stored pixels."""
+        return self.first_picture.stored_size()
 
     def duration(self) -> Fraction:
         """From the first frame to the end of the last. No frame can be read after this."""
         return self._source.seconds(self._source.end if self._read_all else self._source.find_end())
 
     def frame(self, index: int) -> np.ndarray | None:
-        """The first frame shown at or after `index / fps`, else the last; None once the video is over."""
+        """The first frame within reach at or after `index / fps`, else the one on screen; None after the end."""
         offset = index * self._step
         target = self._source.origin + math.ceil(offset)
+        limit = math.inf if self._reach is None else self._source.origin + math.floor(offset + self._reach)
         try:
-            frame = self._find(target)
+            picture = self._find(target, limit)
         except _FalseKeyframe:
             self._may_jump = False
             self._source.rewind()
             self._restart()
-            frame = self._find(target)
-        if frame is None:
-            if self._source.origin + offset >= self._source.end:
-                return None
-            frame = self._passed
-            if frame is None:
-                raise self._source.broken(target, "no frame can be decoded")
-        return self._to_rgb(frame)
+            picture = self._find(target, limit)
+        if picture is None and self._source.origin + offset >= self._source.end:
+            return None
+        if picture is None or picture.pts > limit:
+            picture = self._passed or picture
+        if picture is None:
+            raise self._source.broken(target, "no frame can be decoded")
+        return self._to_rgb(picture)
 
     def _restart(self) -> None:
         """Forgets all that was read, after the container has moved."""
@@ -88,15 +93,16 @@ class Decoder:
         self._source.codec.flush_buffers()
         self._entry = None if keyframe is None else time_of(keyframe)
         self._entered = keyframe is None
-        self._ready: deque[av.VideoFrame] = deque()
+        self._ready: deque[Picture] = deque()
         self._fed_times: deque[int] = deque()
-        self._passed: av.VideoFrame | None = None
+        self._passed: Picture | None = None
         self._drained = False
 
-    def _find(self, target: int) -> av.VideoFrame | None:
-        self._seek_if_far(target)
+    def _find(self, target: int, limit: float) -> Picture | None:
+        """The first frame at or after `target`. If that is later than `limit`, `_passed` is the one before it."""
+        self._seek_if_far(int(min(target, limit)))
         while True:
-            while self._ready and time_of(self._ready[0]) < target:
+            while self._ready and self._ready[0].pts < target:
                 self._passed = self._ready.popleft()
             if self._ready:
                 return self._ready[0]
@@ -105,7 +111,7 @@ class Decoder:
                     raise self._failure
                 return None
             self._read_ahead(target)
-            self._drop_to_keyframe(target)
+            self._drop_to_keyframe(target, limit)
             self._decode_next(target)
 
     def _seek_if_far(self, target: int) -> None:
@@ -161,12 +167,12 @@ class Decoder:
         position = bisect.bisect_left(self._times, time)
         return self._times[position - 1] if position else self._source.origin - 1
 
-    def _drop_to_keyframe(self, target: int) -> None:
+    def _drop_to_keyframe(self, target: int, limit: float) -> None:
         best = None
         for keyframe in self._keyframes:
             time = time_of(keyframe)
             # A later keyframe may be the very frame, once the packets shown before it have all been read.
-            if time > target and not (self._time_before(time) < target and self._times[-1] > time):
+            if time > limit or (time > target and not (self._time_before(time) < target and self._times[-1] > time)):
                 break
             best = keyframe
         if best is not None and best is not self._queue[0] and time_of(best) > self._source.origin:
@@ -175,11 +181,19 @@ class Decoder:
             self._reset_codec(best)
 
     def _is_wanted(self, time: int, target: int) -> bool:
-        """Whether the frame at `time` is the first one after a point of the grid, or may be the last."""
+        """Whether the frame at `time` stands for a point of the grid from `target` on, or may be the last."""
         if not self._times or time >= self._times[-1]:
             return True
-        origin = self._source.origin
-        return time >= target and ((time - origin) // self._step > (self._time_before(time) - origin) // self._step)
+        origin, (ticks, per_step) = self._source.origin, self._step.as_integer_ratio()
+        reached, before = ((one - origin) * per_step // ticks for one in (time, self._time_before(time)))
+        if time >= target and reached > before:
+            return True
+        following = self._times[bisect.bisect_right(self._times, time)]
+        return (
+            self._reach is not None
+            and following >= target
+            and is_held(time - origin, following - origin, self._step, self._reach)
+        )
 
     def _decode_next(self, target: int) -> None:
         source = self._source
@@ -201,6 +215,8 @@ class Decoder:
             if time < source.origin:
                 return  # A recording may begin between keyframes.
             raise source.broken(time, error.strerror) from None
+        if packet is not None:
+            self._geometry.note(packet)
         for frame in frames:
             if self._fed_times:
                 frame.pts = self._fed_times.popleft()
@@ -209,38 +225,30 @@ class Decoder:
             self._entered = True
             if frame.is_corrupt:
                 raise source.broken(time_of(frame), "a frame is damaged")
-            self._ready.append(frame)
+            self._ready.append(self._geometry.picture(frame))
         if self._drained and not self._entered:
             raise _FalseKeyframe
         if self._drained and self._failure:
             # Frames shown before these may lie in the part that is lost.
             self._ready.clear()
 
-    def _to_rgb(self, frame: av.VideoFrame) -> np.ndarray:
-        if self._converted is None or self._converted[0] is not frame:
+    def _to_rgb(self, picture: Picture) -> np.ndarray:
+        if self._converted is None or self._converted[0] is not picture:
             try:
-                # Bicubic is how FFmpeg itself enlarges the colour planes.
-                rgb: np.ndarray = self._reformatter.reformat(
-                    frame, format="rgb24", interpolation="BICUBIC", threads=1
-                ).to_ndarray()
+                rgb = self._renderer.rgb(picture)
             except av.FFmpegError as error:
-                raise self._source.broken(time_of(frame), f"no RGB form: {error.strerror}") from None
-            transpose, mirror, flip = self._orientation
-            rgb = cv2.transpose(rgb) if transpose else rgb
-            rgb = cv2.flip(rgb, 1) if mirror else rgb
-            rgb = cv2.flip(rgb, 0) if flip else rgb
+                raise self._source.broken(picture.pts, f"no RGB form: {error.strerror}") from None
             rgb.flags.writeable = False  # It may serve again.
-            self._converted = frame, rgb
+            self._converted = picture, rgb
         return self._converted[1]
 
 
-def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
-    """Whether to transpose, then to swap left and right, then top and bottom."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return False, False, False
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
+def is_held(time: int, following: int, step: Fraction, reach: Fraction) -> bool:
+    """Whether a point of the grid falls after a frame, and out of reach of the one that follows. All are in ticks."""
+    # In integers, since it is asked of every packet.
+    (steps, per_step), (reaches, per_reach) = step.as_integer_ratio(), reach.as_integer_ratio()
+    point = (time * per_step // steps + 1) * steps
+    return (following * per_step - point) * per_reach > reaches * per_step
 
 
 def _has_disposable_frames(source: Container) -> bool:

@@ -1,4 +1,4 @@
-"""What is done to one RGB frame between the decoder and the tower."""
+"""Which frame stands for a time, and what is done to it between the decoder and the tower."""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -8,17 +8,27 @@ import numpy as np
 
 from jaxstream.data.conversation import Degradation, DegradationKind
 
+REACH = Fraction(1, 10)
+"""A time takes the first frame at or after it, if that comes within this many seconds, and else the one on screen."""
 NOISE_BLOCK = 32
 
 
-def letterbox(rgb: np.ndarray, size: int) -> np.ndarray:
-    """Scales the long side to `size` and pads with black, the odd pixel going to the bottom or right."""
-    long_side = max(rgb.shape[:2])
-    height, width = (max(1, side * size // long_side) for side in rgb.shape[:2])
-    top, left = (size - height) // 2, (size - width) // 2
-    square = np.zeros((size, size, 3), np.uint8)
-    square[top : top + height, left : left + width] = cv2.resize(rgb, (width, height))
-    return square
+def fitted_size(size: tuple[int, int], box: tuple[int, int]) -> tuple[int, int]:
+    """The largest width and height of this shape within `box`, truncated to integers."""
+    width, height = size
+    if box[0] * height <= box[1] * width:
+        return box[0], max(1, height * box[0] // width)
+    return max(1, width * box[1] // height), box[1]
+
+
+def letterbox(rgb: np.ndarray, size: int | tuple[int, int]) -> np.ndarray:
+    """Scales to fit a square, or a width and height. Pads with black, the odd pixel going to the bottom or right."""
+    box = size if isinstance(size, tuple) else (size, size)
+    width, height = fitted_size((rgb.shape[1], rgb.shape[0]), box)
+    top, left = (box[1] - height) // 2, (box[0] - width) // 2
+    padded = np.zeros((box[1], box[0], 3), np.uint8)
+    padded[top : top + height, left : left + width] = cv2.resize(rgb, (width, height))
+    return padded
 
 
 def degrade(rgb: np.ndarray, degradations: Iterable[Degradation], index: int, fps: Fraction) -> np.ndarray:

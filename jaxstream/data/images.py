@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from jaxstream.data.container import VideoError
+from jaxstream.data.frames import REACH
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
@@ -16,10 +17,10 @@ SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 class ImageFolder:
     """The same calls as `Decoder`. Image `n`, in natural order of names, is shown at `n / source_fps`."""
 
-    def __init__(self, path: Path, source_fps: Fraction | None, fps: Fraction) -> None:
+    def __init__(self, path: Path, source_fps: Fraction | None, fps: Fraction, reach: Fraction | None = REACH) -> None:
         if source_fps is None or source_fps <= 0:
             raise VideoError(f"{path}: a folder of images needs a positive frame rate to be a video")
-        self._source_fps, self._fps = source_fps, fps
+        self._source_fps, self._fps, self._reach = source_fps, fps, reach
         try:
             files = [file for file in path.iterdir() if not file.name.startswith(".")]
         except OSError as error:
@@ -42,7 +43,10 @@ class ImageFolder:
         position = index / self._fps * self._source_fps
         if position >= len(self._files):
             return None
-        return self._read(min(math.ceil(position), len(self._files) - 1))
+        number = math.ceil(position)
+        if self._reach is not None and (number - position) / self._source_fps > self._reach:
+            number -= 1
+        return self._read(min(number, len(self._files) - 1))
 
     def _read(self, number: int) -> np.ndarray:
         file = self._files[number]
@@ -55,6 +59,13 @@ class ImageFolder:
         if bgr is None:
             raise VideoError(f"{place} is not an image")
         return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
+
+
+def is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError as error:
+        raise VideoError(f"{path}: cannot be read: {error.strerror}") from None
 
 
 def _natural_order(file: Path) -> tuple[list[str | int], str]:

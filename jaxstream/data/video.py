@@ -1,6 +1,8 @@
 """Reads videos. A video is a local file, or a folder of images with a frame rate.
 
-Frame `i` is the first one shown at or after `i / fps`, counted from the video's first, or else the last.
+Frame `i` is the first one shown at or after `i / fps`, counted from the video's first, if it comes within 0.1 s.
+Otherwise it is the one on screen at that time. The `published` rule is the reference's: it takes the later frame
+however late that comes, and neither maps colours nor corrects the aspect ratio.
 """
 
 import itertools
@@ -15,8 +17,9 @@ import numpy as np
 from jaxstream.data.container import VideoError
 from jaxstream.data.conversation import Clip
 from jaxstream.data.decoder import Decoder
-from jaxstream.data.frames import degrade, letterbox
-from jaxstream.data.images import ImageFolder
+from jaxstream.data.display import Renderer
+from jaxstream.data.frames import REACH, degrade, letterbox
+from jaxstream.data.images import ImageFolder, is_folder
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class VideoInfo:
     """Seconds from the first frame to the end of the last, whatever the header claims."""
     width: int
     height: int
-    """The size is that of the upright picture."""
+    """The size is that of the upright picture, in stored pixels."""
 
 
 def probe(path: str | Path, source_fps: Fraction | None = None) -> VideoInfo:
@@ -39,7 +42,8 @@ def read_clip(clip: Clip, size: int, indices: Sequence[int] | None = None) -> It
     indices = clip.indices if indices is None else indices
     if any(later < earlier for earlier, later in itertools.pairwise(itertools.chain([0], indices))):
         raise ValueError("frame indices must ascend from 0 or more")
-    with closing(_open(clip.path, clip.fps, clip.source_fps)) as video:
+    fit = None if clip.degradations else size  # Degradations act at the source's size.
+    with closing(_open(clip.path, clip.fps, clip.source_fps, fit=fit)) as video:
         for index in map(int, indices):
             rgb = video.frame(index)
             if rgb is None:
@@ -51,10 +55,19 @@ def read_clip(clip: Clip, size: int, indices: Sequence[int] | None = None) -> It
 
 
 def read_frames(
-    path: str | Path, fps: Fraction, indices: Iterable[int] | None = None, source_fps: Fraction | None = None
+    path: str | Path,
+    fps: Fraction,
+    indices: Iterable[int] | None = None,
+    source_fps: Fraction | None = None,
+    *,
+    published: bool = False,
+    fit: int | None = None,
 ) -> Iterator[np.ndarray]:
-    """Upright, read-only RGB frames at the source's size: all `ceil(duration × fps)`, or ascending `indices`."""
-    with closing(_open(path, fps, source_fps)) as video:
+    """Read-only RGB frames as a player shows them: all `ceil(duration × fps)`, or ascending `indices`.
+
+    They have the source's size. With `fit`, those whose colours are mapped first shrink to that long side.
+    """
+    with closing(_open(path, fps, source_fps, published, fit)) as video:
         for index in itertools.count() if indices is None else indices:
             rgb = video.frame(index)
             if rgb is None:
@@ -62,10 +75,10 @@ def read_frames(
             yield rgb
 
 
-def _open(path: str | Path, fps: Fraction, source_fps: Fraction | None) -> Decoder | ImageFolder:
-    path = Path(path)
-    try:
-        is_folder = path.is_dir()
-    except OSError as error:
-        raise VideoError(f"{path}: cannot be read: {error.strerror}") from None
-    return ImageFolder(path, source_fps, fps) if is_folder else Decoder(path, fps)
+def _open(
+    path: str | Path, fps: Fraction, source_fps: Fraction | None, published: bool = False, fit: int | None = None
+) -> Decoder | ImageFolder:
+    path, reach = Path(path), None if published else REACH
+    if is_folder(path):
+        return ImageFolder(path, source_fps, fps, reach)
+    return Decoder(path, fps, Renderer(published, fit), reach)

@@ -15,6 +15,7 @@ from jaxstream.data.video import read_frames
 from jaxstream.errors import UserError
 from jaxstream.inference.dialogue import Moment, TimedText
 from jaxstream.inference.engine import Engine
+from jaxstream.inference.loading import LoadedModel
 
 _MOST_CHUNKS_AHEAD = 4
 """How far one query may run ahead of another on the same video, whose features wait for it meanwhile."""
@@ -51,6 +52,11 @@ class Ended(NamedTuple):
 
     task: Task
     error: UserError | None
+
+
+def wants_published_frames(model: LoadedModel) -> bool:
+    """The published layout reproduces the papers' tables, so it also reads frames as the reference does."""
+    return model.usage.layout == "published"
 
 
 def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Generator[Seen | Failed | Ended, None, None]:
@@ -109,8 +115,10 @@ class _Running:
             for dialogue in self.dialogues.values():
                 dialogue.ask()
         else:
-            frames = read_frames(task.video, fps) if isinstance(task.video, str | Path) else task.video
-            fitted = functools.partial(letterbox, size=engine.model.image_size)
+            frames, size = task.video, engine.model.image_size
+            if isinstance(frames, str | Path):
+                frames = read_frames(frames, fps, published=wants_published_frames(engine.model), fit=size)
+            fitted = functools.partial(letterbox, size=size)
             self._decoded = Ahead(frames, fitted, 2 * engine.chunk * len(self.dialogues))
         self.rows = [place for place, row in enumerate(engine.rows) if row is None][: len(self.dialogues)]
         for row, dialogue in zip(self.rows, self.dialogues.values(), strict=True):

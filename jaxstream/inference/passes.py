@@ -15,7 +15,7 @@ from jaxstream.data.frames import degrade
 from jaxstream.data.readers.item import Item, Said
 from jaxstream.data.video import probe, read_frames
 from jaxstream.errors import UserError
-from jaxstream.inference.batch import Failed, Seen, Task, run_tasks
+from jaxstream.inference.batch import Failed, Seen, Task, run_tasks, wants_published_frames
 from jaxstream.inference.dialogue import Moment, TimedText
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
@@ -68,7 +68,7 @@ def run_passes(model: LoadedModel, rows: int, passes: Iterable[Pass], stop: thre
         for view, items in passes:
             if items := list(filter(fits, items)):
                 # The next task is drawn while others run, so its video is open when its turn comes.
-                opened = opener.submit(_open, view, model.usage.frame_rate) if view else None
+                opened = opener.submit(_open, view, model) if view else None
                 yield Task(_frames(opened) if opened else None, list(map(_messages, items)), (items, opened))
 
     with ThreadPoolExecutor(1) as opener:
@@ -94,9 +94,12 @@ class _Opened(NamedTuple):
     frames: Iterator[np.ndarray]
 
 
-def _open(view: View, fps: Fraction) -> _Opened:
+def _open(view: View, model: LoadedModel) -> _Opened:
+    fps, published = model.usage.frame_rate, wants_published_frames(model)
+    fit = None if view.degradations else model.image_size  # Degradations act at the source's size.
+
     def spoiled() -> Iterator[np.ndarray]:
-        whole = read_frames(view.path, fps, source_fps=view.source_fps)
+        whole = read_frames(view.path, fps, source_fps=view.source_fps, published=published, fit=fit)
         for index, rgb in enumerate(itertools.islice(whole, view.max_frames)):
             yield degrade(rgb, view.degradations, index, fps)
 
