@@ -8,15 +8,19 @@ from contextlib import contextmanager
 from fractions import Fraction
 from types import SimpleNamespace
 
+import av
+import cv2
 import numpy as np
 import pytest
 
-from jaxstream.data import live
+from jaxstream.data import connection, live
 from jaxstream.data.container import VideoError
 from jaxstream.data.live import LiveSource, is_live, shown
 from jaxstream.data.writing import write_video
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.watch import watch
+from tests.test_display import square, white_size, write_frames
+from tests.test_video import encode, number_of, picture
 from tests.test_watch import remux, write_model
 
 
@@ -35,16 +39,15 @@ def clip(folder, form):
 
 
 @contextmanager
-def serving(*bodies, sized=False):
-    """Each request gets the next body with no length, as from a camera. None, and the end, are a 503."""
-    waiting = list(bodies)
+def answering(answer):
+    """A server for which `answer(path)` gives a body and the size to state, if any. No body is a 503."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            body = waiting.pop(0) if waiting else None
+            body, size = answer(self.path)
             self.send_response(200 if body else 503)
-            if sized:
-                self.send_header("Content-Length", str(len(body or b"")))
+            if size is not None:
+                self.send_header("Content-Length", str(size))
             self.end_headers()
             self.wfile.write(body or b"")
 
@@ -53,8 +56,173 @@ def serving(*bodies, sized=False):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://user:secret@127.0.0.1:{server.server_port}/camera"
-        server.shutdown()
+        try:
+            yield f"http://user:secret@127.0.0.1:{server.server_port}/camera"
+        finally:
+            server.shutdown()
+
+
+def serving(*bodies, sized=False):
+    """Each request gets the next body with no length, as from a camera. None, and the end, are a 503."""
+    waiting = list(bodies)
+
+    def answer(_):
+        body = waiting.pop(0) if waiting else None
+        return body, None if sized is False else len(body or b"") if sized is True else sized
+
+    return answering(answer)
+
+
+class Recorded(LiveSource):
+    """Keeps every frame that is offered, so that a busy machine drops none of what a test looks at."""
+
+    def __init__(self, url, fps=10, patience=1):
+        self.notes, self.offered = [], {}
+        super().__init__(url, Fraction(fps), patience, self.notes.append)
+
+    def _offer(self, index):
+        super()._offer(index)
+        if self._newest:
+            self.offered[self._newest[0]] = number_of(self._newest[1].frame.to_ndarray(format="rgb24"))
+
+    def numbers(self):
+        return list(self.offered.values())
+
+
+def hls_server(folder, playlists, missing=()):
+    """Eight segments of five numbered frames. Requests get the playlists in turn, and then the last for ever.
+
+    Each is (first segment, stop, whether it is finished), or None for an outage.
+    """
+    video = encode(folder / "whole.mp4", range(40), options={"g": "5", "bf": "0", "sc_threshold": "0"}, rate=10)
+    with av.open(video) as source, av.open(folder / "x.m3u8", "w", options={"hls_time": "0.5"}) as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                output.mux(packet)
+    waiting = list(playlists)
+
+    def answer(path):
+        if path.endswith(".ts"):
+            body = b"" if int(path[2:-3]) in missing else (folder / path[1:]).read_bytes()
+        elif (listed := waiting.pop(0) if len(waiting) > 1 else waiting[0]) is None:
+            body = b""
+        else:
+            first, stop, finished = listed
+            lines = ["#EXTM3U", "#EXT-X-TARGETDURATION:1", f"#EXT-X-MEDIA-SEQUENCE:{first}"]
+            lines += [f"#EXTINF:0.5,\nx{number}.ts" for number in range(first, stop)]
+            body = "\n".join([*lines, "#EXT-X-ENDLIST" * finished, ""]).encode()
+        return body, len(body)
+
+    return answering(answer)
+
+
+@pytest.mark.parametrize("last", [(5, 8, True), (0, 8, True)])
+def test_live_hls_goes_on_after_an_outage_repeats_nothing_and_ends_with_its_playlist(tmp_path, last):
+    with hls_server(tmp_path, [(0, 3, False), None, None, (2, 5, False), (2, 6, False), last]) as url:
+        source = Recorded(f"{url}.m3u8", patience=60)
+        list(source)
+    assert source.offered == {number / 10: number for number in range(40)}
+    assert source.reconnections >= 1 and "reconnecting" in source.notes[0]
+
+
+@pytest.mark.parametrize("after", [None, (0, 3, False)])
+def test_live_hls_that_vanishes_or_stands_still_is_an_error(tmp_path, monkeypatch, after):
+    monkeypatch.setattr(connection, "_SILENCE_SECONDS", 2)
+    with hls_server(tmp_path, [(0, 3, False), after]) as url, pytest.raises(VideoError, match="lost at 1"):
+        list(source := Recorded(f"{url}.m3u8"))
+    assert source.numbers() == list(range(15))
+
+
+def test_a_finished_playlist_ends_and_a_gap_in_it_is_told_of(tmp_path):
+    with hls_server(tmp_path, [(0, 8, True)]) as url:
+        list(source := Recorded(f"{url}.m3u8"))
+    assert source.numbers() == list(range(40)) and not source.notes
+    with hls_server(tmp_path, [(0, 8, True)], missing=(3, 4, 5)) as url:
+        list(source := Recorded(f"{url}.m3u8"))
+    assert source.numbers()[-1] == 39 and "has a gap of 1.6 s at 1.4 s" in source.notes[0]
+
+
+def numbered(folder, name, first, count, **muxer):
+    options = {"g": "10", "bf": "0", "sc_threshold": "0"}
+    return encode(folder / name, range(count), options=options, rate=10, muxer=muxer, first=first).read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["huge size", "fragmented", "short length", "long length"])
+def test_a_stated_size_or_length_does_not_end_a_live_source(tmp_path, kind):
+    def body(first):
+        if kind == "huge size":
+            return numbered(tmp_path, "a.ts", first, 20)
+        if kind == "fragmented":
+            return numbered(tmp_path, "a.mp4", first, 20, movflags="frag_keyframe+empty_moov")
+        stated, wrong = (b"\x44\x89\x88" + np.array(ms, ">f8").tobytes() for ms in (2000, lengths[kind]))
+        data = numbered(tmp_path, "a.mkv", first, 20)
+        assert stated in data
+        return data.replace(stated, wrong)
+
+    lengths = {"short length": 500, "long length": 90_000}
+    with serving(body(0), body(20), sized=kind == "huge size" and 2**31 - 1) as url:
+        source = Recorded(url, fps=100)
+        with pytest.raises(VideoError, match="lost at"):
+            list(source)
+    assert sorted(set(source.numbers())) == list(range(40)) and source.reconnections == 1
+
+
+def test_a_camera_that_serves_snapshots_is_asked_again():
+    snapshots = [cv2.imencode(".jpg", picture(number))[1].tobytes() for number in range(6)]
+    with serving(*snapshots, sized=True) as url, pytest.raises(VideoError, match="lost at"):
+        list(source := Recorded(url))
+    assert len(set(source.numbers())) > 2 and len(source.notes) == 1 and not source.reconnections
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.ts"])
+def test_a_recording_goes_on_from_where_its_download_broke(tmp_path, name):
+    data = numbered(tmp_path, name, 0, 60)
+    with serving(data[: len(data) // 2 // 188 * 188], data, sized=len(data)) as url:
+        list(source := Recorded(url))
+    assert list(source.offered) == [number / 10 for number in range(60)] and source.reconnections == 1
+    assert source.numbers()[40:] == list(range(40, 60))
+
+
+@pytest.mark.parametrize("sized", [False, True])
+def test_a_recording_that_is_cut_off_says_so(tmp_path, sized):
+    data = numbered(tmp_path, "a.mkv", 0, 60)
+    with serving(*[data[: len(data) // 2]] * 2, sized=sized) as url, pytest.raises(VideoError, match=r"s of 6\.0 s"):
+        list(Recorded(url))
+
+
+def test_served_slides_follow_the_frame_rule(tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "_CATCH_UP", 100)
+    data = encode(tmp_path / "slides.mkv", [0, 14, 21, 150, 151], rate=10).read_bytes()
+    with serving(data, data, sized=True) as url:
+        list(source := Recorded(url, fps=1))
+        list((published := Recorded(url, fps=1)).pictures(published=True))
+    assert source.offered == dict(enumerate([0, 0, *[2] * 13, 3]))
+    assert [published.offered[time] for time in (0, 1, 2)] == [0, 1, 2]
+
+
+def test_a_still_picture_is_repeated_while_a_sparse_source_is_silent(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(live, "_CATCH_UP", 1)
+    source = LiveSource("rtsp://unused", Fraction(1))
+    source._closed = SimpleNamespace(wait=lambda _: False)
+    source._arrive("first", None, is_recording=False)
+    clock.now = 1.4
+    source._arrive("second", 1.4, is_recording=False)
+    newest = []
+    for clock.now in (1.9, 2.5, 3.5):
+        with source._changed:
+            source._repeat_if_overdue()
+        newest.append(source._newest)
+    assert newest == [(1, "first"), (2, "second"), (3, "second")]
+
+
+def test_a_stream_is_shown_with_square_pixels(tmp_path):
+    path = write_frames(tmp_path / "a.ts", square(48, 64, Fraction(2)), aspect=Fraction(2))
+    with serving(path.read_bytes(), sized=True) as url:
+        assert {white_size(rgb) for _, rgb in LiveSource(url, Fraction(2))} == {(32, 32)}
 
 
 def test_it_reconnects_then_gives_up_and_accounts_for_every_frame(tmp_path):

@@ -2,27 +2,28 @@
 
 import math
 import re
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from fractions import Fraction
-from typing import Any
 
 import av
 import numpy as np
 
+from jaxstream.data.connection import CAMERA, Connection, CutShort, History
 from jaxstream.data.container import VideoError
+from jaxstream.data.display import Picture, Renderer
+from jaxstream.data.frames import REACH
 
 _URL = re.compile(r"(?!gs:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_CAMERA = re.compile(r"(?:/dev/video|camera:)(.+)")
-# Without `file`, so that a remote playlist cannot name this machine's files.
-_PROTOCOLS = "http,https,httpproxy,tcp,tls,udp,rtp,srtp,rtsp,rtsps,rtmp,rtmps,srt,crypto,data"
-_SILENCE_SECONDS = 10.0
+_ROUNDING = 1e-6
+_POLL_SECONDS = 0.05
 _LONGEST_PAUSE = 5.0
 _LONGEST_STEP = 10.0
-"""A longer step between two frames' times is a jump of the source's clock."""
+"""A longer step between two frames' times is a jump of a live source's clock."""
+_LEAST_GAP = 1.0
+"""Seconds without a frame that a playlist is reported for."""
 _LEEWAY = 0.25
 """Seconds of lateness that are made up at once, so that jitter does not add up to delay."""
 _CATCH_UP = 1.05
@@ -32,7 +33,7 @@ _MOST_BEHIND = 2.0
 
 
 def is_live(source: str) -> bool:
-    return bool(_URL.match(source) or _CAMERA.fullmatch(source))
+    return bool(_URL.match(source) or CAMERA.fullmatch(source))
 
 
 def shown(source: str) -> str:
@@ -51,7 +52,12 @@ class LiveSource:
     ) -> None:
         self._source, self._fps, self._patience, self._report = source, fps, patience, report
         self.dropped = self.reconnections = 0
-        self._newest: tuple[float, av.VideoFrame] | None = None
+        self._newest: tuple[float, Picture] | None = None
+        self._history = History()
+        self._published = False
+        self._on_screen: Picture | None = None
+        self._is_sparse = False
+        """Whether the connection sends its frames as they happen, and has left more than `REACH` between two."""
         self._ended = False
         self._failure: Exception | None = None
         self._changed, self._closed = threading.Condition(), threading.Event()
@@ -62,17 +68,24 @@ class LiveSource:
         self._behind = 0.0
 
     def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
+        renderer = Renderer()
+        with closing(self.pictures()) as pictures:
+            for seconds, picture in pictures:
+                yield seconds, np.ascontiguousarray(renderer.rgb(picture))
+
+    def pictures(self, published: bool = False) -> Generator[tuple[float, Picture], None, None]:
+        """The frames before they are made RGB. As `published`, none is repeated while it stays on screen."""
+        self._published = published
         threading.Thread(target=self._run, daemon=True).start()
         try:
             while True:
                 with self._changed:
-                    self._changed.wait_for(lambda: self._newest or self._ended)
+                    while not self._changed.wait_for(lambda: self._newest or self._ended, _POLL_SECONDS):
+                        self._repeat_if_overdue()
                     newest, self._newest = self._newest, None
                 if newest is None:
                     break
-                seconds, frame = newest
-                rgb = frame.to_ndarray(format="rgb24", interpolation="BICUBIC")
-                yield seconds, np.ascontiguousarray(np.rot90(rgb, round(frame.rotation / 90)))
+                yield newest
             if self._failure:
                 raise self._failure
         finally:
@@ -94,6 +107,8 @@ class LiveSource:
             try:
                 if self._read_connection():
                     return
+            except CutShort as length:
+                raise VideoError(f"{name}: breaks at {self._seconds:.1f} s of {length}") from None
             except (av.FFmpegError, OSError, ValueError) as error:
                 cause = getattr(error, "strerror", None) or str(error)
             if self._due is None:
@@ -106,80 +121,89 @@ class LiveSource:
             pause = min(2 * pause or 0.1, _LONGEST_PAUSE)
 
     def _read_connection(self) -> bool:
-        """Returns whether there is nothing left to come back for."""
-        with _open(self._source) as container:
-            if not container.streams.video:
-                raise ValueError("it has no video stream")
-            stream = container.streams.video[0]
-            length = container.duration / av.time_base if container.duration else None
-            # A source with a length or a size is a recording, which would only start over.
-            is_recording = length is not None or (container.size or 0) > 0
-            previous, times = None, list[float]()
-            for frame in _frames_until_the_end(container, stream, times):
+        """Returns whether there is nothing left to come back for. A snapshot is asked for again and again."""
+        reconnected = self._due is not None
+        while True:
+            asked, before = time.monotonic(), self._due
+            with closing(Connection(self._source, self._history)) as connection:
+                if self._play(connection, reconnected):
+                    return True
+            if not connection.is_snapshot or self._due == before:
+                return False
+            reconnected = False
+            if self._closed.wait(asked + float(1 / self._fps) - time.monotonic()):
+                return True
+
+    def _play(self, connection: Connection, reconnected: bool) -> bool:
+        """Returns whether the source or its reader has finished."""
+        previous, duration, told_of_gap = self._history.reached, 0.0, False
+        try:
+            for number, (stamp, picture) in enumerate(connection.pictures()):
                 if self._closed.is_set():
                     return True
-                stamp = time.monotonic() if frame.time is None else frame.time
-                if previous is None:
-                    self.reconnections += self._due is not None
-                self._arrive(frame, None if previous is None else stamp - previous, is_recording)
-                previous = stamp
-        if not is_recording or previous is None:
+                self.reconnections += reconnected and not number
+                step = stamp - previous if number or connection.resumes else None
+                # FFmpeg passes over a segment that it cannot fetch.
+                if connection.is_playlist and step and step > duration + _LEAST_GAP and not told_of_gap:
+                    told_of_gap = True
+                    self._report(f"{shown(self._source)} has a gap of {step:.1f} s at {self._seconds:.1f} s")
+                may_jump = connection.is_playlist or not connection.is_recording or self._published
+                # A playlist comes a segment at a time, which is no backlog.
+                self._arrive(picture, step, connection.is_recording or connection.is_playlist, may_jump)
+                previous, duration = stamp, float(picture.frame.duration * (picture.frame.time_base or 0))
+        finally:
+            self._is_sparse = False
+        if self._due is None or not connection.has_ended():
             return False
-        if length and times and times[1] - times[0] < length - 2:
-            raise VideoError(f"{shown(self._source)}: breaks at {self._seconds:.1f} s of {length:.1f} s")
+        if duration > REACH + _ROUNDING:  # The last frame stays on screen.
+            self._hold(self._seconds + duration, time.monotonic() + duration / _CATCH_UP)
         return True
 
-    def _arrive(self, frame: av.VideoFrame, step: float | None, is_recording: bool) -> None:
+    def _arrive(self, picture: Picture, step: float | None, is_recording: bool, may_jump: bool = True) -> None:
         """Times follow the source's clock, and ours where that one breaks."""
         now = time.monotonic()
-        if self._due is None:
-            self._due = now
-        else:
-            step = step if step is not None and 0 <= step <= _LONGEST_STEP else max(0, now - self._due)
-            self._seconds += step
-            skips = self._behind > _MOST_BEHIND and not is_recording
-            due = max(now - _LEEWAY, self._due + (0 if skips else step / _CATCH_UP))
-            self._behind = max(0, self._behind + due - self._due - step)
-            self._due = due
-            self._closed.wait(due - now)
-        index = math.floor(self._seconds * self._fps + 1e-6)
+        with self._changed:
+            if self._due is None:
+                self._due = now
+            else:
+                if step is None:  # Nothing was on screen while the source was gone.
+                    self._on_screen = None
+                if step is None or step < 0 or (step > _LONGEST_STEP and may_jump):
+                    step = max(0, now - self._due)
+                self._is_sparse |= bool(self._on_screen) and step > REACH + _ROUNDING and not is_recording
+                self._seconds += step
+                skips = self._behind > _MOST_BEHIND and not is_recording
+                due = max(now - _LEEWAY, self._due + (0 if skips else step / _CATCH_UP))
+                self._behind = max(0, self._behind + due - self._due - step)
+                self._due = due
+        self._hold(self._seconds - REACH, self._due - float(REACH) / _CATCH_UP)
+        self._closed.wait(self._due - time.monotonic())
+        with self._changed:
+            self._on_screen = picture
+            self._offer(self._index(self._seconds))
+
+    def _hold(self, until: float, due: float) -> None:
+        """Repeats the frame on screen for each time before `until`, which our clock reaches at `due`."""
+        while self._on_screen and not self._published and self._next_index / self._fps < until - _ROUNDING:
+            index = self._next_index
+            if self._closed.wait(due - (until - index / self._fps) / _CATCH_UP - time.monotonic()):
+                return
+            with self._changed:
+                self._offer(index)
+
+    def _repeat_if_overdue(self) -> None:
+        """A sparse source says nothing while its picture stands still, so our clock decides when to repeat it."""
+        if self._is_sparse and not self._published and self._due is not None:
+            self._offer(self._index(self._seconds + time.monotonic() - self._due - REACH - _LEEWAY))
+
+    def _index(self, seconds: float) -> int:
+        return math.floor(seconds * self._fps + _ROUNDING)
+
+    def _offer(self, index: int) -> None:
+        """Makes the frame on screen the newest, unless `index` has had its frame. The caller holds the lock."""
         if index >= self._next_index:
             self._next_index = index + 1
-            with self._changed:
+            if self._on_screen:
                 self.dropped += self._newest is not None
-                self._newest = float(index / self._fps), frame
+                self._newest = float(index / self._fps), self._on_screen
                 self._changed.notify()
-
-
-def _frames_until_the_end(container: Any, stream: Any, times: list[float]) -> Iterator[av.VideoFrame]:
-    """A connection that breaks is an end like any other: the decoder still gives up what it holds.
-
-    `times` gets the least and greatest time of a packet of any stream, since sound may outlast the picture.
-    """
-    with suppress(av.FFmpegError):
-        for packet in container.demux():
-            if packet.pts is not None and packet.time_base:
-                seen = [*times, float(packet.pts * packet.time_base)]
-                times[:] = min(seen), max(seen)
-            if packet.stream is not stream:
-                continue
-            # A live stream loses packets, and mends itself at its next keyframe.
-            with suppress(av.InvalidDataError):
-                yield from packet.decode()
-    with suppress(av.FFmpegError):
-        yield from stream.decode(None)
-
-
-def _open(source: str) -> Any:
-    if camera := _CAMERA.fullmatch(source):
-        name = camera[1]
-        if sys.platform == "darwin":
-            return av.open(name, format="avfoundation", options={"framerate": "30"})
-        if sys.platform == "win32":
-            return av.open(f"video={name}", format="dshow")
-        return av.open(f"/dev/video{name}", format="v4l2")
-    # What FFmpeg reads to learn the format is delay that the stream starts with.
-    options = {"protocol_whitelist": _PROTOCOLS, "analyzeduration": "500000"}
-    if source.lower().startswith("rtsp"):
-        options["rtsp_flags"] = "prefer_tcp"
-    return av.open(source, container_options=options, timeout=_SILENCE_SECONDS)

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from jaxstream.config import Usage
+from jaxstream.data.frames import letterbox
 from jaxstream.inference.dialogue import Moment
 from jaxstream.inference.highlights import best_spans
 from jaxstream.inference.reel import write_reel
@@ -17,8 +18,8 @@ _THUMBNAIL_HEIGHT = 96
 _MOST_THUMBNAILS = 256
 
 
-def thumbnail(rgb: np.ndarray, width: int | None = None) -> np.ndarray:
-    width = width or max(1, _THUMBNAIL_HEIGHT * rgb.shape[1] // rgb.shape[0])
+def thumbnail(rgb: np.ndarray) -> np.ndarray:
+    width = max(1, _THUMBNAIL_HEIGHT * rgb.shape[1] // rgb.shape[0])
     # Averaging a whole large frame would cost a fifth as much as decoding it.
     rough = cv2.resize(rgb, (3 * width, 3 * _THUMBNAIL_HEIGHT)) if rgb.shape[0] > 3 * _THUMBNAIL_HEIGHT else rgb
     return cv2.resize(rough, (width, _THUMBNAIL_HEIGHT), interpolation=cv2.INTER_AREA)
@@ -33,7 +34,10 @@ class Thumbnails:
 
     def add(self, time: float, rgb: np.ndarray) -> None:
         if self._offered % self._stride == 0:
-            self._kept.append((time, thumbnail(rgb, self._kept[0][1].shape[1] if self._kept else None)))
+            small = thumbnail(rgb)
+            # All have the first one's size, even if the stream changes its shape.
+            width = (self._kept[0][1] if self._kept else small).shape[1]
+            self._kept.append((time, letterbox(small, (width, _THUMBNAIL_HEIGHT))))
             if len(self._kept) == _MOST_THUMBNAILS:
                 self._kept, self._stride = self._kept[::2], 2 * self._stride
         self._offered += 1

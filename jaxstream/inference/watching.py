@@ -1,5 +1,6 @@
 """One file or live source from start to end: what `watch` and the page run."""
 
+import functools
 import json
 import sys
 import time
@@ -13,12 +14,14 @@ import numpy as np
 
 from jaxstream import console, runtime
 from jaxstream.data.ahead import read_in_stripes
+from jaxstream.data.display import Renderer
 from jaxstream.data.frames import letterbox
 from jaxstream.data.live import LiveSource
+from jaxstream.data.published import frames_differ
 from jaxstream.errors import UserError, counted
 from jaxstream.files import replacing
 from jaxstream.hardware import usable_cores
-from jaxstream.inference.batch import Seen, Task, run_tasks
+from jaxstream.inference.batch import Seen, Task, run_tasks, wants_published_frames
 from jaxstream.inference.dialogue import Moment
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.highlights import has_highlight_score
@@ -53,14 +56,18 @@ def recorded_moments(
     thumbnails: Thumbnails | None = None,
 ) -> Generator[tuple[int, Moment], None, None]:
     """Each query's number with its moments. If the video breaks, the error follows the last sound frame."""
-    fps = model.usage.frame_rate
+    fps, size, published = model.usage.frame_rate, model.image_size, wants_published_frames(model)
+    read = functools.partial(read_in_stripes, video, fps, cores=usable_cores(), fit=size)
+    # Thumbnails show the video as a player does, so published frames that differ from that cannot serve.
+    apart = bool(thumbnails) and published and frames_differ(video, fps)
 
     def prepare(rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        return letterbox(rgb, model.image_size), thumbnail(rgb) if thumbnails else None
+        return letterbox(rgb, size), thumbnail(rgb) if thumbnails and not apart else None
 
     def frames() -> Iterator[np.ndarray]:
-        with closing(read_in_stripes(video, fps, prepare, usable_cores())) as prepared:
+        with closing(read(prepare, published=published)) as prepared, closing(read(thumbnail)) as shown:
             for index, (picture, small) in enumerate(prepared):
+                small = next(shown, None) if apart else small
                 if thumbnails and small is not None:
                     thumbnails.add(float(index / fps), small)
                 yield picture
@@ -87,10 +94,13 @@ def live_moments(
             session.say(text, at, row)
     session.compile()
     noted, noted_at = 0, time.monotonic()
+    published, shown = wants_published_frames(model), Renderer(fit=model.image_size)
+    fed = Renderer(published=True) if published else shown
     try:
-        for at, rgb in source:
+        for at, picture in source.pictures(published):
+            rgb = fed.rgb(picture)
             if thumbnails:
-                thumbnails.add(at, rgb)
+                thumbnails.add(at, shown.rgb(picture) if published and not picture.is_plain else rgb)
             yield from enumerate(session.push(rgb, at))
             if source.dropped > noted and time.monotonic() - noted_at > _SECONDS_BETWEEN_NOTES:
                 noted, noted_at = source.dropped, time.monotonic()

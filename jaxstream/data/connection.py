@@ -1,0 +1,162 @@
+"""Connections to a camera or a URL: their frames, and whether the source has ended or only dropped.
+
+A stated length or size does not prove a recording. A live playlist has a size, a relay passes on its input's length,
+and some cameras promise a huge size. So a source has ended only when it has delivered what it stated.
+"""
+
+import math
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import av
+import xxhash
+
+from jaxstream.data.display import Geometry, Picture
+
+CAMERA = re.compile(r"(?:/dev/video|camera:)(.+)")
+# Without `file`, so that a remote playlist cannot name this machine's files.
+_PROTOCOLS = "http,https,httpproxy,tcp,tls,udp,rtp,srtp,rtsp,rtsps,rtmp,rtmps,srt,crypto,data"
+_NEVER_RECORDINGS = re.compile(r"(udp|s?rtp|srt)://", re.IGNORECASE)
+_PLAYLISTS = {"hls", "dash"}
+_SILENCE_SECONDS = 10.0
+_SHORT_BY, _OVER_BY = 2, 1
+"""How many seconds a whole recording may fall short of its stated length, or run over it."""
+_REMEMBERED_PACKETS = 20_000
+"""More than the last three segments of a live playlist hold, which is where a connection starts."""
+
+
+class CutShort(Exception):
+    """A recording lacks its end. The message is its stated length."""
+
+
+@dataclass
+class History:
+    """What earlier connections to a source gave, so that nothing is watched twice."""
+
+    opening: int | None = None
+    """The hash of the first packet of the last connection."""
+    reached: float = -math.inf
+    """The source's own time for the last frame."""
+    recent: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_PACKETS))
+    """Hashes of a playlist's last packets."""
+
+
+class Connection:
+    def __init__(self, source: str, history: History) -> None:
+        self._history = history
+        self._file = file = _open(source)
+        if not file.streams.video:
+            file.close()
+            raise ValueError("it has no video stream")
+        self._stream = file.streams.best("video")
+        form, has_size = file.format.name, (file.size or 0) > 0
+        self.is_playlist = form in _PLAYLISTS
+        self.is_snapshot = has_size and (form == "image2" or form.endswith("_pipe"))
+        """Whether it is one still image, which a camera replaces between requests."""
+        may_end = not (self.is_snapshot or CAMERA.fullmatch(source) or _NEVER_RECORDINGS.match(source))
+        self._has_size = may_end and has_size and not self.is_playlist
+        # A fragmented MP4 has no count of frames, and states the length of its first fragments.
+        is_fragmented = "mp4" in form and not self._stream.frames
+        self._length = file.duration / av.time_base if may_end and file.duration and not is_fragmented else None
+        self._earliest, self._latest = math.inf, -math.inf
+        self._broke = self._advanced = False
+        self.resumes = False
+        """Whether it began with frames that an earlier connection gave, so that the source's clock runs on."""
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def is_recording(self) -> bool:
+        """As far as can be told before its end."""
+        if self._has_size or self._length is None:
+            return self._has_size
+        return self.is_playlist or self._latest - self._earliest <= self._length + _OVER_BY
+
+    def has_ended(self) -> bool:
+        """Once the pictures are used up: whether there is nothing to come back for."""
+        if not self.is_recording:
+            return False
+        if self._length is None:
+            return not self._broke
+        if self._latest - self._earliest >= self._length - _SHORT_BY:
+            return True
+        if (self._has_size and not self._broke) or (self.resumes and not self._advanced and not self.is_playlist):
+            raise CutShort(f"{self._length:.1f} s")
+        return False
+
+    def pictures(self) -> Iterator[tuple[float, Picture]]:
+        """The new frames, each with the source's own time for it."""
+        history, geometry = self._history, None
+        seen, repeated, watched_until = set(history.recent), set[int | None](), -math.inf
+        if self.is_playlist and self.is_recording and history.reached > -math.inf:
+            watched_until = self._skip_to(history.reached)
+        for number, packet in enumerate(self._packets()):
+            if packet is not None and (self.is_playlist or not number):
+                digest = xxhash.xxh3_64_intdigest(bytes(packet), (packet.pts or 0) % 2**64)
+                if self.is_playlist and digest in seen:
+                    repeated.add(packet.pts)
+                elif self.is_playlist:
+                    history.recent.append(digest)
+                elif self.is_recording:
+                    watched_until = history.reached if digest == history.opening else -math.inf
+                    history.opening = digest
+            frames = []
+            # A live stream loses packets, and mends itself at its next keyframe.
+            with suppress(av.InvalidDataError, av.EOFError):
+                frames = self._stream.decode(packet)
+            if geometry and packet is not None:
+                geometry.note(packet)
+            for frame in frames:
+                geometry = geometry or Geometry(self._stream, frame)
+                frame.time_base = self._stream.time_base  # Those that the decoder gives up last have none.
+                stamp = time.monotonic() if frame.time is None else frame.time
+                if stamp <= watched_until or frame.pts in repeated:
+                    self.resumes = True
+                    continue
+                history.reached, watched_until, self._advanced = stamp, -math.inf, True
+                yield stamp, geometry.picture(frame)
+
+    def _skip_to(self, stamp: float) -> float:
+        """Spares a finished playlist the segments that were watched. Returns the time up to which they were."""
+        start = (self._file.start_time or 0) / av.time_base
+        if not self._length or not start <= stamp <= start + self._length + _SHORT_BY:
+            return -math.inf
+        self._earliest = start
+        with suppress(av.FFmpegError):
+            self._file.seek(int(stamp * av.time_base))
+        return stamp
+
+    def _packets(self) -> Iterator[av.Packet | None]:
+        """The picture's packets, and then None, which makes the decoder give up what it holds."""
+        try:
+            for packet in self._file.demux():
+                if packet.pts is not None and packet.time_base:  # Sound may outlast the picture.
+                    start, end = (float((packet.pts + x) * packet.time_base) for x in (0, packet.duration or 0))
+                    self._earliest, self._latest = min(self._earliest, start), max(self._latest, end)
+                if packet.stream is self._stream and packet.size:
+                    yield packet
+        except av.FFmpegError:
+            self._broke = True
+        yield None
+
+
+def _open(source: str) -> Any:
+    if camera := CAMERA.fullmatch(source):
+        name = camera[1]
+        if sys.platform == "darwin":
+            return av.open(name, format="avfoundation", options={"framerate": "30"})
+        if sys.platform == "win32":
+            return av.open(f"video={name}", format="dshow")
+        return av.open(f"/dev/video{name}", format="v4l2")
+    # What FFmpeg reads to learn the format is delay that the stream starts with.
+    options = {"protocol_whitelist": _PROTOCOLS, "analyzeduration": "500000"}
+    if source.lower().startswith("rtsp"):
+        options["rtsp_flags"] = "prefer_tcp"
+    return av.open(source, container_options=options, timeout=_SILENCE_SECONDS)
