@@ -20,6 +20,8 @@ DECODE_ORDER_FORMATS = {"avi", "asf", "mpeg"}
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 MAX_LEADING_PACKETS = 2000
 FAR_FUTURE = Fraction(10**7)
+JOIN_SECONDS = 1
+"""In a broadcast format, times that go back by more than this belong to another recording that was joined on."""
 
 
 class VideoError(UserError):
@@ -103,6 +105,8 @@ class Container:
         if not status.st_size:
             raise VideoError(f"{self.path}: empty")
         self._size = status.st_size
+        self.joins: list[tuple[int, int]] = []
+        """For each joined recording read so far, its position in bytes and what is added to its times."""
         try:
             self._file = open_local(self.path)
         except av.FFmpegError as error:
@@ -187,8 +191,9 @@ class Container:
                     stalled = packet.dts is None or (latest is not None and packet.dts <= latest)
                     packet.pts = clock if stalled else packet.dts or 0
                 elif not self.seekable:
-                    if last_dts and packet.dts is not None and packet.dts < last_dts - 1 / self.tick:
-                        shift = self.end - packet.pts  # Another recording was joined on here.
+                    if last_dts and packet.dts is not None and packet.dts < last_dts - JOIN_SECONDS / self.tick:
+                        shift = self.end - packet.pts
+                        self.joins.append((packet.pos or 0, shift))
                     packet.pts += shift
                 clock, last_dts = packet.pts + (packet.duration or self._nominal_duration), packet.dts
                 if not packet.is_discard and (latest is None or packet.pts > latest):
