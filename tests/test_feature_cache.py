@@ -1,3 +1,4 @@
+import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,13 +11,18 @@ import pytest
 
 from jaxstream import sharding
 from jaxstream.config import Cache
+from jaxstream.data import feature_cache
 from jaxstream.data.conversation import Clip, Degradation
 from jaxstream.data.feature_cache import FeatureCache
+from jaxstream.data.rows import RowReader
+from jaxstream.train import train
 from jaxstream.training.features import open_cache
 from jaxstream.training.forward import Execution
 from jaxstream.weights.base import open_base
 from jaxstream.weights.tensors import Stored
 from tests import small_runs
+from tests.test_display import square, write_frames
+from tests.test_video import encode
 
 TRUTH = np.random.default_rng(0).integers(1, 2**16, (60, 3, 50), np.uint16)
 
@@ -97,3 +103,105 @@ def test_damaged_and_abandoned_files_are_misses(tmp_path, clip):
     os.utime(entry / ".killed.partial", (1, 1))
     assert read(cache, clip) == {5, 6}
     assert cache.used() == (entry / "5-7.npy").stat().st_size and len(list(entry.iterdir())) == 1
+
+
+def test_no_flipped_bit_or_misplaced_file_gives_a_wrong_feature(tmp_path, clip):
+    cache, damaged = FeatureCache(tmp_path / "cache", 10**6, "tower"), []
+    entry = cache.entry(clip)
+    cache.write(entry, np.arange(2), TRUTH[:2])
+    sound = (entry / "0-2.npy").read_bytes()
+    header = sound.index(TRUTH[:2].tobytes())
+    for place in range(len(sound)):
+        (entry / "0-2.npy").write_bytes(sound[:place] + bytes([sound[place] ^ 1 << place % 8]) + sound[place + 1 :])
+        assert read(cache, clip) == ({0, 1} if place < header else set())
+    for name, data in {"0-2.npy": bytes(len(sound)), "2-4.npy": sound, "4-6.npy": b""}.items():
+        (entry / name).write_bytes(data)
+    assert not cache.read(entry, range(60), np.zeros_like(TRUTH), damaged.append).any()
+    assert len(damaged) == 3 and not list(entry.iterdir())
+
+
+def test_only_the_frames_that_are_read_are_checked(tmp_path, clip):
+    cache = FeatureCache(tmp_path / "cache", 10**6, "tower")
+    cache.write(cache.entry(clip), np.arange(60), TRUTH)
+    file = cache.entry(clip) / "0-60.npy"
+    file.write_bytes(file.read_bytes().replace(TRUTH[30].tobytes(), bytes(TRUTH[30].nbytes)))
+    assert read(cache, clip, 20, 30) == set(range(20, 30)) and not read(cache, clip, 25, 35)
+
+
+def test_damaged_features_are_computed_again_and_told_of_once(small, tmp_path, capsys):
+    def run(name):
+        return train(
+            *small, "steps=4", f"cache.dir={tmp_path / 'cache'}", "cache.gigabytes=1", f"run_dir={tmp_path / name}"
+        )
+
+    sound = run("sound")
+    files = {file: file.read_bytes() for file in (tmp_path / "cache").rglob("*.npy")}
+    for file in files:
+        np.load(file, mmap_mode="r+")[:] = 0
+    assert len(files) > 1 and "damaged." not in capsys.readouterr().err
+    small_runs.assert_same_arrays(sound, run("damaged"))
+    assert capsys.readouterr().err.count("in the feature cache is damaged") == 1
+    assert any(np.load(file).any() for file in files if file.exists())
+
+
+def write_format_1(folder, path, features):
+    """Stores features as version 0.1.0 does. Returns the clip and the file."""
+    clip, stat = Clip(str(path), path.name, Fraction(2), 0, len(features)), path.stat()
+    key = ascii((str(path.resolve()), [(path.name, stat.st_size, stat.st_mtime_ns)], clip.fps, None, (), "tower"))
+    file = folder / "v1" / hashlib.sha256(key.encode()).hexdigest()[:32] / f"0-{len(features)}.npy"
+    file.parent.mkdir(parents=True)
+    np.save(file, features)
+    return clip, file
+
+
+def row_of(folder, clip, bits):
+    return RowReader([clip], 8, bits.shape[1:], bits.dtype, FeatureCache(folder, 1, "tower"))(0)
+
+
+def normal_bits(dtype, frames=2):
+    values = np.random.default_rng(0).normal(0, 30, (frames, 3, 50)).astype(dtype)
+    return values.view(f"u{values.itemsize}")
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+def test_format_1_is_counted_used_and_given_checksums_even_in_a_full_cache(tmp_path, dtype):
+    bits = normal_bits(dtype, 6)
+    clip, old = write_format_1(tmp_path, encode(tmp_path / "video.mp4", range(75)), bits)
+    assert FeatureCache(tmp_path, 1, "tower").used() == old.stat().st_size
+    for first, count in [(2, 3), (0, 6)]:
+        row = row_of(tmp_path, replace(clip, first=first, count=count), bits)
+        np.testing.assert_array_equal(row.features, bits[first : first + count])
+        assert row.missing is None and not row.damaged and not old.parent.exists()
+
+
+def test_format_1_serves_where_it_cannot_be_migrated(tmp_path, monkeypatch):
+    def refuse(_):
+        raise PermissionError
+
+    bits = normal_bits(np.float32)
+    clip, old = write_format_1(tmp_path, encode(tmp_path / "video.mp4", range(25)), bits)
+    monkeypatch.setattr(feature_cache, "replacing", refuse)
+    np.testing.assert_array_equal(row_of(tmp_path, clip, bits).features, bits)
+    assert old.exists()
+
+
+@pytest.mark.parametrize("kind", ["sparse", "hdr", "anamorphic"])
+def test_format_1_is_never_used_for_frames_that_have_changed(tmp_path, kind):
+    path, bits = tmp_path / "video.mp4", normal_bits(np.float32)
+    if kind == "sparse":
+        encode(path, [0, 50, 51])
+    else:
+        write_frames(path, square(48, 48), **({"transfer": 18} if kind == "hdr" else {"aspect": Fraction(4, 3)}))
+    clip, old = write_format_1(tmp_path, path, bits)
+    row = row_of(tmp_path, clip, bits)
+    assert row.features is None and row.missing.tolist() == [0, 1] and not row.damaged and not old.exists()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+@pytest.mark.parametrize(("count", "value"), [(150, 0), (64, 0), (1, np.nan), (1, -np.inf), (1, 1e37)])
+def test_plainly_damaged_format_1_does_not_train(tmp_path, dtype, count, value):
+    bits = normal_bits(dtype)
+    bits.view(dtype)[1].flat[:count] = value
+    clip, old = write_format_1(tmp_path, encode(tmp_path / "video.mp4", range(25)), bits)
+    row = row_of(tmp_path, clip, bits)
+    assert row.features is None and row.damaged == old and not old.exists()

@@ -27,6 +27,8 @@ class Row(NamedTuple):
     """Those frames, as uint8."""
     cache_entry: Path | None = None
     error: str | None = None
+    damaged: Path | None = None
+    """A file of the cache that was found damaged. Its frames are among the `missing`."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,11 @@ class RowReader:
         if self.cache:
             entry = self.cache.entry(clip)
             features = np.zeros((clip.count, *self.feature_shape), self.feature_bits)
-            found = self.cache.read(entry, clip.indices, features)
-            row, missing = (
-                row._replace(features=features if found.any() else None, cache_entry=entry),
-                missing[~found],
-            )
+            damaged: list[Path] = []
+            found = self.cache.migrate(entry, clip, features, damaged.append)
+            found = self.cache.read(entry, clip.indices, features, damaged.append, found)
+            row = Row(features if found.any() else None, cache_entry=entry, damaged=next(iter(damaged), None))
+            missing = missing[~found]
         if not len(missing):
             return row
         frames = np.empty((len(missing), self.image_size, self.image_size, 3), np.uint8)

@@ -87,7 +87,7 @@ class BatchSource:
     ) -> None:
         self._job, self._execution, self._done = job, execution, done
         rows, lengths, tower = row_count(job, execution), job.sizes[:, 0], job.source.spec.tower
-        self._rows, self._encoded = rows, 0
+        self._rows, self._encoded, self._told_of_damage = rows, 0, False
         self._local = [row for run in sharding.local_rows(execution.mesh, rows) for row in run]
         self.steps = schedule.cut(job.plan.order[done:], lengths, job.buckets, rows)
         self.validations = schedule.cut(job.held_out[None], lengths, job.validation_buckets, rows)
@@ -125,6 +125,9 @@ class BatchSource:
         numbers = examples[self._local].tolist()
         rows = [self.loader.next(self.while_waiting) for _ in numbers]
         for place, row in enumerate(rows):
+            if row.damaged and not self._told_of_damage:
+                self._told_of_damage = True
+                console.say(f"{row.damaged} in the feature cache is damaged. All damaged features are computed again.")
             if row.error:
                 self._list_failure(numbers[place], step, row.error)
                 numbers[place] = SPARE
