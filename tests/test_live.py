@@ -169,11 +169,15 @@ def test_a_stated_size_or_length_does_not_end_a_live_source(tmp_path, kind):
     assert sorted(set(source.numbers())) == list(range(40)) and source.reconnections == 1
 
 
-def test_a_camera_that_serves_snapshots_is_asked_again():
+@pytest.mark.parametrize("sized", [False, True])
+def test_a_camera_that_serves_snapshots_is_asked_again(sized):
     snapshots = [cv2.imencode(".jpg", picture(number))[1].tobytes() for number in range(6)]
-    with serving(*snapshots, sized=True) as url, pytest.raises(VideoError, match="lost at"):
+    with serving(*snapshots, sized=sized) as url, pytest.raises(VideoError, match="lost at"):
         list(source := Recorded(url))
     assert len(set(source.numbers())) > 2 and len(source.notes) == 1 and not source.reconnections
+    with serving(b"".join(snapshots), sized=True) as url:  # Joined, they are a recording.
+        list(source := Recorded(url, fps=25))
+    assert source.numbers() == list(range(6))
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.ts"])

@@ -57,9 +57,8 @@ class Connection:
         self._stream = file.streams.best("video")
         form, has_size = file.format.name, (file.size or 0) > 0
         self.is_playlist = form in _PLAYLISTS
-        self.is_snapshot = has_size and (form == "image2" or form.endswith("_pipe"))
-        """Whether it is one still image, which a camera replaces between requests."""
-        may_end = not (self.is_snapshot or CAMERA.fullmatch(source) or _NEVER_RECORDINGS.match(source))
+        self._holds_images, self._count = form == "image2" or form.endswith("_pipe"), 0
+        may_end = not (CAMERA.fullmatch(source) or _NEVER_RECORDINGS.match(source))
         self._has_size = may_end and has_size and not self.is_playlist
         # A fragmented MP4 has no count of frames, and states the length of its first fragments.
         is_fragmented = "mp4" in form and not self._stream.frames
@@ -73,8 +72,15 @@ class Connection:
         self._file.close()
 
     @property
+    def is_snapshot(self) -> bool:
+        """Whether it has given only one still image, which a camera replaces between requests."""
+        return self._holds_images and self._count <= 1
+
+    @property
     def is_recording(self) -> bool:
         """As far as can be told before its end."""
+        if self.is_snapshot:
+            return False
         if self._has_size or self._length is None:
             return self._has_size
         return self.is_playlist or self._latest - self._earliest <= self._length + _OVER_BY
@@ -141,6 +147,7 @@ class Connection:
                     start, end = (float((packet.pts + x) * packet.time_base) for x in (0, packet.duration or 0))
                     self._earliest, self._latest = min(self._earliest, start), max(self._latest, end)
                 if packet.stream is self._stream and packet.size:
+                    self._count += 1
                     yield packet
         except av.FFmpegError:
             self._broke = True
