@@ -22,7 +22,7 @@ TimedText = tuple[float, str] | tuple[float, str, str]
 class Reply:
     text: str
     tokens: tuple[int, ...]
-    """With the end marker, unless the reply was cut at its longest."""
+    """With the token that stopped it, unless the reply was cut at its longest."""
     log_probabilities: tuple[float, ...]
 
 
@@ -172,7 +172,7 @@ class Dialogue:
         moment, self._replying = self._replying, None
         assert moment is not None
         closing = self._encoder.close_turn()
-        body = tokens[:-1] if tokens[-1:] == closing else tokens
+        body = tokens[:-1] if tokens[-1] in self._encoder.tokenizer.stops else tokens
         moment.reply = Reply(self._encoder.tokenizer.decode(body), tuple(tokens), tuple(log_probabilities))
         self.spoken.update(body)
         if self._usage.keep_replies:

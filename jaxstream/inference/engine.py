@@ -147,7 +147,7 @@ class Engine:
 
     def _generate(self, prompts: Sequence[Sequence[int]]) -> programs.Generated:
         model, tokens = self.model, self._tokens(prompts, self._room.prompt)
-        limits = model.settings.max_reply_tokens, model.encoder.tokenizer.end
+        limits = model.settings.max_reply_tokens, model.encoder.tokenizer.stops
         self.cache, generated = programs.generate(
             self._setup, *limits, model.weights, self.cache, tokens, self.chooser()
         )

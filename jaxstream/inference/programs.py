@@ -80,12 +80,18 @@ class Generated(NamedTuple):
     log_probabilities: jax.Array
     """Both are [rows, longest]."""
     counts: jax.Array
-    """[rows], an end marker included. Each row's last token is not yet in the cache."""
+    """[rows], a stop token included. Each row's last token is not yet in the cache."""
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def generate(
-    setup: Setup, longest: int, end: int, weights: Mapping[str, Any], cache: Cache, prompt: Tokens, choose: Chooser
+    setup: Setup,
+    longest: int,
+    stops: tuple[int, ...],
+    weights: Mapping[str, Any],
+    cache: Cache,
+    prompt: Tokens,
+    choose: Chooser,
 ) -> tuple[Cache, Generated]:
     """A reply from each row that has a prompt, in one loop on the device."""
     model = bind(Model(setup.spec, fused=setup.fused), weights)
@@ -101,7 +107,7 @@ def generate(
             so_far.log_probabilities.at[:, index].set(log_probability),
             so_far.counts + speaking,
         )
-        goes_on = speaking & (chosen != end) & (index + 1 < longest)
+        goes_on = speaking & ~jnp.isin(chosen, np.array(stops)) & (index + 1 < longest)
         following = Tokens(chosen[:, None], goes_on.astype(jnp.int32), tokens.cursor.after(tokens.counts))
         return cache, following, so_far, index + 1
 

@@ -92,6 +92,9 @@ class Episode(Dialogue):
         first = self.length + len(prompt) - 1
         self.token_choices += [Choice(*pair) for pair in enumerate(log_probabilities, first)]
         moment = super().finish(prompt, tokens, log_probabilities)
+        if self._chance and self._usage.keep_replies and self._text[:1] != tokens[-1:]:
+            # The turn closes with its own marker. The trainer must still find the stop token that was sampled.
+            self._text.insert(0, tokens[-1])
         self.replies.append(Utterance(moment.time, moment.reply.text if moment.reply else ""))
         self.key = self._new_key()
         return moment
