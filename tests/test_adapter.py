@@ -260,7 +260,7 @@ def test_a_run_is_exported_and_continued(base, run, tmp_path):
     assert_same_outputs(source, with_peft(adapter))
     assert_same_outputs(source, with_transformers(merged))
     for folder in (adapter, merged):
-        assert {path.suffix for path in folder.iterdir()} == {".json", ".md", ".safetensors"}
+        assert {path.suffix for path in folder.iterdir()} == {".jinja", ".json", ".md", ".safetensors"}
         assert open_model(folder).usage == source.usage
         assert "| recipe | aha |\n| data | train.json |" in (folder / "README.md").read_text()
 

@@ -9,26 +9,22 @@ from typing import Any
 import numpy as np
 
 from jaxstream.config import HeadKind, Usage
-from jaxstream.errors import UserError
-from jaxstream.files import expanded
+from jaxstream.errors import UserError, listing
+from jaxstream.files import expanded, read_object
 from jaxstream.model.network import parameter_shapes
-from jaxstream.weights import adapter_config
+from jaxstream.weights import adapter_config, hf_config
+from jaxstream.weights.adapter_files import open_tensors
 from jaxstream.weights.base import open_base, sample_of
 from jaxstream.weights.description import Description, read_description
 from jaxstream.weights.hub import is_hub_id
 from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, MODULES, Layout, from_files, part_of
 from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Stored, no_safetensors, open_safetensors
-
-WEIGHTS = "adapter_model.safetensors"
-PREFIX = "base_model.model."
+from jaxstream.weights.tensors import Stored
 
 AHA_USAGE = Usage(fps=1, layout="per-frame", trigger="total", threshold=2)
 """Its relevance head learned from one stream turn a frame, at 1 fps. The trigger is that of YouCook2."""
 MMDUET_USAGE = Usage(fps=2, layout="shared", trigger_heads=("informative", "relevance"), threshold=0.5)
 """The rate and trigger of MAGQA."""
-
-_OLD_HEADS = {"response_head": "informative_head", "related_head": "relevance_head"}
 
 
 def is_adapter(folder: Path) -> bool:
@@ -37,22 +33,35 @@ def is_adapter(folder: Path) -> bool:
 
 def named_base(folder: Path) -> tuple[str, str | None]:
     """The base and the tower that the adapter says it is for."""
-    base = adapter_config.read(folder).get("base_model_name_or_path")
+    config = adapter_config.read(folder)
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    own_base = f"model.base=BASE to train, or `jaxstream convert BASE DEST --adapter {folder}`"
     if not isinstance(base, str) or not (is_hub_id(base) or (base and expanded(base).is_dir())):
         raise UserError(
             f"{folder / adapter_config.FILE}: base_model_name_or_path = {base!r} is neither a folder nor a "
-            "hub id. Name the base yourself: model.base=BASE to train, or "
-            f"`jaxstream convert BASE DEST --adapter {folder}`"
+            f"hub id. Name the base yourself: {own_base}"
+        )
+    if is_hub_id(base) and revision not in (None, "main"):
+        raise UserError(
+            f"{folder / adapter_config.FILE}: revision = {revision!r} asks for other weights than the newest. Fetch "
+            f"them with `hf download {base} --revision {revision} --local-dir BASE`, and name that folder: {own_base}"
         )
     described = read_description(folder)
     return base, described.origin.tower if described else None
 
 
-def with_adapter(base: Source, folder: Path) -> Source:
-    path, config, described = folder / WEIGHTS, adapter_config.read(folder), read_description(folder)
+def with_adapter(base: Source, folder: Path, *, whole: bool = True) -> Source:
+    """Without `whole` only PEFT's two files are read, as they were when a run of format 1 started."""
+    config, described = adapter_config.read(folder), read_description(folder)
     if base.spec.lora:
         raise UserError(f"{folder} cannot go on a model that already holds an adapter; use {base.origin.base}")
-    files = _open_tensors(folder)
+    # An export of ours has all its tensors in one file, and a folder may also be its adapter's base.
+    is_foreign = not described and not (base.companions and base.companions.resolve() == folder.resolve())
+    files, paths = open_tensors(folder, beside=whole and is_foreign)
+    newline = files.pop("model.image_newline", None)  # video does not use it
+    known = base.tokenizer.size
+    if whole:
+        base = _as_trained(base, folder)
     layout = _layout_of(files)
     heads = described.spec.heads if described else _published_heads(files, config)
     lora = adapter_config.lora_of(config, layout, folder / adapter_config.FILE)
@@ -63,6 +72,11 @@ def with_adapter(base: Source, folder: Path) -> Source:
         raise UserError(f"{folder} scores frames, and {base.origin.base} has no vision tower; name one")
     fitted = _fit_vocabulary(base, files, layout, bool(config.get("ensure_weight_tying")))
     spec = fitted.spec.model_copy(update=update)
+    if base.tokenizer.size > max(spec.decoder.vocabulary, known):
+        raise UserError(
+            f"{folder}: its tokenizer has {base.tokenizer.size:,} tokens, and the embeddings have only "
+            f"{spec.decoder.vocabulary:,} rows; save the adapter with embed_tokens and lm_head in modules_to_save"
+        )
 
     def is_held(name: str) -> bool:
         if name not in fitted.tensors or (heads and part_of(name) == "heads"):
@@ -74,7 +88,7 @@ def with_adapter(base: Source, folder: Path) -> Source:
         return name in (LM_HEAD, EMBEDDINGS) and layout.file_name(name) in files
 
     shapes = {name: shape for name, shape in parameter_shapes(spec).items() if is_held(name)}
-    held = from_files(files, shapes, layout, f"{path}, as an adapter for {base.origin.base}")
+    held = from_files(files, shapes, layout, f"{' with '.join(map(str, paths))}, as an adapter for {base.origin.base}")
     _check_same_base(base, config, described, folder)
     origin = fitted.origin.with_changed(
         *held,
@@ -83,21 +97,27 @@ def with_adapter(base: Source, folder: Path) -> Source:
     )
     usage = described.usage if described else _published_usage(dict(heads)) if heads else base.usage
     tensors, additions = {**fitted.tensors, **held}, (*base.additions, folder)
+    if newline:
+        fitted = replace(fitted, unused={**fitted.unused, "image_newline": newline})
     return replace(fitted, spec=spec, tensors=tensors, usage=usage, origin=origin, history=folder, additions=additions)
 
 
-def _open_tensors(folder: Path) -> dict[str, Stored]:
-    """By module names, with today's names for the heads."""
-    if not (folder / WEIGHTS).exists():
-        raise no_safetensors(folder, WEIGHTS)
-    files: dict[str, Stored] = {}
-    for key, tensor in open_safetensors(folder / WEIGHTS).items():
-        module, dot, rest = key.removeprefix(PREFIX).partition(".")
-        name = _OLD_HEADS.get(module, module) + dot + rest
-        if name in files:
-            raise UserError(f"{folder / WEIGHTS}: {name} is there twice, once as {key}")
-        files[name] = tensor
-    return files
+def _as_trained(base: Source, folder: Path) -> Source:
+    """The base with the tokenizer and the config.json that were saved beside the adapter, as LLaVA loads it."""
+    base, path = replace(base, tokenizer=base.tokenizer.adapted(folder)), folder / "config.json"
+    if not path.exists():
+        return base
+    config, decoder = read_object(path), base.spec.decoder
+    hf_config.require(config, path, mm_resampler_type=(None,))
+    # QLoRA trains on a quantised base, and its adapters are meant for the plain one too.
+    text = dict(hf_config.text_config(config | {"quantization_config": None}, path))
+    text = hf_config.decoder_config(decoder) | text | {"vocab_size": decoder.vocabulary}
+    own = hf_config.decoder_spec(text, path, tied=decoder.tied)
+    if differing := hf_config.differences(own, decoder):
+        title = f"{path} describes another decoder than {base.origin.base}; use the base that it was trained on:"
+        raise UserError(listing(title, (f"{key} is {x}, and the base's is {y}" for key, (x, y) in differing.items())))
+    pooling = config.get("mm_spatial_pool_mode") if hf_config.is_lmms(config) else None
+    return replace(base, spec=base.spec.model_copy(update={"pooling": pooling or base.spec.pooling}))
 
 
 def _layout_of(files: Mapping[str, Stored]) -> Layout:
@@ -125,15 +145,17 @@ def _published_usage(heads: Mapping[str, HeadKind]) -> Usage:
 
 
 def _fit_vocabulary(base: Source, files: Mapping[str, Stored], layout: Layout, keep_tied: bool) -> Source:
-    """Unties and trims the base's embeddings as the adapter's own `lm_head` or embeddings need."""
+    """Unties and resizes the base's embeddings as the adapter's own `lm_head` or embeddings need."""
     decoder, tensors = base.spec.decoder, dict(base.tensors)
     own = {name: files[key] for name in (EMBEDDINGS, LM_HEAD) if (key := layout.file_name(name)) in files}
     # PEFT trains a copy of a module, so the other half of a tied pair keeps the base's values.
     if decoder.tied and (LM_HEAD in own or (own and not keep_tied)):
         decoder, tensors[LM_HEAD] = decoder.model_copy(update={"tied": False}), tensors[EMBEDDINGS]
     rows = min((tensor.shape[0] for tensor in own.values() if tensor.shape), default=0)
+    if own and len(own) == (1 if decoder.tied else 2) and rows >= base.tokenizer.size:  # perhaps resized for new tokens
+        decoder = decoder.model_copy(update={"vocabulary": rows})
     # The transformers layout pads the vocabulary with rows that no token uses.
-    if base.origin.names == "transformers" and base.tokenizer.size <= rows < decoder.vocabulary:
+    elif base.origin.names == "transformers" and base.tokenizer.size <= rows < decoder.vocabulary:
         decoder = decoder.model_copy(update={"vocabulary": rows})
         tensors |= {name: tensors[name].first_rows(rows) for name in (EMBEDDINGS, LM_HEAD) if name in tensors}
     return replace(base, spec=base.spec.model_copy(update={"decoder": decoder}), tensors=tensors)
@@ -156,6 +178,6 @@ def _check_same_base(base: Source, config: Mapping[str, Any], described: Descrip
 
 def _sample_in(place: str) -> tuple[float, ...]:
     try:
-        return open_base(place).origin.sample if place and Path(place).is_dir() else ()
+        return open_base(place, whole=False).origin.sample if place and Path(place).is_dir() else ()
     except UserError:  # whatever is there now says nothing about the base that was given
         return ()

@@ -2,25 +2,25 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from jaxstream.config import Pooling
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
 from jaxstream.files import read_object
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import TOWER, parameter_shapes
 from jaxstream.model.spec import SHAPES, ModelSpec, TowerSpec
-from jaxstream.weights import hf_config
+from jaxstream.weights import description, hf_config
 from jaxstream.weights.description import Description, Origin, read_description
 from jaxstream.weights.hub import lasting_name, local_folder
-from jaxstream.weights.names import LM_HEAD, LMMS, TRANSFORMERS, Layout, detect_layout, from_files, part_of
+from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, TRANSFORMERS, Layout, detect_layout, from_files, part_of
 from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Stored, open_folder, open_safetensors
+from jaxstream.weights.tensors import INDEX, SINGLE_FILE, Stored, open_folder, open_safetensors, shards_in
 
 HEADS_FILE = "heads.safetensors"
 
@@ -31,31 +31,22 @@ _UNUSED = re.compile(
 _SIGLIP_TEXT = re.compile(r"text_model\.|logit_(scale|bias)$")
 
 
-def open_base(base: str | Path, tower: str | Path | None = None, *, weights: bool = True) -> Source:
+def open_base(base: str | Path, tower: str | Path | None = None, *, weights: bool = True, whole: bool = True) -> Source:
     """`base` is a LLaVA-OneVision model, or a Qwen2 or Llama model to which `tower` adds a SigLIP.
 
     Without `weights` only configs and the tokenizer are fetched and read, which is enough to plan a run.
+    Without `whole` nothing that it leaves unused is refused, as a run of format 1 may have started from it so.
     """
     folder = local_folder(base, weights=weights)
     origin = folder / "config.json"
     config = read_object(origin)
     files = open_folder(folder) if weights else {}
-    text_config, tower_spec, layout = config, None, LMMS
+    text_config, tower_spec, layout = hf_config.text_config(config, origin), None, LMMS
+    if whole:
+        _check_nothing_unused(folder, config, tower)
     if config.get("model_type") == "llava_onevision":
-        hf_config.require(
-            config,
-            origin,
-            vision_feature_layer=(-1,),
-            vision_feature_select_strategy=("full",),
-            projector_hidden_act=("gelu",),
-            multimodal_projector_bias=(True,),
-            quantization_config=(None,),
-        )
-        text_config, layout = config.get("text_config") or {}, TRANSFORMERS
-        tower_spec = hf_config.tower_spec(config.get("vision_config") or {}, origin)
-    elif config.get("model_type") in ("llava", "llava_qwen") and "mm_vision_tower" in config:
-        hf_config.require(config, origin, mm_projector_type=("mlp2x_gelu",), mm_spatial_pool_mode=get_args(Pooling))
-        text_config = config | {"model_type": "qwen2"}
+        tower_spec, layout = hf_config.tower_spec(config.get("vision_config") or {}, origin), TRANSFORMERS
+    elif hf_config.is_lmms(config):
         tower_spec = _named_tower(config["mm_vision_tower"], folder)
         # LLaVA removed the tower's last layer before it trained and saved the rest.
         held = sum(name.startswith(LMMS.tower) and name.endswith("layer_norm1.weight") for name in files)
@@ -67,6 +58,9 @@ def open_base(base: str | Path, tower: str | Path | None = None, *, weights: boo
     layout = detect_layout(files, layout)
     may_tie = config.get("tie_word_embeddings") or text_config.get("tie_word_embeddings")
     tied = bool(may_tie) and layout.file_name(LM_HEAD) not in files
+    tokenizer = Tokenizer.load(folder)
+    if text_config.get("vocab_size") is None:
+        text_config = {**text_config, "vocab_size": _embedding_rows(folder, files) or tokenizer.size}
     spec = ModelSpec(
         decoder=hf_config.decoder_spec(text_config, origin, tied=tied),
         tower=tower_spec,
@@ -82,10 +76,30 @@ def open_base(base: str | Path, tower: str | Path | None = None, *, weights: boo
         sample=sample_of(tensors) if weights else (),
     )
     unused = _renamed(unused, layout)
-    source = Source(spec, tensors, Tokenizer.load(folder), unused=unused, origin=came_from, companions=folder)
+    source = Source(spec, tensors, tokenizer, unused=unused, origin=came_from, companions=folder)
     if (described := read_description(folder)) and described.kind == "hf":
         source = _with_heads(source, folder, described, weights)
     return _with_tower(source, local_folder(tower, weights=weights), weights) if tower else source
+
+
+def _check_nothing_unused(folder: Path, config: Mapping[str, Any], tower: str | Path | None) -> None:
+    """Refuses the files and settings that would make PyTorch compute another function than we do."""
+    hf_config.require(config, folder / "config.json", mm_resampler_type=(None,))
+    if (folder / SINGLE_FILE).exists() and SINGLE_FILE not in shards_in(folder):
+        raise UserError(f"{folder} has two sets of weights, {SINGLE_FILE} and those of {INDEX}; remove one")
+    if (folder / HEADS_FILE).exists() and not (folder / description.FILE).exists():
+        raise UserError(f"{folder / HEADS_FILE} cannot be used without the {description.FILE} that was written with it")
+    if tower and (path := local_folder(tower, weights=False) / "preprocessor_config.json").exists():
+        half = (0.5, [0.5] * 3)
+        hf_config.require(read_object(path), path, image_mean=half, image_std=half, do_normalize=(True,))
+
+
+def _embedding_rows(folder: Path, files: Mapping[str, Stored]) -> int | None:
+    """None if the weights are not on disk, as they need not be to plan a run."""
+    with suppress(UserError):
+        files = files or open_folder(folder)
+    found = files.get(detect_layout(files, LMMS).file_name(EMBEDDINGS))
+    return found.shape[0] if found and found.shape else None
 
 
 def sample_of(tensors: Mapping[str, Stored]) -> tuple[float, ...]:

@@ -1,22 +1,73 @@
-"""The small files beside a base's weights that only PyTorch tools read."""
+"""The small files beside the weights that tell PyTorch tools how to prompt a model, and where it stops."""
 
+import json
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
+from jaxstream.data.tokenizer import END, START
+from jaxstream.data.tokenizer_files import GENERATION, SETTINGS, SPECIAL, TEMPLATE
+from jaxstream.files import read_object, write_json, write_text
+
+if TYPE_CHECKING:
+    from jaxstream.weights.source import Source
+
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+FILES = (SETTINGS, SPECIAL, TEMPLATE, GENERATION, _PROCESSOR_TEMPLATE, *_PROCESSOR)
+
+_CONVERSATION = r"""
+{%- if messages[0]['role'] != 'system' %}{{ start + 'system\n' + system + end }}{% endif %}
+{%- for message in messages %}
+    {%- if not loop.first or message['role'] != 'system' %}{{ '\n' }}{% endif %}
+    {{- start + message['role'] + '\n' }}
+    {%- if message['content'] is string %}{{ message['content'] }}
+    {%- else %}
+        {%- for part in message['content'] %}
+            {{- part['text'] if part['type'] == 'text' else '<' + part['type'] + '>' }}
+        {%- endfor %}
+    {%- endif %}
+    {{- end }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '\n' + start + 'assistant\n' }}{% endif %}"""
 
 
 def copy(source: Path | None, folder: Path, *more: str) -> None:
+    """Keeps a base's files as they are."""
     folder.mkdir(exist_ok=True)
-    for name in (*_FILES, *more):
+    _copy(source, folder, (*FILES, *more))
+
+
+def _copy(source: Path | None, folder: Path, names: Iterable[str]) -> None:
+    for name in names:
         if source and (source / name).exists():
             shutil.copyfile(source / name, folder / name)
+
+
+def original(source: "Source", name: str) -> dict[str, Any]:
+    """One of the base's JSON files, which is empty if the base lacks it."""
+    return read_object(source.companions / name) if source.companions and (source.companions / name).exists() else {}
+
+
+def export(source: "Source", folder: Path) -> None:
+    """Writes the tokenizer and these files. The base's settings stay wherever training did not change them."""
+    source.tokenizer.save(folder)
+    _copy(source.companions, folder, _PROCESSOR)
+    # Without a class transformers guesses one, which may split text by other rules.
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END} | source.tokenizer.settings
+    if source.origin.training or source.spec.heads:
+        settings |= {"eos_token": END, "chat_template": _chat_template(source.usage.system)}
+    else:
+        _copy(source.companions, folder, [_PROCESSOR_TEMPLATE])
+    if isinstance(settings.get("chat_template"), str) and not (folder / _PROCESSOR_TEMPLATE).exists():
+        write_text(folder / TEMPLATE, settings["chat_template"])  # a processor does not read the tokenizer's
+    write_json(folder / SETTINGS, settings)
+    write_json(folder / GENERATION, original(source, GENERATION) | {"eos_token_id": source.tokenizer.stops})
+
+
+def _chat_template(system: str) -> str:
+    """Lays a conversation out as training does, and opens it with the trained system text if it has none."""
+    values = {"start": START, "end": END, "system": system}
+    lines = [f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} %}}" for name, text in values.items()]
+    return "\n".join(lines) + _CONVERSATION

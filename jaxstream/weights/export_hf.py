@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream.data.tokenizer import END
 from jaxstream.errors import UserError
-from jaxstream.files import read_object, write_json
+from jaxstream.files import write_json
 from jaxstream.weights import companions, hf_config
 from jaxstream.weights.base import HEADS_FILE
 from jaxstream.weights.names import EMBEDDINGS, LMMS, TRANSFORMERS, part_of, stand_ins, to_files
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Stored, write_folder, write_safetensors
 
-_KEPT_KEYS = ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
+_KEPT_KEYS = ("max_position_embeddings", "bos_token_id", "pad_token_id")
 _KEPT_IMAGE_KEYS = ("image_token_index", "video_token_index", "image_grid_pinpoints", "vision_aspect_ratio")
 
 
@@ -53,11 +52,9 @@ def tensors_of(source: Source) -> dict[str, Stored]:
 
 
 def _config(source: Source) -> dict[str, Any]:
-    spec, original = source.spec, {}
-    if source.companions and (source.companions / "config.json").exists():
-        original = read_object(source.companions / "config.json")
+    spec, original = source.spec, companions.original(source, "config.json")
     text = original.get("text_config", original)
-    kept = {key: text[key] for key in _KEPT_KEYS if key in text}
+    kept = {key: text[key] for key in _KEPT_KEYS if key in text} | {"eos_token_id": source.tokenizer.stops}
     dtype: dict[str, Any] = {"dtype": source.tensors["decoder.layers.q_proj.weight"].dtype.name}
     if not spec.tower:
         architecture = "Qwen2ForCausalLM" if spec.decoder.qkv_bias else "LlamaForCausalLM"
@@ -75,9 +72,6 @@ def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
     write_folder(folder, {name: tensor for name, tensor in tensors.items() if name not in heads})
     if heads:
         write_safetensors(folder / HEADS_FILE, {name: tensors[name] for name in heads})
-    source.tokenizer.save(folder)
-    # Without this file transformers guesses a tokenizer class, which may split text by other rules.
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END})
-    companions.copy(source.companions, folder)
+    companions.export(source, folder)
     replace(source, spec=source.spec.model_copy(update={"lora": None})).description("hf").write(folder)
     write_json(folder / "config.json", _config(source))

@@ -10,8 +10,8 @@ from jaxstream.config import Lora
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.model.network import parameter_shapes
-from jaxstream.weights import adapter_config
-from jaxstream.weights.adapter import PREFIX, WEIGHTS
+from jaxstream.weights import adapter_config, companions
+from jaxstream.weights.adapter_files import PREFIX, WEIGHTS
 from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, TRANSFORMERS_MODULES, Layout, part_of, to_files
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Stored, write_safetensors
@@ -53,6 +53,7 @@ def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
     source, layout = _as_peft_holds_it(source), _layout(source)
     assert source.spec.lora is not None
     write_safetensors(folder / WEIGHTS, {PREFIX + name: tensor for name, tensor in tensors.items()})
+    companions.export(source, folder)
     source.description("peft").write(folder)
     # The projector is one module of two layers; any other tensor belongs to the module just above it.
     whole = {

@@ -1,9 +1,9 @@
 """From Hugging Face's config.json to our specs, refusing each setting that we would not compute."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
-from jaxstream.config import validated
+from jaxstream.config import Pooling, validated
 from jaxstream.errors import UserError
 from jaxstream.model.spec import DecoderSpec, TowerSpec
 
@@ -67,6 +67,29 @@ def decoder_spec(config: Mapping[str, Any], origin: object, *, tied: bool) -> De
     return spec if config.get("head_dim") else spec.model_copy(update={"head_size": spec.width // spec.heads})
 
 
+def is_lmms(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") in ("llava", "llava_qwen") and "mm_vision_tower" in config
+
+
+def text_config(config: Mapping[str, Any], origin: object) -> Mapping[str, Any]:
+    """The decoder's part of a config in any layout, once the settings around it are checked."""
+    if config.get("model_type") == "llava_onevision":
+        require(
+            config,
+            origin,
+            vision_feature_layer=(-1,),
+            vision_feature_select_strategy=("full",),
+            projector_hidden_act=("gelu",),
+            multimodal_projector_bias=(True,),
+            quantization_config=(None,),
+        )
+        return config.get("text_config") or {}
+    if is_lmms(config):
+        require(config, origin, mm_projector_type=("mlp2x_gelu",), mm_spatial_pool_mode=get_args(Pooling))
+        return {**config, "model_type": "qwen2"}
+    return config
+
+
 def tower_spec(config: Mapping[str, Any], origin: object) -> TowerSpec:
     require(config, origin, model_type=("siglip_vision_model",), hidden_act=("gelu_pytorch_tanh",), num_channels=(3,))
     return validated(TowerSpec, _fields(config, _TOWER_KEYS), origin, lambda field: _TOWER_KEYS[field][0])
@@ -79,6 +102,12 @@ def decoder_config(spec: DecoderSpec) -> dict[str, Any]:
         "tie_word_embeddings": spec.tied,
         **{key: getattr(spec, field) for field, (key, _) in _DECODER_KEYS.items()},
     }
+
+
+def differences(first: DecoderSpec, second: DecoderSpec) -> dict[str, tuple[Any, Any]]:
+    """By their keys in config.json."""
+    one, other = decoder_config(first), decoder_config(second)
+    return {key: (value, other[key]) for key, value in one.items() if value != other[key]}
 
 
 def tower_config(spec: TowerSpec) -> dict[str, Any]:

@@ -17,8 +17,10 @@ from jaxstream.files import read_object, write_json
 
 Index = tuple[slice | int, ...]
 
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I64": np.int64}
-_INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 2**30
 
 
@@ -95,19 +97,22 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
     return {name: mapped(name, entry) for name, entry in header.items() if name != "__metadata__"}
 
 
+def shards_in(folder: Path) -> list[str]:
+    """The files that hold the weights of a Hugging Face model folder."""
+    if (folder / INDEX).exists():
+        weight_map = read_object(folder / INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise UserError(f"{folder / INDEX} has no weight_map")
+        return sorted(set(map(str, weight_map.values())))
+    if not (folder / SINGLE_FILE).exists():
+        raise no_safetensors(folder, f"{SINGLE_FILE} or {INDEX}")
+    return [SINGLE_FILE]
+
+
 def open_folder(folder: Path) -> dict[str, Stored]:
     """The tensors of a Hugging Face model folder, whether in one file or in shards."""
-    if (folder / _INDEX).exists():
-        weight_map = read_object(folder / _INDEX).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise UserError(f"{folder / _INDEX} has no weight_map")
-        shards = sorted(set(map(str, weight_map.values())))
-    elif (folder / "model.safetensors").exists():
-        shards = ["model.safetensors"]
-    else:
-        raise no_safetensors(folder, f"model.safetensors or {_INDEX}")
     tensors: dict[str, Stored] = {}
-    for shard in shards:
+    for shard in shards_in(folder):
         found = open_safetensors(folder / shard)
         if twice := found.keys() & tensors.keys():
             raise UserError(f"{folder / shard}: {min(twice)} is in an earlier shard too")
@@ -146,4 +151,4 @@ def write_folder(folder: Path, tensors: dict[str, Stored]) -> None:
         write_safetensors(folder / file, {name: tensors[name] for name in names})
         weight_map |= dict.fromkeys(names, file)
     total = sum(tensor.bytes for tensor in tensors.values())
-    write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
