@@ -39,19 +39,25 @@ def convert(
     destination.check_free(folder, overwrite, [source, adapter, tower])
     if upload:
         hub.check_upload(upload, public=public, overwrite=overwrite)
-    from jaxstream.weights import conversion, opening
+    with destination.held(folder) as lease:
+        from jaxstream.weights import conversion, opening
 
-    model = opening.open_model(source, checkpoint, tower=tower, adapter=adapter)
-    needed = [model.origin.base, model.origin.tower, model.companions, *model.additions]
-    destination.check_free(folder, overwrite, needed)
-    if names:
-        model = replace(model, origin=model.origin.model_copy(update={"names": names}))
-    conversion.write(model.cast(dtype) if dtype else model, to, folder, upload or folder.resolve().name)
-    console.say(f"Wrote {folder}")
-    if upload:
-        if to == "peft" and not hub.is_hub_id(model.origin.base):
-            console.say(f"The adapter names a local base, {model.origin.base}; its users must supply their own copy")
-        console.say(f"Uploaded to {hub.upload(folder, upload, public=public)}")
+        model = opening.open_model(source, checkpoint, tower=tower, adapter=adapter)
+        needed = [model.origin.base, model.origin.tower, model.companions, *model.additions]
+
+        def check() -> None:
+            lease.check()
+            destination.check_free(folder, overwrite, needed)
+
+        check()
+        if names:
+            model = replace(model, origin=model.origin.model_copy(update={"names": names}))
+        conversion.write(model.cast(dtype) if dtype else model, to, folder, upload or folder.resolve().name, check)
+        console.say(f"Wrote {folder}")
+        if upload:
+            if to == "peft" and not hub.is_hub_id(base := model.origin.base):
+                console.say(f"The adapter names a local base, {base}; its users must supply their own copy")
+            console.say(f"Uploaded to {hub.upload(folder, upload, public=public)}")
     return folder
 
 
@@ -71,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--checkpoint", default="last", metavar="last|best|N", help="which checkpoint of a run (default: last)")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="cast every weight (default: keep each)")
     add("--names", choices=get_args(Names), help="an adapter's module names (default: those it came with)")
-    add("--overwrite", action="store_true", help="replace an earlier conversion, in DEST or on the hub")
+    add("--overwrite", action="store_true", help="replace the files of an earlier conversion, in DEST or on the hub")
     add("--upload", metavar="OWNER/NAME", help="also upload the result to a private hub repository")
     add("--public", action="store_true", help="let that repository be public")
     options = vars(parser.parse_args(argv))

@@ -1,4 +1,4 @@
-"""Keeps two processes out of one run folder, without file locks, which shared disks and buckets may lack.
+"""Keeps two processes out of one folder, without file locks, which shared disks and buckets may lack.
 
 The owner rewrites a small file every few seconds. A file that has stopped changing belongs to a dead run.
 """
@@ -25,9 +25,12 @@ SILENCE_SECONDS = 20.0
 
 
 class Owner:
-    def __init__(self, folder: Path, setting: str = "run_dir") -> None:
-        """`setting` is how the user names the folder."""
-        self._path, self._setting = folder / FILE, setting
+    def __init__(
+        self, folder: Path, setting: str = "run_dir", *, guarded: Path | None = None, advice: str = ""
+    ) -> None:
+        """`setting` is how the user names the folder. A lease that is kept outside its folder names that `guarded`."""
+        self._path, self._guarded = folder / FILE, guarded or folder
+        self._advice = advice or f"stop that run, or set another {setting}"
         self._me = {"host": socket.gethostname(), "pid": os.getpid(), "started": _start_time(os.getpid())}
         self._token = uuid.uuid4().hex
         self._leaving = threading.Event()
@@ -55,12 +58,12 @@ class Owner:
 
     def _refusal(self, other: dict[str, Any]) -> UserError:
         who = f"process {other.get('pid')} on {other.get('host')}"
-        return UserError(f"{self._path.parent} is in use by {who}; stop that run, or set another {self._setting}")
+        return UserError(f"{self._guarded} is in use by {who}; {self._advice}")
 
     def _is_alive(self, other: dict[str, Any]) -> bool:
         if other.get("host") == self._me["host"]:
             return other.get("started") is not None and other["started"] == _start_time(other["pid"])
-        console.say(f"{other.get('host')} last ran in {self._path.parent}; watching whether it still does")
+        console.say(f"{other.get('host')} last ran in {self._guarded}; watching whether it still does")
         deadline = time.monotonic() + SILENCE_SECONDS
         while time.monotonic() < deadline and self._read() == other:
             time.sleep(BEAT_SECONDS / 4)

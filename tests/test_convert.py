@@ -189,11 +189,18 @@ def test_calibration_overrides_usage_and_travels_with_the_model(base, out):
         open_model(base)
 
 
-def test_a_hub_id_is_fetched_without_pickles(base, out):
+def test_a_hub_id_is_fetched_without_code_or_pickled_copies(base, out):
     with mock.patch.object(huggingface_hub, "snapshot_download", return_value=str(base)) as download:
         convert("owner/model", out, to="hf")
     patterns = {pattern for call in download.call_args_list for pattern in call.kwargs["allow_patterns"]}
-    assert patterns == {"*.json", "*.jinja", "merges.txt", "*.safetensors"}
+    assert patterns == {
+        "*.json",
+        "*.jinja",
+        "merges.txt",
+        "*.safetensors",
+        "non_lora_trainables.bin",
+        "mm_projector.bin",
+    }
     assert huggingface_hub.ModelCard.load(out / "README.md").data.base_model == ["owner/model"]
 
 

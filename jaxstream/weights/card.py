@@ -9,6 +9,7 @@ import yaml
 from jaxstream.files import read_object, write_json, write_text
 from jaxstream.weights.description import Target
 from jaxstream.weights.hub import is_hub_id
+from jaxstream.weights.manifest import CARD, CARD_ENDING
 from jaxstream.weights.runs import STATE
 from jaxstream.weights.source import Source
 
@@ -18,7 +19,7 @@ _LIBRARIES = {"jaxstream": "jaxstream", "hf": "transformers", "peft": "peft"}
 def write(source: Source, kind: Target, folder: Path, name: str) -> None:
     """`name` is what its users will call the model: a hub id or a folder."""
     write_json(folder / STATE, _trainer_state(source))
-    write_text(folder / "README.md", _card(source, kind, name))
+    write_text(folder / CARD, _card(source, kind, name))
 
 
 def _trainer_state(source: Source) -> dict[str, Any]:
@@ -46,7 +47,11 @@ def _in_pytorch(source: Source, kind: Target, name: str) -> list[str]:
         needs = f" It needs bias-free linear modules called {heads}, or PEFT skips them." * bool(heads)
         if source.origin.tower:
             needs += " It is a LLaVA model built from the decoder and the tower; the `hf` export comes assembled."
-        code = f'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base, "{name}")'
+        code = (
+            "from peft import PeftModel\nfrom transformers import GenerationConfig\n\n"
+            f'base.generation_config = GenerationConfig.from_pretrained("{name}")  # where replies stop\n'
+            f'model = PeftModel.from_pretrained(base, "{name}")'
+        )
         lead = f"In PyTorch, `base` is the loaded base model, with module names in the {source.origin.names} layout."
         return [lead + needs, f"```python\n{code}\n```"]
     model = "LlavaOnevisionForConditionalGeneration" if source.spec.tower else "AutoModelForCausalLM"
@@ -86,4 +91,4 @@ def _card(source: Source, kind: Target, name: str) -> str:
         blocks += [_table("default", source.usage.model_dump())]
     if kind != "jaxstream":
         blocks += _in_pytorch(source, kind, name)
-    return "\n\n".join([*blocks, "The base's licence applies to these weights too."]) + "\n"
+    return "\n\n".join([*blocks, CARD_ENDING])

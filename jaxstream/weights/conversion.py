@@ -24,8 +24,8 @@ def _counted(tensor: Stored, count: Callable[[int], object]) -> Stored:
     return replace(tensor, read=read)
 
 
-def write(source: Source, kind: Target, folder: Path, name: str) -> None:
-    """Replaces `folder`. `name` is what the model card calls the model."""
+def write(source: Source, kind: Target, folder: Path, name: str, check: Callable[[], None] = lambda: None) -> None:
+    """Replaces the conversion in `folder`, unless `check` raises just before. The model card calls the model `name`."""
     writer = _WRITERS[kind]
     tensors = writer.tensors_of(source)
     size = sum(tensor.bytes for tensor in tensors.values())
@@ -35,3 +35,4 @@ def write(source: Source, kind: Target, folder: Path, name: str) -> None:
     ):
         card.write(source, kind, partial, name)
         writer.write(source, {key: _counted(tensor, bar.update) for key, tensor in tensors.items()}, partial)
+        check()

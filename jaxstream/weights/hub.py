@@ -11,12 +11,15 @@ from tqdm.auto import tqdm
 
 from jaxstream.errors import UserError
 from jaxstream.files import expanded
-from jaxstream.weights import calibration_file
+from jaxstream.weights import calibration_file, companions, manifest
 
-# Data alone: no pickles and no code. The second pattern keeps out subfolders, such as ONNX copies.
+# Data alone, and no code. `_SUBFOLDERS` keeps out such things as ONNX copies.
 _DESCRIPTION = ["*.json", "*.jinja", "merges.txt"]
 _SUBFOLDERS = ["*/*"]
+# The two pickles in which LLaVA saves a projector are never read. An adapter without them would seem whole.
+_WEIGHTS = ["*.safetensors", "non_lora_trainables.bin", "mm_projector.bin"]
 _STALE = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json", calibration_file.NAME]
+_STALE += [*companions.FILES, "added_tokens.json"]
 
 
 class _NoBar(tqdm):
@@ -63,7 +66,7 @@ def local_folder(source: str | Path, *, weights: bool = True) -> Path:
     with _reported(lambda: f"{source} is not a folder{_near_miss(path)}, and the hub did not serve it"):
         found = snapshot_download(
             str(source),
-            allow_patterns=_DESCRIPTION + ["*.safetensors"] * weights,
+            allow_patterns=_DESCRIPTION + _WEIGHTS * weights,
             ignore_patterns=_SUBFOLDERS,
             tqdm_class=None if weights else _NoBar,
         )
@@ -88,12 +91,13 @@ def check_upload(repository: str, *, public: bool, overwrite: bool) -> None:
 
 
 def upload(folder: Path, repository: str, *, public: bool) -> str:
-    """Returns the repository's address."""
+    """Uploads what the conversion wrote, and none of the user's own files. Returns the repository's address."""
     from huggingface_hub import HfApi
 
+    written = sorted(manifest.read(folder) or ())
     with _reported(lambda: f"{folder} is whole, but could not be uploaded to {repository}"):
         api = HfApi()
         address = api.create_repo(repository, private=not public, exist_ok=True)
         # Weights and configs of an earlier upload would be read together with the new ones.
-        api.upload_folder(repo_id=repository, folder_path=folder, delete_patterns=_STALE)
+        api.upload_folder(repo_id=repository, folder_path=folder, allow_patterns=written, delete_patterns=_STALE)
     return str(address)
