@@ -1,17 +1,20 @@
-"""File writes that a kill cannot leave half done, and JSON reads that fail clearly."""
+"""File writes that a kill cannot leave half done, and reads that fail clearly."""
 
+import functools
 import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from jaxstream import console
 from jaxstream.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+_WESTERN = "windows-1252"
 
 
 def cache_home() -> Path:
@@ -64,9 +67,30 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
 
 
-def read_json(path: Path) -> Any:
+def read_typed(path: Path) -> str:
+    """Text that a person saved: UTF-16 or UTF-8 by its byte order mark, else UTF-8 if it is valid, else Windows-1252.
+
+    Statistical detectors are of no use here: on a sheet with few accents they pick the wrong code page.
+    """
+    from bs4.dammit import UnicodeDammit
+
     try:
-        return parse_json(read_text(path))
+        decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", _WESTERN])
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+    if decoded.original_encoding == _WESTERN:
+        _say_once(f"{path} is not UTF-8, so it is read as Windows-1252. Save any other code page as UTF-8")
+    elif decoded.contains_replacement_characters or not (decoded.original_encoding or "utf").startswith("utf"):
+        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    return (decoded.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+_say_once = functools.cache(console.say)
+
+
+def read_json(path: Path, read: Callable[[Path], str] = read_text) -> Any:
+    try:
+        return parse_json(read(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}: line {error.lineno}, column {error.colno}: {error.msg}") from None
     except ValueError as error:
@@ -80,11 +104,12 @@ def read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_versioned(path: Path, supported: int) -> dict[str, Any]:
+def read_versioned(path: Path, *supported: int) -> dict[str, Any]:
     """Refuses stored data whose format version this release does not read."""
     stored = read_object(path)
-    if (found := stored.get("format")) != supported:
-        raise UserError(f"{path} has format version {found}, and this jaxstream reads {supported}; upgrade it")
+    if (found := stored.get("format")) not in supported:
+        known = " and ".join(map(str, supported))
+        raise UserError(f"{path} has format version {found}, and this jaxstream reads {known}; upgrade it")
     return stored
 
 

@@ -1,17 +1,20 @@
 """From a recipe or YAML file and `key=value` settings to a config."""
 
+import contextlib
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 import yaml
 
+from jaxstream import console
 from jaxstream.config import Config
 from jaxstream.errors import UserError, listing, suggestion
-from jaxstream.files import read_text
+from jaxstream.files import read_typed
+from jaxstream.yaml_values import dump_yaml, parse_yaml
 
 _PACKAGE = Path(__file__).parent
 FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -36,21 +39,30 @@ def load_config(*arguments: str) -> Config:
     """`arguments` are an optional recipe or YAML file, then `key=value` settings."""
     named = bool(arguments) and "=" not in arguments[0]
     recipe = arguments[0] if named else "default"
-    overrides = dict(_parse_override(argument) for argument in arguments[named:])
+    overrides = _parse_overrides(arguments[named:])
     values = _merge(_read(recipe, Path(), ()), overrides)
     values.setdefault("recipe", Path(recipe).stem)
-    values.setdefault("run_dir", _default_run_dir(Path(recipe).stem, overrides))
+    values.setdefault("run_dir", _default_run_dir(Path(recipe).stem, arguments[named:]))
     defaults = Config().model_dump()
     try:
-        return Config.model_validate(_merge(defaults, values))
+        config = Config.model_validate(_merge(defaults, values))
     except pydantic.ValidationError as error:
         known = dict(flatten(defaults))
         problems = dict.fromkeys(_explain(problem, known) for problem in error.errors())
         raise UserError(listing(f"bad settings for {recipe}:", problems)) from None
+    _check_counts(values, config, recipe)
+    return config
+
+
+def _check_counts(values: Mapping[str, Any], config: Config, recipe: str) -> None:
+    read = dict(flatten(config.model_dump()))
+    for key, text in flatten(values):
+        if type(read.get(key)) is int and re.fullmatch(r"[1-9]\d{0,2}\.000", str(text)):
+            raise UserError(f"{recipe}: {key}={text}: the point could mark thousands or decimals; leave it out")
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return dump_yaml(config.model_dump(mode="json"))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -61,22 +73,27 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def _parse_yaml(text: str, origin: object) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{origin}: {error}") from None
+def _parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
+    """As with any command's options, the last value of a setting counts."""
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise UserError(f"{argument}: a setting looks like key=value, and only the first argument names a recipe")
+        if not text:
+            raise UserError(f"{argument} has no value; to unset it write {key}=null")
+        # Anything else stays text until its setting's type is known, so `run_dir=007` keeps its zeros.
+        change = _merge({}, {key: parse_yaml(text, argument, key) if _is_yaml(text) else text})
+        before = dict(flatten(overrides))
+        for name, value in flatten(change):
+            if before.get(name, value) != value:
+                console.say(f"{name} is given twice; the later value counts")
+        overrides = _merge(overrides, change)
+    return overrides
 
 
-def _parse_override(argument: str) -> tuple[str, Any]:
-    key, equals, text = argument.partition("=")
-    if not equals:
-        raise UserError(f"{argument}: a setting looks like key=value, and only the first argument names a recipe")
-    # Anything else stays text until its setting's type is known, so `run_dir=007` keeps its zeros.
-    return key, _parse_yaml(text, argument) if text in ("", "null") or text[0] in "[{" else text
+def _is_yaml(text: str) -> bool:
+    return text == "null" or text[0] in "[{"
 
 
 def _read(recipe: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
@@ -87,7 +104,7 @@ def _read(recipe: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"{path} is a folder; to resume a run, give its first command again, or its config.yaml")
     if path.resolve() in seen:
         raise UserError(f"{path} extends itself")
-    values = _parse_yaml(read_text(path), path)
+    values = parse_yaml(read_typed(path), path)
     if values is None:
         raise UserError(f"{path} is empty")
     if not isinstance(values, dict):
@@ -108,9 +125,16 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return merged
 
 
-def _default_run_dir(recipe: str, overrides: Mapping[str, Any]) -> Path:
+def _default_run_dir(recipe: str, arguments: Sequence[str]) -> Path:
     """Runs that train differently get different folders, and a run moved to other hardware keeps its own."""
-    chosen = [f"{key}={value}" for key, value in sorted(flatten(overrides)) if not is_free(key)]
+    spelled: dict[str, Any] = {}
+    for key, _, text in (argument.partition("=") for argument in arguments):
+        value = text
+        # Stored runs are found by this name, which spells lists and maps as PyYAML reads them.
+        with contextlib.suppress(ValueError, yaml.YAMLError):
+            value = yaml.safe_load(text) if _is_yaml(text) else text
+        spelled |= flatten({key: value})
+    chosen = [f"{key}={value}" for key, value in sorted(spelled.items()) if not is_free(key)]
     if not chosen:
         return Path("runs", recipe)
     words = re.sub(r"[^\w.=-]+", "_", "-".join(chosen))[:60]

@@ -47,6 +47,60 @@ def test_a_file_extends_a_recipe_and_arguments_win(tmp_path):
     assert (config.optimizer.learning_rate, str(config.run_dir), config.prompts.system) == (1e-4, "007", "no: [really")
 
 
+def from_file(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "mine.yaml").write_text(text, encoding)
+    return load_config(str(tmp_path / "mine.yaml"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_scalar_is_read_by_the_type_of_its_setting(tmp_path, encoding):
+    text = "steps: 0100\nrun_dir: 2024-05-01\nrecipe: 1.10\nunroll: no\nprompts: {instructions: [no, 1:30, 007, café]}"
+    config = from_file(tmp_path, text, encoding)
+    assert (config.steps, str(config.run_dir), config.recipe, config.unroll) == (100, "2024-05-01", "1.10", False)
+    assert config.prompts.instructions == ("no", "1:30", "007", "café")
+    assert load_config("profile_steps=[010,020]").profile_steps == (10, 20)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optimizer:\n  clip_norm: 2\nsteps: 5\noptimizer:\n  schedule: linear", "line 4: optimizer is given twice"),
+        ("optimizer.clip_norm: 2\noptimizer:\n  clip_norm: 3", "line 2: optimizer.clip_norm is given twice"),
+        ("data:\n- {name: a, name: b}", "line 2: data.name is given twice"),
+        ("steps: 1:30", "steps='1:30'"),
+        ("steps: true", "steps='true'"),
+        ("optimizer.learning_rate: on", "learning_rate='on'"),
+        ("data: [{options: {strict: no}}]", "line 1: strict: no is ambiguous"),
+        ("data: [{options: {every: 010}}]", "line 1: every: 010 is ambiguous"),
+        ("prompts.system: !important text", "line 1: the tag !important"),
+        ("model: &a {lora: *a}", "inside its own anchor"),
+    ],
+)
+def test_yaml_that_would_be_misread_is_refused(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        from_file(tmp_path, text)
+
+
+def test_inline_data_sets_keep_their_numbers_and_may_share_keys(tmp_path):
+    text = "data:\n- &a {name: 007, weight: 2}\n- {<<: *a, name: b, options: {x: 1e-3, y: '1e-3', z: false}}"
+    config = from_file(tmp_path, text)
+    options = {"x": 0.001, "y": "1e-3", "z": False}
+    assert config.data == ({"name": "007", "weight": 2}, {"name": "b", "weight": 2, "options": options})
+    assert from_file(tmp_path, recipes.to_yaml(config)) == config
+
+
+def test_repeated_arguments_merge_in_their_order(capsys):
+    blocks = ["optimizer.clip_norm=2", "optimizer={clip_norm: 3, schedule: linear}", "optimizer={weight_decay: 1}"]
+    optimizer = load_config(*blocks, "optimizer.clip_norm=4").optimizer
+    assert (optimizer.clip_norm, optimizer.schedule, optimizer.weight_decay) == (4, "linear", 1)
+    assert "optimizer.clip_norm is given twice" in capsys.readouterr().err
+
+
+def test_a_stored_run_is_found_under_its_default_name():
+    config = load_config("aha", "loss.log_variance_range=[-4,1.50]", "loss.weights={text: 0.50}", "seed=01")
+    assert config.run_dir.name == "aha-loss.log_variance_range=_-4_1.5_-loss.weights.text=0.5-seed=-46dd2f"
+
+
 def test_an_empty_file_is_not_taken_for_the_defaults(tmp_path):
     (tmp_path / "mine.yaml").write_text("# nothing yet\n")
     with pytest.raises(UserError, match=r"mine\.yaml is empty"):
@@ -72,6 +126,9 @@ def test_a_sweep_gets_separate_folders_and_new_hardware_keeps_its_own():
         (["model.train=lora"], r"model.train='lora': should be a list"),
         (["model.train=[lora"], "model.train=\\[lora, line 1"),
         (["profile_steps=[5,2]"], "first"),
+        (["model.adapter="], "has no value; to unset it write model.adapter=null"),
+        (["steps=1.000"], "steps=1.000: the point could mark thousands"),
+        (["loss.weights={text: 1, text: 2}"], "loss.weights.text is given twice"),
         (["ahaa"], "did you mean aha"),
         (["aha", "small"], "key=value"),
         (["run_dir=unknown://bucket/run"], "is a URL.*mount the bucket"),
