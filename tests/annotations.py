@@ -18,6 +18,8 @@ from jaxstream.data.video import VideoInfo
 CAPTIONS = "DenseVideoCaptioningStreamDataset"
 QA = "MAGQAStreamDataset"
 GROUNDING = "GroundingStreamDataset"
+BARE = {"prompts": {"query_wordings": ["{query}"], "instructions": ["Narrate."]}}
+LENIENT = {"loader": {"max_missing_share": 1}}
 HIHD_HEADER = ["youtube_id", "query", "duration", "scores", "quality_dropout", "training_split"]
 
 
@@ -74,6 +76,20 @@ def folder(tmp_path, monkeypatch):
 
 def load(*entries, pinned=None, **settings):
     return load_corpus(Config(data=entries, **settings), pinned)
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def examples(folder, text, file="rows.csv", **keys):
+    """The training examples of a file in the plain format, at one frame a second."""
+    return load(folder.entry("plain", text, file, **{"frame_fps": 1} | keys), **BARE).train
+
+
+def written(tmp_path, text, name="rows.csv"):
+    (tmp_path / name).write_bytes(text.encode())
+    return tmp_path / name
 
 
 def caption(text, time, span, **keys):

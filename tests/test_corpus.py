@@ -11,7 +11,7 @@ from jaxstream.data import catalog
 from jaxstream.data.container import VideoError
 from jaxstream.data.corpus import load_corpus
 from jaxstream.errors import UserError
-from tests.annotations import GROUNDING, folder, load, outline, query  # noqa: F401
+from tests.annotations import GROUNDING, LENIENT, folder, lines, load, outline, query  # noqa: F401
 
 NAMES = [f"v{n}" for n in range(20)]
 
@@ -151,6 +151,61 @@ def test_a_video_with_most_of_the_examples_is_trained_on(folder, entry, seed):
     sets = folder.entry(GROUNDING, rows, "uneven.json"), folder.grounding([NAMES[0], NAMES[2]], file="even.json")
     corpus = load(*sets, seed=seed, validation={"share": 0.1})
     assert (len(corpus.train), len(corpus.validation)) == (6, 2)
+
+
+def sheet(folder, marked, file="rows.jsonl"):
+    rows = [{"video": f"{name}.mp4", "query": "dog", "spans": [[0, 1]] * (name in marked)} for name in NAMES]
+    return folder.entry("plain", lines(*rows), file)
+
+
+FIRST_VERSION = {"format": 1}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_split_can_measure_and_changes_only_if_it_must(folder, entry, seed):
+    marked = {"v3.mp4", "v8.mp4", "v15.mp4"}
+    data, settings = sheet(folder, ["v3", "v8", "v15"]), {"seed": seed, "validation": {"share": 0.1}}
+    by_chance, corpus = load(data, pinned=FIRST_VERSION, **settings), load(data, **settings)
+    held = shown(corpus.validation)
+    assert held & marked and shown(corpus.train) & marked and (len(held), len(corpus.train)) == (2, 18)
+    assert (held == shown(by_chance.validation)) == bool(shown(by_chance.validation) & marked)
+    for first in (by_chance, corpus):
+        assert load(data, pinned=json.loads(json.dumps(first.videos)), **settings).fingerprints == first.fingerprints
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_only_positive_is_trained_on_and_the_summary_says_so(folder, entry, seed):
+    corpus = load(sheet(folder, ["v3"]), seed=seed, validation={"share": 0.5})
+    assert "v3.mp4" in shown(corpus.train) and len(corpus.validation) == 10
+    assert "no split can measure relevance_ap" in corpus.summary[-1]
+
+
+def test_the_validation_cap_keeps_an_example_that_measures(folder, entry):
+    corpus = load(entry, validation={"data": [sheet(folder, ["v3"])], "max_examples": 1})
+    assert shown(corpus.validation) == {"v3.mp4"}
+    assert "cannot measure relevance_ap" in load(entry, validation={"data": [sheet(folder, [])]}).summary[-1]
+    folder.videos(v0=100, v1=100)
+    rows = [{"video": f"{name}.mp4", "query": "dog", "spans": [[97, 98]]} for name in NAMES[:2]]
+    windowed = folder.entry("plain", lines(*rows), "long.jsonl", max_num_frames=10)
+    assert load(windowed, validation={"share": 0.5, "max_examples": 2}).validation[0].clip.first == 190
+
+
+def test_left_out_examples_have_a_cap_that_a_resumed_run_is_spared(folder, entry):
+    def data(late):
+        times = ["01:05:00,01:12:00"] * late + ["1,2"] * (len(NAMES) - late)
+        rows = "".join(f"{name}.mp4,dog,{span}\n" for name, span in zip(NAMES, times, strict=True))
+        return folder.entry("plain", "video,query,start,end\n" + rows, "rows.csv")
+
+    assert len(load(data(5)).train) == 15
+    cause = r"(?s)6 of the 20 examples.*max_missing_share.*hours:minutes:seconds.*rows.csv: line 2, 3, 4 and 3 more"
+    with pytest.raises(UserError, match=cause):
+        load(data(6))
+    assert len(load(data(6), pinned=load(data(6), **LENIENT).videos).train) == 14
+
+
+def test_true_is_no_number_in_a_list(entry):
+    with pytest.raises(UserError, match=r"(?s)frame_fps is True.*max_examples is True"):
+        load(entry | {"frame_fps": True, "max_examples": True})
 
 
 def test_named_validation_data_that_overlaps_is_reported(folder, entry):

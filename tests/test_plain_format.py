@@ -13,23 +13,9 @@ from jaxstream.data.readers import read_items
 from jaxstream.data.video import read_clip
 from jaxstream.errors import UserError
 from jaxstream.files import read_json
-from tests.annotations import assistant, folder, load, marks, outline, user  # noqa: F401
+from tests.annotations import LENIENT, assistant, examples, folder, lines, load, marks, outline, user, written  # noqa: F401
 
-BARE = {"prompts": {"query_wordings": ["{query}"], "instructions": ["Narrate."]}}
 CLEAN = "video,query,start,end\na.mp4,a dog,1.5,3\na.mp4,a dog,61,62\nb.mp4,a cat,,\n"
-
-
-def lines(*rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
-def examples(folder, text, file="rows.csv", **keys):
-    return load(folder.entry("plain", text, file, **{"frame_fps": 1} | keys), **BARE).train
-
-
-def written(tmp_path, text, name="rows.csv"):
-    (tmp_path / name).write_bytes(text.encode())
-    return tmp_path / name
 
 
 def test_a_sheet_trains_directly_and_its_rows_merge(folder):
@@ -47,6 +33,11 @@ def test_a_sheet_trains_directly_and_its_rows_merge(folder):
     [
         ("rows.csv", "\ufeff" + CLEAN.replace("\n", "\r\n") + ",,,\r\n"),
         ("rows.csv", "My clips\n\n" + CLEAN.replace(",", ";").replace("1.5", "1,5")),
+        ("rows.txt", CLEAN.replace(",", "\t")),
+        ("rows.csv", CLEAN.replace("\n", "\r").replace("start", "\u200bstart")),
+        ("rows.csv", CLEAN.replace("start,end", "Start (hh:mm:ss),End [sec]").replace("61,62", "00:01:01,1m2s")),
+        ("rows.csv", "video,query,startTime (ms),end_min\na.mp4,a dog,1500,0.05\na.mp4,a dog,61000,62s\nb.mp4,a cat"),
+        ("rows.csv", "video,query,start_frame,start,end\na.mp4,a dog,9,1.5,3\na.mp4,a dog,9,61,62\nb.mp4,a cat"),
         ("rows.tsv", CLEAN.replace(",", "\t")),
         ("rows.csv", CLEAN.replace("video,query,start,end", "Video, Query, Start time (s), END")),
         ("rows.csv", CLEAN.replace("61,62", "1:01,0:01:02").replace("1.5,3", "00:01.5,3 s")),
@@ -84,6 +75,9 @@ def test_files_as_people_save_them(tmp_path, name, text):
         ("video,query,scores,spans\na.mp4,dog,[0],1-2\n", "both spans and scores for relevance"),
         ("video,text\na.mp4,Hello\n", "line 2: a reply needs a time"),
         ("id,video\n1,a.mp4\n1,b.mp4\n", "the id 1 names more than one item"),
+        ("a.mp4,dog,1,2\n" + CLEAN, "line 1: this row lies above the header"),
+        (CLEAN.replace("end", "end,,").replace("61,62", "61,62,70,75"), "line 3: 70 75 stands under no header"),
+        (CLEAN.replace("61,62", "1:01:00 AM,1:02:00 AM"), "line 3: start is '1:01:00 AM': is a time of day"),
         ("file,from,to\na.mp4,1,2\n", "the header has no column video"),
     ],
 )
@@ -100,7 +94,7 @@ def test_misnamed_span_columns_do_not_make_every_row_negative(folder):
 
 def test_minutes_saved_as_hours_leave_the_example_out(folder):
     folder.videos(a=100, b=3)
-    corpus = load(folder.entry("plain", CLEAN.replace("61,62", "01:01:00,01:02:00"), "rows.csv"))
+    corpus = load(folder.entry("plain", CLEAN.replace("61,62", "01:01:00,01:02:00"), "rows.csv"), **LENIENT)
     assert [one.query for one in corpus.train] == ["a cat"]
     assert "after the video's end" in corpus.left_out[0]["cause"]
 
@@ -108,7 +102,9 @@ def test_minutes_saved_as_hours_leave_the_example_out(folder):
 @pytest.mark.parametrize("row", ["a goal,58,01:05:00,", ",58,01:05:00,A goal."])
 def test_an_end_far_past_the_video_is_not_taken_for_its_end(folder, row):
     folder.videos(a=100)
-    corpus = load(folder.entry("plain", f"video,query,start,end,text\na.mp4,{row}\na.mp4,a cat,90,104,", "rows.csv"))
+    corpus = load(
+        folder.entry("plain", f"video,query,start,end,text\na.mp4,{row}\na.mp4,a cat,90,104,", "rows.csv"), **LENIENT
+    )
     assert {one.query for one in corpus.train} == {"a cat"}
     assert "after the video's end" in corpus.left_out[0]["cause"]
 

@@ -120,7 +120,7 @@ def test_examples_that_rules_drop_are_listed(folder):
     talks = [[], [assistant("x", 1)], [user("q", 0)], [user("q", 11)], [user("q", 1)]]
     talks.append([user("q", 1), assistant("x", 2)])
     rows = [{"video_uid": "a.mp4", "conversation": talk} for talk in talks]
-    corpus = load(folder.entry(QA, [*rows, {**rows[-1], "video_uid": "short.mp4"}]))
+    corpus = load(folder.entry(QA, [*rows, {**rows[-1], "video_uid": "short.mp4"}]), loader={"max_missing_share": 1})
     assert [example.id for example in corpus.train] == ["a.mp4#6"]
     expected = [f"a.mp4#{n}" for n in range(1, 6)] + ["short.mp4#1"]
     assert [item["example"] for item in corpus.left_out] == expected

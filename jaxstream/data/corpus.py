@@ -2,22 +2,27 @@
 
 import gc
 import hashlib
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from jaxstream.config import Config
 from jaxstream.data.catalog import stored
 from jaxstream.data.conversation import Conversation
 from jaxstream.data.dataset import Dataset
+from jaxstream.data.measures import REPLIES, targets, unmeasured
 from jaxstream.data.prompts import draw
 from jaxstream.data.readers import raise_problems, read_list
 from jaxstream.data.readers.source import VALIDATION
-from jaxstream.data.split import real_paths, split_by_video, spread
+from jaxstream.data.split import capped, real_paths, split_by_video
 from jaxstream.errors import UserError, counted
 
-VIDEOS_FORMAT = 1
+VIDEOS_FORMAT = 2
+FIRST_VIDEOS_FORMAT = 1
+"""A run of this version chose validation examples by chance alone, and may have trained on marks as zeros."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Corpus:
     """What the probes found, as JSON holds it. A resumed run hands it back as `pinned`."""
     summary: tuple[str, ...] = ()
     """Short lines for the screen: what each data set gives, and what it lost."""
+    plain: frozenset[str] = frozenset()
+    """The names in `fingerprints` whose examples come from the plain format."""
 
 
 @contextmanager
@@ -54,24 +61,30 @@ def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None) -> Corp
 
     With `pinned`, videos count as what they were when the run began, so the examples stay the same.
     """
+    version = pinned["format"] if pinned else VIDEOS_FORMAT
     sets, validation_sets = _load_datasets(config, pinned)
     train = everything = [example for dataset in sets for example in dataset.examples]
+    pool = [example for dataset in validation_sets for example in dataset.examples]
+    labelled = targets(pool or everything)
+    wanted = [] if version == FIRST_VIDEOS_FORMAT else labelled
     settings, validation, notes = config.validation, [], []
     if validation_sets:
-        pool = [example for dataset in validation_sets for example in dataset.examples]
         pool.sort(key=lambda example: draw(config.seed, VALIDATION, example.id))
-        validation = spread(pool, settings.max_examples)
+        validation = capped(pool, settings.max_examples, wanted)
         unused = len(pool) - len(validation)
         notes += [f"{dataset.name}: {note}" for dataset in validation_sets for note in dataset.notes()]
         if both := set(real_paths(validation).values()) & set(real_paths(train).values()):
             notes.append(f"videos that are also trained on: {len(both):,}")
     elif settings.share:
-        train, validation = split_by_video(everything, settings.share, settings.max_examples, config.seed)
+        train, validation = split_by_video(everything, settings.share, settings.max_examples, config.seed, wanted)
         if not (train and validation):
             raise UserError("validation.share needs a data set with at least two videos; add some, or set 0")
         unused = len(everything) - len(train) - len(validation)
     if validation and unused:
         notes.append(f"validation.max_examples={settings.max_examples} leaves {unused:,} examples unused")
+    if validation:
+        is_chosen = bool(wanted) and not validation_sets
+        notes += [_cannot_measure(target, is_chosen) for target in unmeasured(validation, labelled)]
 
     summary, fingerprints = [], {}
     for place, dataset in enumerate(sets):
@@ -89,12 +102,31 @@ def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None) -> Corp
         left_out=[item for dataset in sets + validation_sets for item in dataset.left_out()],
         fingerprints=fingerprints,
         videos={
-            "format": VIDEOS_FORMAT,
+            "format": version,
             "train": {dataset.name: stored(dataset.videos) for dataset in sets},
             "val": {dataset.name: stored(dataset.videos) for dataset in validation_sets},
         },
         summary=tuple(summary),
+        plain=frozenset(
+            [dataset.name for dataset in sets if dataset.is_plain]
+            + [VALIDATION for dataset in validation_sets or sets if dataset.is_plain]
+        ),
     )
+
+
+def _cannot_measure(target: str, is_chosen: bool) -> str:
+    needed = "a reply" if target == REPLIES else "both positive and negative frames"
+    figure = "the loss of replies" if target == REPLIES else f"{target}_ap"
+    if is_chosen:
+        return f"no split can measure {figure}: no video that training can spare has an example with {needed}"
+    return f"these examples cannot measure {figure}: none has {needed}"
+
+
+def how_to_continue(run_dir: Path) -> str:
+    """For a run that cannot resume, since its labels were wrong."""
+    settings = [str(run_dir / "config.yaml"), f"model.adapter={run_dir}", f"run_dir={run_dir}-continued"]
+    command = shlex.join(["python", "-m", "jaxstream.train", *settings])
+    return f"To continue from its weights, in a new run with the right labels:\n  {command}"
 
 
 def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[list[Dataset], list[Dataset]]:
@@ -105,7 +137,18 @@ def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[li
         read_list(config.data, "train", problems),
         read_list(config.validation.data, "val", problems) if config.validation.data else [],
     ]
-    raise_problems(problems)
+    try:
+        raise_problems(problems)
+    except UserError as error:
+        entries = [found.source.entry for sets in lists for found in sets if found.kind.is_plain]
+        origins = tuple(f"{origin}: " for entry in entries for origin in (entry.anno_file, entry.dataset_cls))
+        if pinned and pinned["format"] == FIRST_VIDEOS_FORMAT and any(one.startswith(origins) for one in problems):
+            raise UserError(
+                f"{error}\nIf these files are as they were when {config.run_dir} began, an earlier release passed "
+                f"over this, so the run's labels were wrong and it cannot resume. Mend the files first. "
+                + how_to_continue(config.run_dir)
+            ) from None
+        raise
     train, validation = (
         [
             Dataset(found, config, (pinned or {}).get(found.source.split, {}).get(found.source.name, {}))
@@ -113,7 +156,7 @@ def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[li
         ]
         for sets in lists
     )
-    if problems := [problem for dataset in train + validation if (problem := dataset.problem())]:
+    if problems := [problem for dataset in train + validation if (problem := dataset.problem(resuming=bool(pinned)))]:
         raise UserError("\n".join(problems))
     return train, validation
 

@@ -2,16 +2,18 @@
 
 import hashlib
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxstream.config import Config, exact
 from jaxstream.data.catalog import Finding, survey
 from jaxstream.data.conversation import Clip, Conversation, Message, Stream
+from jaxstream.data.losses import ROWS_ON_SCREEN, Loss, by_cause, rows_named
 from jaxstream.data.prompts import Wordings, draw
 from jaxstream.data.readers import Annotations
 from jaxstream.data.readers.item import Item
+from jaxstream.data.readers.plain_layout import ALSO_AS_HOURS, AS_HOURS
 from jaxstream.data.readers.timeline import INFORMATIVE, RELEVANCE, Cut, Timeline, Unusable
 from jaxstream.errors import listing
 
@@ -23,11 +25,14 @@ class Dataset:
     def __init__(self, annotations: Annotations, config: Config, pinned: Mapping[str, Any]):
         source, self._kind, items = annotations
         self.name, self.entry = source.name, source.entry
+        self.is_plain = self._kind.is_plain
         self.videos: dict[str, Finding] = {}
         self._config = config
         self._wordings = Wordings(config.prompts)
         self._fps = exact(self.entry.frame_fps)
-        self._dropped: list[dict[str, str]] = []
+        self._dropped: list[Loss] = []
+        self._lost: list[Loss] = []
+        self._rows_of_missing: dict[str, list[str]] = defaultdict(list)
         self._skipped = Counter(source.skipped)
         self._cuts: list[Cut] = []
         self._annotated = len(items)
@@ -50,6 +55,11 @@ class Dataset:
             for index in batch:
                 if len(built) < wanted and (examples := self._examples(ids[index], items[index])):
                     built[index] = examples
+        if any(loss.cause == AS_HOURS for loss in self._dropped):
+            # The same fault leaves early times inside a long video, where they would mark the wrong frames.
+            for index in [index for index in built if items[index].as_hours]:
+                self._windowed -= len(built.pop(index)) > 1
+                self._dropped.append(Loss(items[index].video or "", ids[index], ALSO_AS_HOURS, items[index].as_hours))
         self._used = len(built)
         return [example for index in sorted(built) for example in built[index]]
 
@@ -57,7 +67,7 @@ class Dataset:
         try:
             return self._watched(id, item, item.video) if item.video else [self._text(id, item)]
         except Unusable as cause:
-            self._dropped.append({"dataset": self.name, "video": item.video or "", "example": id, "cause": str(cause)})
+            self._dropped.append(Loss(item.video or "", id, str(cause), cause.places or list(item.places.values())))
             return []
 
     def _text(self, id: str, item: Item) -> Conversation:
@@ -70,6 +80,7 @@ class Dataset:
     def _watched(self, id: str, item: Item, name: str) -> list[Conversation]:
         video = self.videos[name]
         if isinstance(video, str):
+            self._rows_of_missing[name] += item.places.values()
             return []
         if not video.size and not item.source_fps:
             raise Unusable("the video is a folder, and no source_fps gives the rate of its images")
@@ -84,6 +95,7 @@ class Dataset:
         self._windowed += len(examples) > 1
         if timeline.skipped:
             self._skipped.update(timeline.skipped)
+        self._lost += [Loss(name, id, cause, [place]) for cause, place in timeline.lost]
         if cut:
             self._cuts.append(cut)
         return examples
@@ -92,11 +104,11 @@ class Dataset:
         return {name: found for name, found in self.videos.items() if isinstance(found, str)}
 
     def left_out(self) -> list[dict[str, str]]:
-        videos = [{"dataset": self.name, "video": name, "cause": why} for name, why in self._missing().items()]
-        return videos + self._dropped
+        videos = [Loss(name, "", why, self._rows_of_missing[name]) for name, why in self._missing().items()]
+        return [loss.record(self.name) for loss in videos + self._dropped + self._lost]
 
-    def problem(self) -> str | None:
-        """Why the run cannot go on with this data set, if it cannot."""
+    def problem(self, resuming: bool) -> str | None:
+        """Why the run cannot go on with this data set, if it cannot. A resumed run keeps the examples it began with."""
         missing, share = self._missing(), self._config.loader.max_missing_share
         if len(missing) > exact(share) * len(self.videos):
             title = (
@@ -106,6 +118,13 @@ class Dataset:
             return listing(title, [f"{self.entry.video_root / n}: {missing[n]}" for n in list(missing)[:5]])
         if not self.examples:
             return listing(f"{self.name}: {self.entry.anno_file} gives no usable example", self.notes())
+        dropped, tried = len(self._dropped), len(self._dropped) + self._used
+        if dropped > exact(share) * tried and not resuming:
+            title = (
+                f"{self.name}: {dropped:,} of the {tried:,} examples in {self.entry.anno_file} cannot be used, which "
+                f"is more than loader.max_missing_share={share:g}. Mend them, or raise the share:"
+            )
+            return listing(title, by_cause(self._dropped))
         return None
 
     def notes(self) -> list[str]:
@@ -122,9 +141,11 @@ class Dataset:
         lines += self._headless_labels()
         if missing := self._missing():
             causes = _counted(Counter(cause.partition(":")[0] for cause in missing.values()))
-            lines.append(f"videos left out: {len(missing):,} of {len(self.videos):,} ({causes})")
-        for cause, count in Counter(example["cause"] for example in self._dropped).items():
-            lines.append(f"examples left out: {count:,}, as {cause}")
+            rows = rows_named([row for rows in self._rows_of_missing.values() for row in rows], ROWS_ON_SCREEN)
+            see = f"; see {rows}" if rows else ""
+            lines.append(f"videos left out: {len(missing):,} of {len(self.videos):,} ({causes}){see}")
+        lines += [f"examples left out: {line}" for line in by_cause(self._dropped)]
+        lines += [f"rows not used in full: {line}" for line in by_cause(self._lost)]
         if self._skipped:
             lines.append(f"skipped: {_counted(self._skipped)}")
         if self._cuts:

@@ -46,7 +46,7 @@ def _labels_unseen(case: Case) -> dict[str, np.ndarray]:
     ends = {head: track.end or case.item.duration or 1 for head, track in case.item.labels.items()}
     return _with_highlight(
         {
-            head: track.on_frames(int(ends[head] * fps) + 1, fps, Fraction(ends[head]))
+            head: track.on_frames(int(ends[head] * fps) + 2, fps, Fraction(ends[head]))
             for head, track in case.item.labels.items()
         }
     )

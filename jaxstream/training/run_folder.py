@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxstream import recipes, runtime
 from jaxstream.config import DEMO, Cluster, Config, Usage
-from jaxstream.data.corpus import VIDEOS_FORMAT
+from jaxstream.data.corpus import FIRST_VIDEOS_FORMAT, VIDEOS_FORMAT, how_to_continue
 from jaxstream.errors import UserError, listing
 from jaxstream.files import read_json, read_versioned, replacing, write_json, write_text
 from jaxstream.owner import Owner
@@ -88,7 +88,7 @@ def check_shared(run_dir: Path) -> None:
 
 
 def pinned_videos(run_dir: Path) -> Any:
-    return read_versioned(run_dir / VIDEOS, VIDEOS_FORMAT)
+    return read_versioned(run_dir / VIDEOS, FIRST_VIDEOS_FORMAT, VIDEOS_FORMAT)
 
 
 def _identity(job: Job, dtype: object) -> dict[str, Any]:
@@ -126,6 +126,12 @@ def resumed(job: Job, dtype: object) -> Job:
         changes.append("the weights of model.base, model.tower or model.adapter are not the same")
     if not changes:
         differing = [name for name in before["data"] | now["data"] if before["data"].get(name) != now["data"].get(name)]
+        if differing and job.corpus.videos["format"] == FIRST_VIDEOS_FORMAT and job.corpus.plain & set(differing):
+            raise UserError(
+                f"{run_dir} cannot resume, because the examples of {' and '.join(differing)} are not the same. Unless "
+                "you have changed the annotations, its labels were wrong: the release that began it trained some "
+                f"marks as negatives, or lost them. {how_to_continue(run_dir)}"
+            )
         changes = [f"the examples of {name} are not the same" for name in differing]
     if changes:
         raise UserError(listing(f"{run_dir} holds another run. Set a new run_dir, or undo these changes:", changes))

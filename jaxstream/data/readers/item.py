@@ -50,6 +50,30 @@ class Spans(NamedTuple):
         return {"spans": [list(span) for span in self.spans]}
 
 
+class Marks(Spans):
+    """A user's own spans, of which none may vanish: a point, or one shorter than a frame, labels its nearest frame."""
+
+    __slots__ = ()
+
+    def frames(self, count: int, fps: Fraction) -> list[slice]:
+        found = []
+        for span in self.spans:
+            start, end = exact(span[0]) * fps, exact(span[1]) * fps
+            if start < count and end >= start + 1:
+                found.append(slice(math.floor(start), min(math.floor(end), count)))
+            else:
+                found.append(_nearest(start, end, count))
+        return found
+
+
+def _nearest(start: Fraction, end: Fraction, count: int) -> slice:
+    """The frame nearest to a mark between two positions. The last one stands for the rest of the video."""
+    if start > count + 1 or not count:
+        return slice(count, count)
+    frame = min(math.floor((start + end + 1) / 2), count - 1)
+    return slice(frame, frame + 1)
+
+
 class Scores(NamedTuple):
     values: np.ndarray
     rate: Fraction | None = Fraction(1)
@@ -78,6 +102,23 @@ class Scores(NamedTuple):
     def as_json(self) -> dict[str, Any]:
         values = [None if math.isnan(value) else round(value, 6) for value in self.values.tolist()]
         return {"scores": values, "scores_fps": self.rate and float(self.rate)}
+
+
+class MarkedScores(Scores):
+    """A user's own scores. A run of scores above 0 that falls between two frames labels the nearer one."""
+
+    __slots__ = ()
+
+    def on_frames(self, count: int, fps: Fraction, duration: Fraction) -> np.ndarray:
+        labels = super().on_frames(count, fps, duration)
+        if self.rate and self.rate > fps:
+            edges = np.flatnonzero(np.diff(self.values > 0, prepend=False, append=False))
+            for first, stop in edges.reshape(-1, 2).tolist():
+                start, end = first * fps / self.rate, stop * fps / self.rate
+                if math.ceil(start) >= min(math.ceil(end), count):
+                    frame = _nearest(start, end, count)
+                    labels[frame] = np.fmax(labels[frame], self.values[first:stop].max())
+        return labels
 
 
 @dataclass(slots=True, eq=False)
@@ -109,6 +150,10 @@ class Item:
     """Where the benchmark stops watching."""
     instruction: str | None = None
     """How to ask for narration, in place of the first built-in way."""
+    places: Mapping[object, str] = field(default_factory=dict)
+    """In the plain format, the row of each span, of each message, and of each head's scores. None gives the first."""
+    as_hours: Sequence[str] = ()
+    """The rows with times such as 01:05:00, which is how a spreadsheet saves 1:05."""
 
     @property
     def path(self) -> Path | None:

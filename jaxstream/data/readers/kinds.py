@@ -1,5 +1,6 @@
 """Every kind of data set, and how to tell a file's kind."""
 
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,15 +9,16 @@ from jaxstream.data.readers.captions import narrate, read_captions, read_segment
 from jaxstream.data.readers.grounding import read_charades, read_grounding, read_qvhighlights
 from jaxstream.data.readers.highlights import read_hihd, read_hisum, write_titled
 from jaxstream.data.readers.item import Item
-from jaxstream.data.readers.layout import lay_out, lay_out_checked
+from jaxstream.data.readers.layout import lay_out
 from jaxstream.data.readers.plain import read_plain, read_with_function
+from jaxstream.data.readers.plain_layout import lay_out_plain
 from jaxstream.data.readers.qa import converse, read_qa, read_test_file
 from jaxstream.data.readers.source import Source
 from jaxstream.data.readers.tables import json_lines
 from jaxstream.data.readers.timeline import Timeline
 from jaxstream.data.readers.tvsum import read_tvsum
 from jaxstream.errors import UserError, suggestion
-from jaxstream.files import read_json
+from jaxstream.files import read_json, read_typed
 
 LIST = "list"
 """Not a data set, but a JSON list of them."""
@@ -32,9 +34,13 @@ class Kind(NamedTuple):
     windows: bool = True
     """Whether a long video trains as consecutive windows. The published recipes cut it short."""
 
+    @property
+    def is_plain(self) -> bool:
+        return self.write is lay_out_plain
+
 
 KINDS = {
-    "plain": Kind(read_plain, lay_out_checked),
+    "plain": Kind(read_plain, lay_out_plain),
     "tvsum": Kind(read_tvsum, fps=1),
     "mrhisum": Kind(read_hisum, write_titled, fps=1),
     "qvhighlights": Kind(read_qvhighlights, fps=1),
@@ -52,6 +58,7 @@ KINDS = {
     "HIHD": Kind(read_hihd, windows=False),
 }
 
+_CHARADES_LINE = re.compile(r"^[ \t]*\S+(?:[ \t]+[-\d.]+){2}[ \t]*##", re.MULTILINE)
 _JSON_KEYS = {
     "dataset_cls": LIST,
     "question_id": "questions",
@@ -65,7 +72,7 @@ _JSON_KEYS = {
 
 def kind_named(name: str, place: str) -> Kind:
     if ":" in name:
-        return Kind(read_with_function, lay_out_checked)
+        return Kind(read_with_function, lay_out_plain)
     if name not in KINDS:
         raise UserError(f"{place}: unknown dataset_cls {name}; {suggestion(name, KINDS)}")
     return KINDS[name]
@@ -78,7 +85,7 @@ def kind_of(path: Path) -> str:
             return "tvsum"
         case ".tsv" if "tvsum" in path.name.lower():
             return "tvsum"
-        case ".txt":
+        case ".txt" if _CHARADES_LINE.search(read_typed(path)):
             return "charades"
         case ".h5":
             raise UserError(f"{path}: for Mr.HiSum name its split file, and keep this one beside it")
@@ -86,7 +93,7 @@ def kind_of(path: Path) -> str:
             first = next(json_lines(path, []), ("", None))[1]
             return "qvhighlights" if {"qid", "vid"} <= _keys(first) else "plain"
         case ".json":
-            content = read_json(path)
+            content = read_json(path, read_typed)
             members = content.values() if isinstance(content, dict) else content
             keys = _keys(content) | _keys(next(iter(members), None) if isinstance(content, dict | list) else None)
             if known := [kind for key, kind in _JSON_KEYS.items() if key in keys]:

@@ -1,19 +1,21 @@
-"""The plain format: rows of a CSV or JSON Lines file, or from a user's function, merged into items."""
+"""The plain format: rows of a sheet or a JSON Lines file, or from a user's function, checked one by one."""
 
-import difflib
 import inspect
-from collections import Counter
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+from pydantic import ValidationError
 
-from jaxstream.config import exact
-from jaxstream.data.readers.item import Item, Said, Scores, Spans
-from jaxstream.data.readers.row import ALIASES, COLUMNS, HEAD_COLUMN, LABEL_COLUMNS, Row
+from jaxstream.data.readers.columns import Columns, is_known
+from jaxstream.data.readers.item import Item
+from jaxstream.data.readers.merging import Placed, merged_items
+from jaxstream.data.readers.row import Row
 from jaxstream.data.readers.source import Source, checked
-from jaxstream.data.readers.tables import column_name, csv_table, json_lines, json_records
-from jaxstream.data.readers.timeline import RELEVANCE
+from jaxstream.data.readers.tables import MissingColumns, Table, csv_table, json_lines, json_records
+from jaxstream.data.readers.timecodes import Timecodes
+from jaxstream.data.readers.workbook import workbook_table
 from jaxstream.errors import UserError
 from jaxstream.plugins import load_function
 
@@ -27,9 +29,17 @@ def read_plain(source: Source) -> Iterator[Item]:
             return _items(json_lines(path, source.problems), source)
         case ".json":
             return _items(json_records(path), source)
-        case ".xlsx" | ".xls" | ".ods" | ".numbers":
-            raise UserError(f"{path}: save the sheet as CSV (UTF-8), and name that file")
-    return _items(csv_table(path, COLUMNS | ALIASES.keys(), source.problems), source)
+        case ".xlsx" | ".xlsm":
+            return _items(_records(workbook_table(path, is_known, source.skipped), path, source), source)
+        case ".xls" | ".ods" | ".numbers":
+            raise UserError(f"{path}: save the sheet as .xlsx or CSV, and name that file")
+    return _items(_records(csv_table(path, is_known), path, source), source)
+
+
+def _records(table: Table, path: Path, source: Source) -> Records:
+    if not {"video", "query", "messages"} & set(table.header):
+        raise MissingColumns(path, ["video"])
+    return table.records(table.header, source.problems)
 
 
 def read_with_function(source: Source) -> Iterator[Item]:
@@ -47,71 +57,36 @@ def read_with_function(source: Source) -> Iterator[Item]:
 
 
 def _items(records: Records, source: Source) -> Iterator[Item]:
-    groups: dict[object, list[tuple[str, Row]]] = {}
-    columns: dict[str, str] = {}
-    for number, (place, record) in enumerate(records):
-        if isinstance(record, Mapping):
-            record = _renamed(record, place, source.problems)
-            columns = dict.fromkeys(record, place) | columns
-        if row := checked(Row, record, place, source.problems):
-            stands_alone = row.messages or not row.video
-            key = number if stands_alone else (row.video, (row.query or "").casefold())
-            groups.setdefault(key, []).append((place, row))
-    _check_columns(columns, source)
-    # With no column for them, rows without spans are unlabelled and not negative.
-    has_relevance = bool(columns.keys() & LABEL_COLUMNS)
-    seen: Counter[str] = Counter()
-    for rows in groups.values():
-        item = _merged(rows, has_relevance, source)
-        if item.id == "":
-            name = f"{item.video}: {item.query}" if item.video and item.query else item.video or "text"
-            seen[name] += 1
-            item.id = name if seen[name] == 1 else f"{name}#{seen[name]}"
-        yield item
-
-
-def _renamed(record: Mapping[Any, Any], place: str, problems: list[str]) -> dict[str, Any]:
-    renamed = {}
-    for key, value in record.items():
-        name = ALIASES.get(name := column_name(str(key)), name)
-        if name in renamed:
-            problems.append(f"{place}: {name} is given twice")
-        renamed[name] = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    return renamed
-
-
-def _check_columns(columns: Mapping[str, str], source: Source) -> None:
-    for name, place in columns.items():
-        if name in COLUMNS or HEAD_COLUMN.fullmatch(name):
+    columns, timecodes = Columns(source), Timecodes(source.entry.video_root, source.entry.source_fps)
+    rows = []
+    for place, record in records:
+        if not isinstance(record, Mapping):
+            source.problems.append(f"{place}: it is {reprlib.repr(record)}: should be an object")
             continue
-        if nearest := difflib.get_close_matches(name, COLUMNS, n=1, cutoff=0.8):
-            source.problems.append(f"{place}: unknown column {name}; did you mean {nearest[0]}? If not, rename it")
-        else:
-            source.skipped[f"column named {name}"] = 1
+        cells, unread = columns.split(record, place)
+        if row := _row(cells, place, timecodes, source):
+            columns.look_for_marks(cells, unread, place, row.is_bare)
+            rows.append(Placed(place, row, _may_be_minutes_as_hours(cells)))
+    has_negatives = columns.has_labels or any(placed.row.is_point for placed in rows)
+    columns.report(has_negatives)
+    return merged_items(rows, has_negatives, source)
 
 
-def _merged(rows: list[tuple[str, Row]], has_relevance: bool, source: Source) -> Item:
-    first = rows[0][1]
-    spans: dict[str, list[tuple[float, ...]]] = {}
-    scores: dict[str, Scores] = {}
-    messages: list[Said] = []
-    rate = None
-    for place, row in rows:
-        messages += row.said()
-        if rate and row.source_fps not in (None, rate):
-            source.problems.append(f"{place}: source_fps differs from an earlier row's")
-        rate = rate or row.source_fps
-        for head, more in row.spans_by_head().items():
-            spans.setdefault(head, []).extend(more)
-        for head, values in row.scores_by_head().items():
-            if head in scores:
-                source.problems.append(f"{place}: an earlier row gave {head} scores for this video and query")
-            scores[head] = Scores(np.array(values, np.float32), exact(row.scores_fps))
-        if both := [head for head in scores if spans.get(head)]:
-            source.problems.append(f"{place}: this video and query have both spans and scores for {both[0]}")
-            break
-    if has_relevance and first.video and first.query and not messages:
-        spans.setdefault(RELEVANCE, [])
-    labels = {head: Spans(list(dict.fromkeys(found))) for head, found in spans.items()} | scores
-    id = next((row.id for _, row in rows if row.id is not None), "")
-    return Item(first.video, first.query, labels, messages, id, source_fps=exact(rate) if rate else None)
+def _row(cells: dict[str, Any], place: str, timecodes: Timecodes, source: Source) -> Row | None:
+    try:
+        return Row.model_validate(cells)
+    except ValidationError:
+        pass  # Timecodes are looked for only now, so that other rows pay nothing for them.
+    try:
+        return checked(Row, timecodes.in_seconds(cells), place, source.problems)
+    except ValueError as error:
+        source.problems.append(f"{place}: {error}")
+        return None
+
+
+def _may_be_minutes_as_hours(cells: Mapping[str, Any]) -> bool:
+    """Whether the row has times in three parts, and each of them ends in :00."""
+    clocks = [
+        cell for name in ("start", "end", "time") if isinstance(cell := cells.get(name), str) and cell.count(":") == 2
+    ]
+    return bool(clocks) and all(cell.endswith(":00") for cell in clocks) and any(cell.strip("0:") for cell in clocks)

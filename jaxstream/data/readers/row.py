@@ -1,5 +1,6 @@
 """One row of the plain format. A CSV cell holds JSON where a JSON Lines row has a list."""
 
+import functools
 import os
 import re
 from pathlib import PurePosixPath
@@ -8,13 +9,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from jaxstream.data.readers.item import Said
-from jaxstream.data.readers.source import Name, Number, Record, Text, Time, ordered
+from jaxstream.data.readers.source import Name, Number, Rate, Record, Text, Time, ordered
 from jaxstream.data.readers.timeline import RELEVANCE
 from jaxstream.files import parse_json
 
 HEAD_COLUMN = re.compile(r"(\w+)_(spans|scores)")
-LABEL_COLUMNS = {"start", "end", "spans", "scores"}
-ALIASES = {"start_time": "start", "end_time": "end", "relevance_spans": "spans", "relevance_scores": "scores"}
 
 
 def _listed(cell: Any) -> Any:
@@ -39,15 +38,17 @@ def _scored_span(span: list[float]) -> tuple[float, ...]:
     return ordered(tuple(span))
 
 
-def _posix(video: Any) -> Any:
-    """One spelling for a path, so that its rows merge."""
-    if isinstance(video, str | os.PathLike):
-        return str(PurePosixPath(os.fspath(video).replace("\\", "/")))
-    return video
+def posix(video: Any) -> Any:
+    """A path with forward slashes, and with no `./` in it."""
+    return _posix_text(os.fspath(video)) if isinstance(video, str | os.PathLike) else video
+
+
+@functools.lru_cache(maxsize=1024)
+def _posix_text(path: str) -> str:
+    return str(PurePosixPath(path.replace("\\", "/")))
 
 
 Score = Annotated[Number, Field(ge=0, le=1)]
-Rate = Annotated[Number, Field(gt=0)]
 Role = Annotated[Literal["user", "assistant"], BeforeValidator(lambda role: str(role).strip().lower())]
 SpanList = Annotated[list[Annotated[list[Time], AfterValidator(_scored_span)]], BeforeValidator(_spans)]
 ScoreList = Annotated[list[Score | None], BeforeValidator(_listed)]
@@ -65,7 +66,7 @@ class Message(Record):
 
 class Row(Record):
     id: int | str | None = None
-    video: Annotated[Name, BeforeValidator(_posix)] | None = None
+    video: Annotated[Name, BeforeValidator(posix)] | None = None
     source_fps: Rate | None = None
     query: Annotated[Text, AfterValidator(lambda text: " ".join(text.split()))] | None = None
     start: Time | None = None
@@ -77,7 +78,7 @@ class Row(Record):
     text: Text | None = None
     role: Role | None = None
     time: Time | None = None
-    messages: Annotated[list[Message], BeforeValidator(_listed)] = Field(default=[])
+    messages: Annotated[list[Message], BeforeValidator(_listed)] = Field(default_factory=list)
     head_spans: dict[str, SpanList]
     head_scores: dict[str, ScoreList]
 
@@ -104,10 +105,12 @@ class Row(Record):
             raise ValueError("start and end go together")
         if self.start is not None and self.end is not None and self.end < self.start:
             raise ValueError(f"the span from {self.start:g} s to {self.end:g} s ends before it starts")
-        if self.score is not None and (self.start is None or self.text):
-            raise ValueError("a score needs a start and an end, and no text")
-        if not self.text and (self.time is not None or self.role):
-            raise ValueError("a time or a role needs a text")
+        if self.score is not None and (self.mark() is None or self.text):
+            raise ValueError("a score needs a start and an end or a time, and no text")
+        if not self.text and self.role:
+            raise ValueError("a role needs a text")
+        if not self.text and self.time is not None and self.start is not None:
+            raise ValueError("a time beside a start and an end needs a text")
         said, heads = self.said(), self.spans_by_head().keys() | self.scores_by_head().keys()
         if not self.video and (heads or any(message.time or message.timespan for message in said)):
             raise ValueError("video is missing; give it in every row that has times")
@@ -119,8 +122,23 @@ class Row(Record):
             raise ValueError("a reply needs a time, or a start and an end")
         return self
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether the row has a video and a query, and nothing that answers it."""
+        timed = self.start is not None or self.time is not None or self.spans is not None or self.scores is not None
+        return not (timed or self.text or self.messages) and bool(self.video and self.query)
+
+    @property
+    def is_point(self) -> bool:
+        return self.time is not None and not self.text
+
     def _span(self) -> tuple[float, float] | None:
         return None if self.start is None or self.end is None else (self.start, self.end)
+
+    def mark(self) -> tuple[float, ...] | None:
+        """The span from `start` to `end`, or else the point at `time`, with its score if it has one."""
+        span = self._span() or (None if self.time is None else (self.time, self.time))
+        return span if span is None or self.score is None else (*span, self.score)
 
     def said(self) -> list[Said]:
         said = [Said(one.role, one.content, one.time, one.timespan, one.learn) for one in self.messages]
@@ -135,8 +153,8 @@ class Row(Record):
 
     def spans_by_head(self) -> dict[str, list[Any]]:
         spans: list[Any] | None = self.spans
-        if (span := self._span()) and not self.text:
-            spans = [*(spans or []), span if self.score is None else (*span, self.score)]
+        if not self.text and (mark := self.mark()):
+            spans = [*(spans or []), mark]
         return self.head_spans if spans is None else self.head_spans | {RELEVANCE: spans}
 
     def scores_by_head(self) -> dict[str, list[float | None]]:

@@ -1,12 +1,10 @@
 """What a reader is given, and the checks that readers share."""
 
 import os
-import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -17,14 +15,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PositiveFloat,
-    PositiveInt,
     ValidationError,
     model_validator,
 )
 from pydantic_core import ErrorDetails
 
 from jaxstream.config import Settings
+from jaxstream.data.times import parse_time, with_decimal_point
 from jaxstream.errors import suggestion
 
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v")
@@ -59,31 +56,21 @@ def _split(name: Any) -> str:
 
 
 def _number(value: Any) -> Any:
-    """Takes a decimal comma, unless it could as well mark thousands."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
-    if isinstance(value, str) and re.fullmatch(r"\d+,\d+", value):
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", value):
-            raise ValueError("the comma could mark thousands or decimals; write it with a point or with none")
-        return value.replace(",", ".")
-    return value
+    return with_decimal_point(value) if isinstance(value, str) else value
 
 
-def _clock(value: Any) -> Any:
-    if not isinstance(value, str):
-        return _number(value)
-    if not re.search("[:hm]", value):
-        return _number(re.sub(r"(?<=\d)\s*s$", "", value.strip()))
-    parts = re.fullmatch(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)", value.strip())
-    if not parts:
-        raise ValueError("should be seconds, mm:ss or h:mm:ss")
-    return float(3600 * int(parts[1] or 0) + 60 * int(parts[2]) + Decimal(parts[3].replace(",", ".")))
+def _time(value: Any) -> Any:
+    return parse_time(value) if isinstance(value, str) else _number(value)
 
 
 SplitName = Annotated[Split, BeforeValidator(_split)]
 Number = Annotated[float, BeforeValidator(_number)]
+Count = Annotated[int, BeforeValidator(_number)]
+Rate = Annotated[Number, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0)]
-Time = Annotated[Seconds, BeforeValidator(_clock)]
+Time = Annotated[Seconds, BeforeValidator(_time)]
 """Seconds as a person writes them."""
 Span = Annotated[tuple[Seconds, Seconds], AfterValidator(ordered)]
 Text = Annotated[str, Field(pattern=r"\S")]
@@ -96,15 +83,15 @@ class Entry(Settings):
     dataset_cls: str
     video_root: Path
     anno_file: Path
-    frame_fps: Annotated[float, Field(ge=MIN_FPS, le=MAX_FPS)] = 2
-    max_num_frames: Annotated[int, Field(ge=1, le=MAX_FRAMES)] = 128
+    frame_fps: Annotated[Number, Field(ge=MIN_FPS, le=MAX_FPS)] = 2
+    max_num_frames: Annotated[Count, Field(ge=1, le=MAX_FRAMES)] = 128
     hisum_h5_file: Path | None = None
     hisum_metadata: Path | None = None
     name: Text | None = None
-    weight: Annotated[float, Field(ge=0, le=MAX_WEIGHT)] = 1
-    max_examples: PositiveInt | None = None
+    weight: Annotated[Number, Field(ge=0, le=MAX_WEIGHT)] = 1
+    max_examples: Annotated[Count, Field(gt=0)] | None = None
     split: SplitName | None = None
-    source_fps: PositiveFloat | None = None
+    source_fps: Rate | None = None
     options: dict[str, Any] = Field(default={})
     # The reference's lists carry these two. Neither is read: durations come from the videos themselves.
     metadata_path: Path | None = None

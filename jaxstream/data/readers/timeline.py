@@ -20,6 +20,11 @@ RELEVANCE = "relevance"
 class Unusable(Exception):
     """Leaves an example out. The message is the cause, worded alike for all such examples."""
 
+    def __init__(self, cause: str, places: Sequence[str] = ()) -> None:
+        super().__init__(cause)
+        self.places = places
+        """The rows at fault, where those are not all of the example's."""
+
 
 class Cut(NamedTuple):
     """What the frame limit took from an example."""
@@ -43,9 +48,12 @@ class Timeline:
         self.now = 0
         self.skipped: list[str] = []
         """A plural phrase for each annotation that a rule passed over."""
+        self.lost: list[tuple[str, str]] = []
+        """The cause and the row of each of a user's own annotations that the example goes without."""
         self._dataset, self._id, self._seed, self._wordings = dataset, id, seed, wordings
         self._first = 0
         self._query: str | None = None
+        self._asked_for: Message | None = None
         self._turns: list[Message | Stream] = []
         self._labels: dict[str, np.ndarray] = {}
 
@@ -69,6 +77,12 @@ class Timeline:
             self._labels[head] = np.full(self.frames, np.nan, np.float32)
         self._labels[head][start:stop] = values
 
+    def label_video(self, head: str, values: np.ndarray) -> None:
+        """Labels every frame, but keeps those that lead up to a reply informative."""
+        if head in self._labels:
+            values = np.where(self._labels[head] > 0, self._labels[head], values)
+        self.label(head, 0, self.frames, values)
+
     def watch(self, until: int, per_frame: bool = False) -> None:
         if until > self.now:
             self._turns.append(Stream(until - self.now, per_frame))
@@ -87,15 +101,19 @@ class Timeline:
 
     def ask_for(self, query: str, worded: bool = True) -> None:
         self._query = query
-        self.ask(self._wordings.query(query, self.draw("wording")) if worded else query)
+        self._asked_for = Message("user", self._wordings.query(query, self.draw("wording")) if worded else query)
+        self._turns.append(self._asked_for)
 
-    def reply(self, text: str, learn: bool, due: Fraction | int, span: Sequence[float] | None) -> None:
-        """Frames up to position `due`, informative from the middle of `span` on, and then the reply."""
+    def reply(self, text: str, learn: bool, due: Fraction | int, span: Sequence[float] | None, fewest: int = 0) -> None:
+        """Frames up to position `due`, informative from the middle of `span` on, and then the reply.
+
+        At least the last `fewest` frames are informative, however early in its span the reply comes.
+        """
         until = self.on_grid(due)
         informative = 1
         if span:
             middle = self.on_grid((self.position(span[0]) + self.position(span[1])) / 2)
-            informative = min(max(math.trunc(due - middle) + 1, 0), until - self.now)
+            informative = min(max(math.trunc(due - middle) + 1, fewest), until - self.now)
         self.watch_quietly(until)
         self.label(INFORMATIVE, until - informative, until, 1)
         self._turns.append(Message("assistant", text, learn, (span[0], span[1]) if span else None))
@@ -144,7 +162,7 @@ class Timeline:
         ]
 
     def _turns_within(self, start: int, stop: int) -> tuple[Message | Stream, ...]:
-        """A window opens with the user's latest words. A reply stays with the frame before it."""
+        """A window opens with its labels' query and the user's latest words. A reply stays with the frame before it."""
         opening: list[Message] = []
         turns: list[Message | Stream] = []
         position, asked_at = self._first, None
@@ -158,4 +176,6 @@ class Timeline:
                 asked_at = position
             elif start < position < stop or (position == stop and (turn.role == "assistant" or stop == self.now)):
                 turns.append(turn)
+        if self._asked_for and opening[0] is not self._asked_for:
+            opening.insert(0, self._asked_for)
         return (*opening, *turns)
