@@ -75,9 +75,14 @@ def read_typed(path: Path) -> str:
     from bs4.dammit import UnicodeDammit
 
     try:
-        decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", _WESTERN])
+        content = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
+    if not content:
+        return ""
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", _WESTERN])
+    if not decoded.markup:  # It held only a byte order mark.
+        return ""
     if decoded.original_encoding == _WESTERN:
         _say_once(f"{path} is not UTF-8, so it is read as Windows-1252. Save any other code page as UTF-8")
     elif decoded.contains_replacement_characters or not (decoded.original_encoding or "utf").startswith("utf"):

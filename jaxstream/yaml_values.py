@@ -36,7 +36,11 @@ def parse_yaml(text: str, origin: object, setting: str = "") -> Any:
         return root and _value(root, tuple(setting.split(".")) if setting else ())
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: {error.problem}") from None
+        odd_spaces = re.search(r"^ *[\t\xa0]|:[\t\xa0]", text, re.MULTILINE)
+        hint = (
+            "; YAML needs plain spaces, not tabs or no-break spaces, in indents and after colons" if odd_spaces else ""
+        )
+        raise UserError(f"{origin}{line}: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{origin}: {error}") from None
     except RecursionError:

@@ -37,8 +37,9 @@ def test_a_point_or_a_short_mark_labels_its_nearest_frame(folder, span, labels):
 
 def test_a_time_alone_is_a_point_mark(folder):
     folder.videos(a=4, b=2)
-    sheet = "video,query,time,text\na.mp4,dog,1,\na.mp4,dog,3,Again\nb.mp4,dog,,"
-    assert relevance(examples(folder, sheet)) == ["0101", "00"]
+    assert relevance(examples(folder, "video,query,time\na.mp4,dog,1\na.mp4,dog,3\nb.mp4,dog,")) == ["0101", "00"]
+    with pytest.raises(UserError, match="line 3: a time needs a text"):
+        examples(folder, "video,query,time,text\na.mp4,Who?,1,Al\na.mp4,Who?,3,")
 
 
 def test_scoring_takes_the_frame_that_training_does(tmp_path):

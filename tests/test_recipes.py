@@ -67,6 +67,8 @@ def test_a_scalar_is_read_by_the_type_of_its_setting(tmp_path, encoding):
         ("optimizer:\n  clip_norm: 2\nsteps: 5\noptimizer:\n  schedule: linear", "line 4: optimizer is given twice"),
         ("optimizer.clip_norm: 2\noptimizer:\n  clip_norm: 3", "line 2: optimizer.clip_norm is given twice"),
         ("data:\n- {name: a, name: b}", "line 2: data.name is given twice"),
+        ("model:\n\tbase: x", "line 2: .*not tabs"),
+        ("", "is empty"),
         ("steps: 1:30", "steps='1:30'"),
         ("steps: true", "steps='true'"),
         ("optimizer.learning_rate: on", "learning_rate='on'"),

@@ -2,11 +2,14 @@
 
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 
 _NUMBER = r"\d+(?:[.,]\d+)?"
 _CLOCK = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
+_GROUPED = re.compile(r"([1-9]\d{0,2}([,. ])\d{3})(?!\2)[.,](\d+)")
+"""Seconds such as 1,262.25 or 1.262,25, whose two separators leave no doubt."""
 
 UNITS = {
     "h": r"h(?:ou)?rs?|h",
@@ -28,7 +31,7 @@ def parse_time(text: str) -> float:
     try:
         seconds = float(text)
     except ValueError:
-        seconds = float(_spelled_out(text.strip()))
+        seconds = float(_spelled_out(unicodedata.normalize("NFKC", text).strip()))
     if not 0 <= seconds < math.inf:
         raise ValueError("should be a time of 0 or more")
     return seconds
@@ -39,6 +42,8 @@ def _spelled_out(text: str) -> Decimal:
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + Decimal(clock[3].replace(",", "."))
     if re.fullmatch(_NUMBER, text):
         return Decimal(with_decimal_point(text))
+    if grouped := _GROUPED.fullmatch(text):
+        return Decimal(f"{grouped[1].replace(grouped[2], '')}.{grouped[3]}")
     if text and (parts := _WITH_UNITS.fullmatch(text)):
         amounts = zip(parts.groups("0"), _SECONDS_IN, strict=True)
         return sum((Decimal(with_decimal_point(amount)) * seconds for amount, seconds in amounts), Decimal())

@@ -104,6 +104,10 @@ class Columns:
         """With no column for labels, rows without spans are unlabelled and not negative."""
         return not self._read.isdisjoint(_LABEL_COLUMNS)
 
+    @property
+    def has_text(self) -> bool:
+        return "text" in self._read
+
     def split(self, record: Mapping[Any, Any], place: str) -> tuple[dict[str, Any], dict[str, Any]]:
         """A record's cells under the format's names and with their units, and the cells that are not read."""
         if (plan := self._plans.get(keys := tuple(record))) is None:

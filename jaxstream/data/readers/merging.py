@@ -68,16 +68,13 @@ def _subjects(rows: Sequence[Placed], source: Source) -> Iterator[_Subject]:
 
 
 class _Merger:
-    """A row with a text is a message. Where other rows mark moments for its query, it marks one too."""
+    """A row with a text is a message. Where other rows mark moments for its query, its span marks one too."""
 
     def __init__(self, subjects: Sequence[_Subject], has_negatives: bool, problems: list[str]) -> None:
         self._has_negatives, self._problems = has_negatives, problems
         self._with_spans: set[str] = set()
-        self._with_points: set[str] = set()
         for subject in subjects:
             for _, (_, row, _) in subject.rows:
-                if row.is_point:
-                    self._with_points.add(subject.query_key)
                 if subject.query_key not in self._with_spans and (
                     RELEVANCE in row.spans_by_head() or (has_negatives and row.is_bare)
                 ):
@@ -95,11 +92,7 @@ class _Merger:
 
     def _marks(self, row: Row, query: str) -> dict[str, list[Span]]:
         spans = row.spans_by_head()
-        if (
-            row.text
-            and query in (self._with_points if row.start is None else self._with_spans)
-            and (mark := row.mark())
-        ):
+        if row.text and row.start is not None and query in self._with_spans and (mark := row.mark()):
             return spans | {RELEVANCE: [*spans.get(RELEVANCE, []), mark]}
         return spans
 

@@ -67,7 +67,12 @@ def _items(records: Records, source: Source) -> Iterator[Item]:
         if row := _row(cells, place, timecodes, source):
             columns.look_for_marks(cells, unread, place, row.is_bare)
             rows.append(Placed(place, row, _may_be_minutes_as_hours(cells)))
-    has_negatives = columns.has_labels or any(placed.row.is_point for placed in rows)
+    points = [placed.place for placed in rows if placed.row.is_point]
+    if columns.has_text:
+        source.problems.extend(
+            f"{place}: a time needs a text; to mark a point, give it as start and end" for place in points
+        )
+    has_negatives = columns.has_labels or bool(points)
     columns.report(has_negatives)
     return merged_items(rows, has_negatives, source)
 

@@ -10,9 +10,14 @@ _PLAIN_PUNCTUATION = str.maketrans("‘’“”‐‑–—", "''\"\"----")
 
 def visible(text: str) -> str:
     """Without zero-width spaces, soft hyphens, direction marks, variation selectors and the like."""
-    if text.isascii():
+    if text.isascii() and text.isprintable():
         return text
-    return "".join(one for one in text if unicodedata.category(one) != "Cf" and not "\ufe00" <= one <= "\ufe0f")
+    return "".join(one for one in text if not _is_invisible(one))
+
+
+def _is_invisible(character: str) -> bool:
+    is_control = unicodedata.category(character) in ("Cc", "Cf") and not character.isspace()
+    return is_control or "\ufe00" <= character <= "\ufe0f"
 
 
 def _folded(text: str) -> str:
