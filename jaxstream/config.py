@@ -6,7 +6,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -94,7 +94,7 @@ class ModelSettings(Settings):
     tower: str | None = None
     adapter: str | None = None
     dtype: Precision = "auto"
-    pooling: Pooling = "bilinear"
+    pooling: Literal["auto", Pooling] = "auto"
     pool_stride: PositiveInt = 4
     heads: dict[str, HeadKind | None] = Field(
         default={"informative": "softmax", "relevance": "sigmoid", "uncertainty": "log_variance"}
@@ -140,6 +140,20 @@ class Prompts(Settings):
     query_wordings: tuple[str, ...] | None = None
 
 
+DEFAULT_WINDOW = 2048
+"""In tokens: the window of published weights, and the most that a model trained here gets by default."""
+
+AHA_SCORE = {"alpha": 0.7, "beta": 1.0, "epsilon": -2.9, "tau": 0.3}
+"""The highlight score's weights in Aha's paper. They suit its published adapter, and no other weights."""
+
+
+class Fitted(Settings):
+    """The names of settings that were fitted together, and digests of the videos that they were fitted on."""
+
+    settings: tuple[str, ...]
+    videos: dict[str, str | None]
+
+
 class Usage(Settings):
     """How a model is meant to watch a stream. It is stored with the model, as the defaults of `watch`."""
 
@@ -155,16 +169,41 @@ class Usage(Settings):
     threshold: float = 0.5
     reply_gap: NonNegativeFloat = 0
     keep_replies: bool = False
-    alpha: float = 0.7
+    window: PositiveInt = DEFAULT_WINDOW
+    silent_heads: tuple[str, ...] = ()
+    """Heads that never learned from a context with replies. If replies are kept, these read a second one without."""
+    silent_window: PositiveInt = DEFAULT_WINDOW
+    """The window of that second context."""
+    alpha: float = 0.0
     beta: float = 1.0
-    epsilon: float = -2.9
+    epsilon: float = 0.0
     tau: float = 0.3
     """The highlight score is alpha·informative + beta·relevance − epsilon·max(0, uncertainty − tau)."""
     smoothing: NonNegativeInt = 0
+    fitted: tuple[Fitted, ...] = ()
 
     @property
     def frame_rate(self) -> Fraction:
         return exact(self.fps)
+
+    def without_replies(self) -> Self:
+        """One context then serves all heads, within the window that each of them was trained for."""
+        window = min(self.window, self.silent_window) if self.silent_heads else self.window
+        return self.model_copy(update={"trigger_heads": (), "silent_heads": (), "window": window})
+
+    def silent(self) -> Self:
+        """Of the second context, which the `silent_heads` read."""
+        return self.without_replies().model_copy(update={"window": self.silent_window, "keep_replies": False})
+
+    def with_plain_score(self) -> Self:
+        """The score is relevance alone, or informative for a model without that head."""
+        alpha = float("informative" in self.heads and "relevance" not in self.heads)
+        return self.model_copy(update=Usage(alpha=alpha).model_dump(include=set(AHA_SCORE)))
+
+    def uncalibrated(self) -> Self:
+        """What still holds once the weights have changed. A running total's threshold is the one for YouCook2."""
+        reset = {"threshold": 2 if self.trigger == "total" else 0.5, "smoothing": 0, "fitted": ()}
+        return self.with_plain_score().model_copy(update=reset)
 
 
 class Validation(Settings):

@@ -50,6 +50,7 @@ def convert(
             destination.check_free(folder, overwrite, needed)
 
         check()
+        opening.bind_calibration(folder)
         if names:
             model = replace(model, origin=model.origin.model_copy(update={"names": names}))
         conversion.write(model.cast(dtype) if dtype else model, to, folder, upload or folder.resolve().name, check)

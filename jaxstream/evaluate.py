@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxstream import cli, console
-from jaxstream.errors import UserError, counted, suggestion
+from jaxstream import cli, console, outputs
+from jaxstream.errors import UserError, counted, listing, suggestion
 from jaxstream.files import local_path, write_text
 
 if TYPE_CHECKING:
+    from jaxstream.data.readers.predictions import Recorded
     from jaxstream.metrics.case import Case
     from jaxstream.metrics.report import Report
+    from jaxstream.weights.source import Source
 
 NAMES = ("tvsum", "mrhisum", "qvhighlights", "charades", "youcook2", "magqa", "plain")
 Location = str | Path
@@ -35,12 +37,13 @@ def evaluate(
     judge: str | None = None,
     judge_model: str | None = None,
     verdicts: Location | None = None,
+    overwrite: bool = False,
     baseline: bool = True,
     seed: int = 0,
     **settings: Any,
 ) -> Report:
     """Scores as the command does. `settings` such as `smoothing=2` are used as given, and never fitted."""
-    from jaxstream.data.readers.predictions import SUMMARY, predictions_file, read_options
+    from jaxstream.data.readers.predictions import SUMMARY, predictions_file, read_recorded
     from jaxstream.metrics import evaluation, moments
     from jaxstream.metrics import protocol as protocols
     from jaxstream.metrics.benchmarks import BENCHMARKS
@@ -63,12 +66,20 @@ def evaluate(
     }
     if fault := next((fault for fault, found in faults.items() if found), None):
         raise UserError(fault)
-    file, recorded = predictions_file(Path(predictions)), read_options(Path(predictions))
-    rules = BENCHMARKS[benchmark].predicted_with(recorded)
-    protocols.scoring_with(rules.defaults, origin=file.with_name(SUMMARY))  # so that a fault in them names the file
+    file, rules = predictions_file(Path(predictions)), BENCHMARKS[benchmark]
+    recorded = read_recorded(file)
+    # Settings are fitted for the model and the trigger of the predictions that they are fitted on.
+    fitted_file = predictions_file(Path(validation[0])) if validation else file
+    fitted_with = read_recorded(fitted_file) if validation else recorded
+    _check_same_weights(file, recorded.weights, fitted_file, fitted_with.weights)
+    for place, one in {file: recorded, fitted_file: fitted_with}.items():  # so that a fault in them names the file
+        used = {name: x for name, x in one.options.items() if name in rules.settings and x != []}
+        protocols.scoring_with(used, origin=place.with_name(SUMMARY))
     inputs = [file, truth, *(predictions_file(Path(place)) for place in validation or ())]
     if submission and local_path(submission).resolve() in {Path(place).resolve() for place in inputs}:
         raise UserError(f"--submission {submission} is one of the files to be read; name another")
+    if submission and not overwrite:
+        outputs.check_ours(local_path(submission), "--submission", outputs.is_submission)
     if unused := [name for name in settings if name not in rules.settings]:
         raise UserError(f"{unused[0]} does not bear on {benchmark}; its settings are {', '.join(rules.settings)}")
     cases, notes = _cases(benchmark, file, Path(truth), split)
@@ -76,10 +87,14 @@ def evaluate(
     if not (labelled or submission):
         hint = "; for the test split, write a --submission" if benchmark == "qvhighlights" else ""
         raise UserError(f"{truth} has no labels that {benchmark} can score{hint}")
+    model = _model_to_calibrate(Path(save), fitted_with) if save else None
+    rules, more = protocols.predicted_with(rules, fitted_with, labelled, protocol == "published")
+    notes += more
 
     if calibration:
-        stored = calibration_file.read(Path(calibration))
-        chosen = protocols.saved(rules, settings, labelled, Path(calibration, calibration_file.NAME), *stored)
+        stored, path = calibration_file.read(Path(calibration)), Path(calibration, calibration_file.NAME)
+        _check_same_weights(file, recorded.weights, path, stored.weights if stored.fits else None)
+        chosen = protocols.saved(rules, settings, labelled, path, stored.usage, stored.fits)
     elif protocol == "fixed":
         chosen = protocols.fixed(rules, settings)
     else:
@@ -89,14 +104,23 @@ def evaluate(
             held_out = [case for case in others if rules.suits(case)]
             if missed := sum(case.missed for case in held_out):
                 more.append(f"no prediction for {counted(missed, 'item')}")
+            if trained := {case.video for case in held_out} & fitted_with.training_videos:
+                more.append(
+                    f"the model was trained on {len(trained):,} of its videos, so the settings may not carry over"
+                )
             notes += [f"validation: {note}" for note in more]
         chosen = protocols.calibrated(rules, settings, labelled, held_out, protocol == "published", seed)
+    tested = {case.video for case in labelled}
+    if trained := tested & recorded.training_videos:
+        chosen = protocols.on_training_videos(chosen, len(trained), len(tested))
     verdicts = local_path(verdicts or file.with_name("verdicts.jsonl"))
     rater = Judge(judge, judge_model, verdicts) if judge and judge_model else None
-    report = evaluation.score(benchmark, cases, chosen, notes, recorded.get("degrade"), rater, baseline, seed)
-    if save:
+    report = evaluation.score(benchmark, cases, chosen, notes, recorded.options.get("degrade"), rater, baseline, seed)
+    if save and model:
+        from jaxstream.weights import calibrating
+
         about = {"benchmark": benchmark, "data": Path((validation or [truth])[-1]).name, "protocol": chosen.name}
-        calibration_file.add(Path(save), {**about, **chosen.fit})
+        calibrating.save(model, Path(save), {**about, **chosen.fit})
     if submission:
         lines = (json.dumps(moments.submission(case, chosen.of(case))) + "\n" for case in cases)
         write_text(local_path(submission), "".join(lines))
@@ -104,11 +128,34 @@ def evaluate(
     return report
 
 
+def _check_same_weights(file: Path, weights: str | None, other: Path, others: str | None) -> None:
+    """Fingerprints of different versions, which stand before their colons, cannot be compared."""
+    if weights and others and weights != others and weights.rpartition(":")[0] == others.rpartition(":")[0]:
+        raise UserError(
+            f"{file} and {other} come from different weights, and settings fitted to one model suit no other"
+        )
+
+
+def _model_to_calibrate(folder: Path, recorded: Recorded) -> Source:
+    """Only saving a calibration opens a model, and so needs JAX."""
+    from jaxstream.weights import opening, runs
+
+    checkpoint = recorded.options.get("checkpoint", "last") if (folder / runs.RECORD).exists() else "last"
+    model = opening.open_uncalibrated(folder, checkpoint)
+    if recorded.weights and not model.has_fingerprint(recorded.weights):
+        raise UserError(
+            f"--save: the predictions were not made by the weights now in {folder}, so their settings would not suit "
+            "it; predict with that model, or save into the one that made them"
+        )
+    return model
+
+
 def _cases(benchmark: str, file: Path, truth: Path, split: Any) -> tuple[list[Case], list[str]]:
     from jaxstream.data.readers import read_items
     from jaxstream.data.readers.predictions import Prediction, read_predictions
     from jaxstream.metrics.case import Case
     from jaxstream.metrics.evaluation import check_scores
+    from jaxstream.metrics.matching import mismatches
 
     kind = "tvsum" if (benchmark, truth.suffix) == ("tvsum", ".tsv") else None
     items, notes = read_items(truth, kind=kind, split=split, scoring=True)
@@ -119,6 +166,12 @@ def _cases(benchmark: str, file: Path, truth: Path, split: Any) -> tuple[list[Ca
         raise UserError(f"{file} predicts no item of {truth}: {theirs}, and those are like {str(items[0].id)!r}")
     if all(case.missed for case in cases):
         raise UserError(f"{file}: every prediction failed, the first with: {cases[0].prediction.error}")
+    if wrong := mismatches(cases, worded=benchmark != "plain"):
+        title = (
+            f"{file} does not belong to {truth}: {counted(len(wrong), 'id')} stood for other items. "
+            "Score it against the file that it was predicted from, or predict again. The first:"
+        )
+        raise UserError(listing(title, wrong[:5]))
     if left:
         notes.append(f"{counted(len(left), 'prediction')} for no item of {truth.name}, such as {next(iter(left))}")
     check_scores(benchmark, cases, file)
@@ -134,6 +187,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--json", action="store_true", help="print JSON, not a table")
     add("--split", choices=("train", "val", "test"), help="of a file with several (default: test, or else val)")
     add("--submission", metavar="FILE", help="write a QVHighlights submission")
+    add("--overwrite", action="store_true", help="let it replace a file that is no submission")
     add("--no-baseline", dest="baseline", action="store_false", help="leave out the random baseline")
     add("--seed", type=int, help="of the intervals, the baseline and the folds (default: 0)")
 

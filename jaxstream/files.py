@@ -109,12 +109,11 @@ def read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_versioned(path: Path, *supported: int) -> dict[str, Any]:
-    """Refuses stored data whose format version this release does not read."""
+def read_versioned(path: Path, latest: int) -> dict[str, Any]:
+    """Every release reads all earlier versions of a format, and refuses later ones."""
     stored = read_object(path)
-    if (found := stored.get("format")) not in supported:
-        known = " and ".join(map(str, supported))
-        raise UserError(f"{path} has format version {found}, and this jaxstream reads {known}; upgrade it")
+    if (found := stored.get("format")) not in range(1, latest + 1):
+        raise UserError(f"{path} has format version {found}, and this jaxstream reads up to {latest}; upgrade it")
     return stored
 
 

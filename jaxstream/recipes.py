@@ -80,8 +80,6 @@ def _parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not equals:
             raise UserError(f"{argument}: a setting looks like key=value, and only the first argument names a recipe")
-        if not text:
-            raise UserError(f"{argument} has no value; to unset it write {key}=null")
         # Anything else stays text until its setting's type is known, so `run_dir=007` keeps its zeros.
         change = _merge({}, {key: parse_yaml(text, argument, key) if _is_yaml(text) else text})
         before = dict(flatten(overrides))
@@ -93,7 +91,7 @@ def _parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _is_yaml(text: str) -> bool:
-    return text == "null" or text[0] in "[{"
+    return text in ("", "null") or text[0] in "[{"
 
 
 def _read(recipe: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:

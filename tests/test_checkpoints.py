@@ -41,6 +41,6 @@ def test_the_last_and_the_best_stay_and_so_does_a_users_copy(tmp_path):
 
 def test_a_later_format_is_refused(tmp_path):
     marker = checkpoints.folder_of(tmp_path, 1) / checkpoints.MARKER
-    write_json(marker, {"format": 2, "step": 1})
-    with pytest.raises(UserError, match="format version 2"):
+    write_json(marker, {"format": 3, "step": 1})
+    with pytest.raises(UserError, match="format version 3"):
         checkpoints.saved(tmp_path)

@@ -140,13 +140,16 @@ def test_a_damaged_converted_folder_is_refused(base, out):
     convert(base, out)
     largest = max((path for path in out.glob("weights/**/*") if path.is_file()), key=lambda p: p.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:1000])
+    with pytest.raises(UserError, match="does not match its checksum"):
+        bits(open_model(out).tensors)
+    (out / "jaxstream-checksums.json").unlink()  # format 1 has none
     with pytest.raises(UserError, match="part-000 could not be read"):
         bits(open_model(out).tensors)
     shutil.rmtree(out / "weights")
     with pytest.raises(UserError, match="part-000 could not be read"):
         open_model(out)
-    edit_json(out / "jaxstream.json", format=2)
-    with pytest.raises(UserError, match="format version 2"):
+    edit_json(out / "jaxstream.json", format=3)
+    with pytest.raises(UserError, match="format version 3"):
         open_model(out)
 
 

@@ -1,15 +1,19 @@
 """The command with no arguments, with no network."""
 
+import itertools
 import json
 import os
 import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from sklearn.metrics import average_precision_score
 
 from jaxstream.data.made import VIDEO_FOLDER
 from jaxstream.data.prompts import INSTRUCTIONS
+from jaxstream.data.video import read_frames
 from jaxstream.files import read_json
 from jaxstream.inference.batch import Seen, Task, run_tasks
 from jaxstream.inference.engine import Engine
@@ -72,3 +76,37 @@ def test_most_events_get_their_caption_inside_their_span_and_few_twice(default):
     hits, events, replies = caption_counts(default[0] / "runs" / "default")
     print(f"{hits} of {events} events, from {replies} replies")
     assert hits >= 0.8 * events and replies <= 1.5 * events
+
+
+def test_a_shape_of_another_colour_gets_a_low_score(default):
+    moments, is_red, _ = looped(default[0] / "runs" / "default", default[0], minutes=1)
+    scores = np.array([moment.scores["score"] for moment in moments])
+    assert scores[~is_red].max() < 0.3 and scores[is_red].min() > 0.5
+
+
+def looped(run_dir, folder, minutes):
+    """The moments of a held-out clip played over and over, which of them show red, and each one's true caption."""
+    demo, model = folder / "runs" / "default" / "demo", LoadedModel.load(run_dir)
+    frames = list(read_frames(demo / VIDEO_FOLDER / "validation-000.mp4", model.usage.frame_rate))
+    events = read_json(demo / "validation-captions.json")["validation-000.mp4"]["0"]
+    task = Task(itertools.islice(itertools.cycle(frames), 120 * minutes), [[(0, "the red shape")]])
+    moments = [event.moment for event in run_tasks(Engine(model), [task]) if isinstance(event, Seen)]
+    shown = [
+        next((event["text"] for event in events if event["timespan"][0] <= one.time % 12 < event["timespan"][1]), "")
+        for one in moments
+    ]
+    return moments, np.array(["red" in text for text in shown]), shown
+
+
+@pytest.mark.parametrize("rewarded", [False, True])
+def test_an_hours_last_minute_is_scored_like_its_first(default, rewarded):
+    folder, run_dir = default[0], default[0] / "runs" / "default"
+    if rewarded:
+        settings = ["grpo-demo", f"model.adapter={run_dir}", "run_dir=rewarded", "steps=10"]
+        python("-m", "jaxstream.train", *settings, "validation.at_start=false", folder=folder)
+    moments, is_red, shown = looped(folder / "rewarded" if rewarded else run_dir, folder, minutes=60)
+    for name, minute in (("first", slice(120)), ("last", slice(-120, None))):
+        precision = average_precision_score(is_red[minute], [one.scores["score"] for one in moments[minute]])
+        right = [one.reply.text == text for one, text in zip(moments[minute], shown[minute], strict=True) if one.reply]
+        print(f"{name} minute: AP {precision:.2f}, {sum(right)} of {len(right)} replies right")
+        assert precision >= 0.95 and len(right) >= 15 and np.mean(right) >= 0.9

@@ -53,7 +53,13 @@ def names_in(folder):
 def without_manifest(folder):
     """Leaves the files of a conversion by version 0.1.0."""
     kind = json.loads((folder / "jaxstream.json").read_text())["kind"]
-    later = [manifest.FILE, "chat_template.jinja", "generation_config.json"]
+    later = [
+        manifest.FILE,
+        "jaxstream-checksums.json",
+        "training-videos.json",
+        "chat_template.jinja",
+        "generation_config.json",
+    ]
     later += ["tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"] * (kind == "peft")
     for name in later:
         (folder / name).unlink(missing_ok=True)

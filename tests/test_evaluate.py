@@ -1,8 +1,6 @@
 import json
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import h5py
 import numpy as np
@@ -11,9 +9,9 @@ import pytest
 from jaxstream.config import Usage
 from jaxstream.errors import UserError
 from jaxstream.evaluate import NAMES, evaluate
-from jaxstream.metrics import judge
 from jaxstream.metrics.benchmarks import BENCHMARKS
 from tests.annotations import assistant, user
+from tests.test_watch import write_model
 
 
 @pytest.fixture
@@ -68,6 +66,29 @@ def test_a_submission_replaces_no_input(write):
     for path in (truth, predictions):
         with pytest.raises(UserError, match="one of the files to be read"):
             evaluate("qvhighlights", predictions.parent, truth, submission=path)
+
+
+def test_a_submission_replaces_only_another_unless_told_to(write):
+    truth = write("test.jsonl", [{"qid": 1, "query": "dog", "vid": "v", "duration": 8}])
+    predictions, other = write("p.jsonl", [scored(1, relevance=[0, 1])]), write("val.jsonl", truth.read_text())
+    with pytest.raises(UserError, match="give --overwrite"):
+        evaluate("qvhighlights", predictions, truth, submission=other)
+    assert other.read_text() == truth.read_text()
+    for overwrite in (True, False):
+        evaluate("qvhighlights", predictions, truth, submission=other, overwrite=overwrite)
+
+
+def test_which_score_a_benchmark_starts_from(write):
+    def settings(benchmark, truth, id):
+        path = write("generated_predictions.jsonl", [scored(id, relevance=[0, 1])])
+        return [evaluate(benchmark, path, truth).settings[name] for name in ("alpha", "epsilon", "smoothing")]
+
+    write("tvsum-info.tsv", "video_id\ttitle\tlength\na\tA dog\t0:02\n")
+    tvsum = "tvsum", write("tvsum-anno.tsv", "a\tVT\t1,5"), "a"
+    charades = "charades", write("test.txt", "A 0 1##sits."), "A#1"
+    assert (settings(*tvsum), settings(*charades)) == ([0.7, -2.9, 0], [0, 0, 6])
+    write("summary.json", {"options": {"alpha": 0.2, "epsilon": 1, "smoothing": 0}, "chosen": ["alpha"]})
+    assert (settings(*tvsum), settings(*charades)) == ([0.2, 1, 0], [0.2, 0, 6])
 
 
 def test_tvsum_in_our_form_and_the_references(write):
@@ -153,7 +174,7 @@ def test_plain_scores_each_kind_of_row(write):
 
 def test_what_the_frames_did_not_reach_is_noted(write):
     rows = [
-        {"id": 1, "video": "a", "query": "dog", "spans": [[1.2, 1.7]]},
+        {"id": 1, "video": "a", "query": "dog", "spans": [[4.5, 5]]},
         {"id": 2, "video": "a", "query": "cat", "spans": [[0, 1, 0]]},
         {"id": 3, "video": "b", "query": "Who?", "text": "Al", "time": 90},
     ]
@@ -206,13 +227,13 @@ def test_calibration_is_fitted_on_validation_and_saved(write, tmp_path):
     test, validation = signal_set(write, "test", 6, signal=2), signal_set(write, "val", 5, signal=2)
     with pytest.raises(UserError, match="is not a model's folder"):
         evaluate("plain", *test, save=tmp_path)
-    (tmp_path / "jaxstream.json").touch()
+    write_model(tmp_path)
     report = evaluate("plain", *test, validation=validation, save=tmp_path, epsilon=0)
     assert (report.protocol, values(report)["highlight_ap"]) == ("validation", 100)
     assert values(evaluate("plain", *test))["highlight_ap"] < 100
     stored = json.loads((tmp_path / "calibration.json").read_text())
     usage = Usage(**stored["usage"])
-    assert (stored["format"], usage.epsilon, usage.smoothing, usage.alpha > 0) == (1, 0, 0, True)
+    assert (stored["format"], usage.epsilon, usage.smoothing, usage.alpha > 0) == (2, 0, 0, True)
     assert values(evaluate("plain", *test, calibration=tmp_path)) == values(report)
     with pytest.raises(UserError, match="was fitted on 5 of these videos"):
         evaluate("plain", *validation, calibration=tmp_path)
@@ -245,7 +266,7 @@ def test_videos_at_hand_are_told_apart_by_content(write, tmp_path):
         for number in range(count):
             write(f"{name}/clip{number}", f"{name} {number}")
     validation, test = sets
-    write("jaxstream.json", {})
+    write_model(tmp_path)
     assert "on 3 other videos" in evaluate("plain", *test, validation=validation, save=tmp_path).description
     assert evaluate("plain", *test, calibration=tmp_path).protocol == "saved"
     write("test/clip3", "val 0")
@@ -254,7 +275,7 @@ def test_videos_at_hand_are_told_apart_by_content(write, tmp_path):
 
 
 def test_the_frame_rate_is_saved_with_what_was_fitted_at_it(write, tmp_path, capsys):
-    write("jaxstream.json", {})
+    write_model(tmp_path)
     evaluate("plain", *signal_set(write, "test", 3, signal=2), save=tmp_path)
     truth = write("talk.jsonl", [{"id": id, "video": id, "text": "Hi", "time": 2} for id in "ab"])
     evaluate("plain", write("p.jsonl", [scored(id, 0.5, informative=[0, 1, 0]) for id in "ab"]), truth, save=tmp_path)
@@ -272,60 +293,19 @@ def test_the_trigger_is_the_one_that_predict_used(write, tmp_path):
     figures = values(evaluate("plain", path, truth))
     assert figures["trigger_F1"] == figures["reply_F1"] == 100
     assert values(evaluate("plain", path, truth, reply_gap=0))["trigger_F1"] == 50
-    write("jaxstream.json", {})
+    write_model(tmp_path)
     assert values(evaluate("plain", path, truth, save=tmp_path))["trigger_F1"] == 100
     assert json.loads((tmp_path / "calibration.json").read_text())["usage"]["reply_gap"] == 3
 
 
-@pytest.fixture
-def endpoint(monkeypatch):
-    """Rates a reply by its last character, after giving the statuses in `faults`."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.asked.append((self.path, self.headers["Authorization"], body["model"]))
-            self.send_response(server.faults.pop() if server.faults else 200)
-            self.end_headers()
-            answer = {"content": "Rating: " + body["messages"][-1]["content"][-1]}
-            self.wfile.write(json.dumps({"choices": [{"message": answer}]}).encode())
-
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setattr(judge, "WAITS", (0, 0))
-    monkeypatch.setattr(judge, "THREADS", 1)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv(judge.KEY_VARIABLE, "test-key")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.faults = [], []
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
-
-
-def test_the_judge_retries_and_keeps_its_verdicts(write, endpoint):
-    answers = [{"content": "A cat.", "time": [0, 4]}, {"content": "A dog.", "time": [8, 9]}]
-    question = {"video": "a.mp4", "conversation": [user("What?", 0)], "answer": answers}
-    truth = write("test.json", [question | {"question_id": id} for id in "ab"])
-    options = {"judge": f"http://127.0.0.1:{endpoint.server_port}/v1", "judge_model": "m", "baseline": False}
-
-    def run(*texts):
-        replies = [assistant(text, 2 * number) for number, text in enumerate(texts)]
-        return values(evaluate("magqa", write("p.jsonl", [scored("a", replies=replies)]), truth, **options))
-
-    endpoint.faults = [429, 503]
-    for _ in range(2):
-        figures = run("is 5", "is 5", "is 2", "late 4")
-        assert (figures["in_span_score"], figures["replies"]) == (((4 + 1) / 2 + 1) / 2, 2)
-        assert endpoint.asked == [("/v1/chat/completions", "Bearer test-key", "m")] * 4
-    with pytest.raises(UserError, match="answered 'Rating: x'"):
-        run("is 3", "is x")
-    endpoint.faults, endpoint.asked = [401], []
-    assert run("is 3")["in_span_score"] == 1.5
-    with pytest.raises(UserError, match=r"HTTP 401.*JAXSTREAM_JUDGE_KEY"):
-        run("is 1")
-    assert len(endpoint.asked) == 1
+def test_with_validation_the_trigger_is_that_of_the_validation_predictions(write, tmp_path):
+    sets = []
+    for name, gap in (("test", 0), ("val", 3)):
+        (tmp_path / name).mkdir()
+        write(f"{name}/summary.json", {"options": {"reply_gap": gap}})
+        write(f"{name}/generated_predictions.jsonl", [scored(name, informative=[0, 0.9, 0.9, 0])])
+        sets.append((tmp_path / name, write(f"{name}.jsonl", [{"id": name, "video": name, "text": "Hi", "time": 1}])))
+    assert evaluate("plain", *sets[0], validation=sets[1]).settings["reply_gap"] == 3
 
 
 @pytest.mark.parametrize(

@@ -188,7 +188,7 @@ def test_each_data_set_has_its_rate_and_images_are_a_video(folder, tmp_path):
 
 
 def test_failures_are_listed_and_tried_again(folder, expected, tmp_path, capsys, opened):
-    data = write_rows(tmp_path / "data.jsonl", [*ROWS[:3], {"video": "0.mp4", "query": "red " * 99}])
+    data = write_rows(tmp_path / "data.jsonl", [*ROWS[:3], {"video": "0.mp4", "query": "red " * 2999}])
     shutil.copy(folder / "0.mp4", tmp_path)
     (tmp_path / "1.mp4").write_text("no video")
 

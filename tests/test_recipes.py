@@ -128,7 +128,6 @@ def test_a_sweep_gets_separate_folders_and_new_hardware_keeps_its_own():
         (["model.train=lora"], r"model.train='lora': should be a list"),
         (["model.train=[lora"], "model.train=\\[lora, line 1"),
         (["profile_steps=[5,2]"], "first"),
-        (["model.adapter="], "has no value; to unset it write model.adapter=null"),
         (["steps=1.000"], "steps=1.000: the point could mark thousands"),
         (["loss.weights={text: 1, text: 2}"], "loss.weights.text is given twice"),
         (["ahaa"], "did you mean aha"),

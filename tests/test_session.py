@@ -82,7 +82,7 @@ def scores_of(network, hidden):
 
 @pytest.mark.parametrize("layout", ["shared", "per-frame"])
 def test_scores_equal_the_training_pass(layout):
-    model = load(layout=layout, window=512, replies=False)
+    model = load(layout=layout, window=512, replies=False, alpha=0.7, epsilon=-2.9)
     moments = watched(model, FRAMES[:12], [(0, QUERY), (2.2, "and <|im_end|> blue")])
     per_frame = layout == "per-frame"
     turns = (Message("user", QUERY), Stream(5, per_frame), Message("user", "and <|im_end|> blue"), Stream(7, per_frame))
@@ -193,7 +193,7 @@ def test_a_batch_gives_what_each_gives_alone(monkeypatch, tmp_path):
         Task(FRAMES[:30], asked),
         Task(FRAMES[30:31], asked[1:]),
         Task(tmp_path / "absent.mp4", asked[:1]),
-        Task(FRAMES, [[(0, "x" * 100)]]),
+        Task(FRAMES, [[(0, "x" * 3000)]]),
         Task(None, asked[:1]),
         Task(FRAMES[35:], asked[:1]),
     ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jaxstream.config import Usage
+from jaxstream.config import DEFAULT_WINDOW, Usage
 from jaxstream.data.encoding import Encoder
 from jaxstream.errors import UserError
 from jaxstream.inference.highlights import has_highlight_score
@@ -64,9 +64,13 @@ class Dialogue:
         self._messages: list[tuple[float, list[int]]] = []
         self._started = self._in_stream = self._after_frame = False
         self._replying: Moment | None = None
+        self.twin = Dialogue(encoder, usage.silent(), settings, ()) if usage.silent_heads else None
+        """It reads the same frames and messages, and never speaks."""
+        self.lent: deque[dict[str, float]] = deque()
+        """The twin's scores for the first of `frames`."""
         for time, text, *role in messages:
             self.say(text, time, *role)
-        self._check_fits(self.opening_length())
+        self._check_fits(self.opening_length(), is_opening=True)
 
     def opening_length(self) -> int:
         """The tokens before a first frame at time 0."""
@@ -79,7 +83,9 @@ class Dialogue:
         except UnicodeEncodeError as error:
             raise UserError(f"character {error.start} of the query is not valid text") from None
         ids = self._encoder.message(role, text)
-        self._check_fits(len(ids))
+        self._check_fits(len(ids), is_opening=time <= 0 and not self._started)
+        if self.twin:
+            self.twin.say(text, time, role)
         bisect.insort(self._messages, (time, ids), key=lambda message: message[0])
 
     def ask(self) -> None:
@@ -88,10 +94,13 @@ class Dialogue:
         self._start()
         self._replying = Moment(0.0)
 
-    def _check_fits(self, tokens: int) -> None:
-        if self._settings.memory != "unbounded" and tokens > self._settings.window:
+    def _check_fits(self, tokens: int, is_opening: bool) -> None:
+        """What comes before the first frame goes into the sink, which a short window does not limit."""
+        memory, window = self._settings.memory, self._usage.window
+        room = max(window, DEFAULT_WINDOW) if is_opening and memory == "sink" else window
+        if memory != "unbounded" and tokens > room:
             raise UserError(
-                f"the query takes {tokens:,} tokens, and the cache holds {self._settings.window:,}; "
+                f"the {'query' if is_opening else 'message'} takes {tokens:,} tokens, and the cache holds {room:,}; "
                 "shorten it or raise --window"
             )
 
@@ -146,6 +155,9 @@ class Dialogue:
         usage, moments, kept = self._usage, [], len(offer.ids)
         for end, scores in zip(offer.frame_ends, head_scores, strict=False):
             time = self.frames.popleft()[0]
+            if self.twin:
+                lent = self.lent.popleft()
+                scores |= {head: lent[head] for head in usage.silent_heads}
             if not all(map(math.isfinite, scores.values())):
                 self.error = UserError(f"the model's scores at {time:.1f} s are not finite: {scores}")
                 break

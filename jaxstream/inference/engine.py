@@ -1,6 +1,8 @@
 """Rows of dialogues that advance together, each at its own pace, in shapes that are compiled once."""
 
+import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -56,7 +58,7 @@ class Engine:
         self.model = model
         self.rows: list[Dialogue | None] = [None] * rows
         spec, encoder, settings = model.spec, model.encoder, model.settings
-        on_cpu = model.device.platform == "cpu"
+        window, on_cpu = model.usage.window, model.device.platform == "cpu"
         self.chunk = 0
         if spec.tower:
             fitting = _TOKENS_A_STEP // (rows * _frame_tokens(encoder, model.usage))
@@ -64,10 +66,13 @@ class Engine:
         self._room = room = Room.of(encoder, model.usage, self.chunk, settings.max_reply_tokens, 1 if on_cpu else 8)
         # A reply that is not kept is taken back whole.
         spare = max(room.read, room.prompt) if model.usage.keep_replies else room.reach
-        slots = Slots(0, settings.window, round_up(settings.window + spare, 16) - settings.window)
+        slots = Slots(0, window, round_up(window + spare, 16) - window)
         self._setup = programs.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), model.fused)
         self.cache = Cache(*(self._zeros(slots.shape(spec.decoder, rows)) for _ in Cache._fields))
         self._no_frame = self._zeros(spec.feature_shape)
+        self._twins = None
+        if model.usage.silent_heads:
+            self._twins = Engine(replace(model, usage=model.usage.silent()), rows, self.chunk)
 
     def _zeros(self, shape: Sequence[int]) -> jax.Array:
         return jnp.zeros(shape, self.model.dtype, device=self.model.device)
@@ -97,7 +102,23 @@ class Engine:
                 f"the device ran out of memory; {advice}, or run fewer queries at once (--batch-size)"
             ) from None
 
+    def _borrow_scores(self, twins: "Engine") -> None:
+        """Has each dialogue's twin score the frames that the dialogue may read in this step."""
+        twins.rows = [row and row.twin for row in self.rows]
+        for row in self.rows:
+            if row and row.twin and row.is_busy and len(row.lent) < self.chunk:
+                row.twin.frames.extend(itertools.islice(row.frames, len(row.lent), len(row.lent) + self.chunk))
+        while twins.is_busy:
+            for place, moment in twins.step():
+                if row := self.rows[place]:
+                    row.lent.append(moment.scores)
+        for row in self.rows:
+            if row and row.twin:
+                row.error = row.error or row.twin.error
+
     def _step(self) -> list[tuple[int, Moment]]:
+        if self._twins:
+            self._borrow_scores(self._twins)
         offers = [
             row.offer(self._room.read, self.chunk) if row and not row.prompt(self._room.prompt) else Offer()
             for row in self.rows
@@ -122,6 +143,9 @@ class Engine:
 
     def compile(self) -> None:
         """Runs each program on nothing, so that a live stream does not wait at its first frame or reply."""
+        if self._twins:
+            self._twins.rows = [row and row.twin for row in self.rows]
+            self._twins.compile()
         if self.model.settings.memory == "sink":
             self._make_room(max((row.opening_length() for row in self.rows if row), default=0), 0)
         self._advance([Offer()] * len(self.rows))

@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxstream.data.readers.item import Item
-from jaxstream.data.readers.predictions import PREDICTIONS, SUMMARY
+from jaxstream.data.readers.predictions import INPUTS, PREDICTIONS, SUMMARY
 from jaxstream.errors import UserError, listing
 from jaxstream.files import PARTIAL_SUFFIX, read_object, read_versioned, replacing, write_json
 
-FORMAT = 1
-INPUTS = "inputs.json"
+FORMAT = 2
 UNFINISHED = "unfinished-predictions"
 
 _SIZES = "video_bytes"
@@ -83,14 +82,17 @@ class Journal:
                 file.write(json.dumps(line) + "\n")
                 file.flush()
 
+    def files(self) -> list[Path]:
+        return list(filter(Path.exists, [self.folder / PREDICTIONS, *sorted(self.unfinished.glob("*.jsonl"))]))
+
     def index(self) -> dict[str, Kept]:
         """By id: the line that succeeded, or else the latest failure."""
         found: dict[str, Kept] = {}
-        for path in filter(Path.exists, [self.folder / PREDICTIONS, *sorted(self.unfinished.glob("*.jsonl"))]):
+        for path in self.files():
             with path.open("rb") as file:
                 offset = 0
                 for text in file:
-                    if entry := _read(text, path, offset):
+                    if entry := read_line(text, path, offset):
                         id, kept = entry
                         if id not in found or found[id].error is not None:
                             found[id] = kept
@@ -123,7 +125,7 @@ def _size(video: str) -> int | None:
         return None
 
 
-def _read(text: bytes, path: Path, offset: int) -> tuple[str, Kept] | None:
+def read_line(text: bytes, path: Path, offset: int) -> tuple[str, Kept] | None:
     """None for a line that a kill or a power cut has torn. Its item is predicted again."""
     try:
         line = json.loads(text)

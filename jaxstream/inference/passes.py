@@ -121,7 +121,7 @@ def _said(message: Said) -> dict[str, Any]:
 
 def _line(item: Item) -> Line:
     prompt = list(map(_said, item.prompt()))
-    return {"question_id": item.id, **item.extra, "prompt": prompt, "label": item.label()}
+    return {"question_id": item.id, "video": item.video, **item.extra, "prompt": prompt, "label": item.label()}
 
 
 def _outcome(item: Item, moments: Sequence[Moment], duration: float | None) -> Line:

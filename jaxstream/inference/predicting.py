@@ -3,6 +3,7 @@
 Hosts meet once, at the start, and after that through files: a collective would time out on a slow host.
 """
 
+import functools
 import hashlib
 import math
 import time
@@ -22,10 +23,12 @@ from jaxstream.data.readers.predictions import PREDICTIONS, SUMMARY
 from jaxstream.errors import UserError, counted, listing
 from jaxstream.files import read_json, write_json
 from jaxstream.inference.journal import Journal
+from jaxstream.inference.journal_upgrade import upgrade
 from jaxstream.inference.passes import Line, Pass, View, gathered
 from jaxstream.inference.replicas import run_replicas, suited_rows
 from jaxstream.inference.settings import WatchSettings, check_can_score, describe, flag
 from jaxstream.owner import Owner
+from jaxstream.weights import training_videos
 from jaxstream.weights.opening import open_model
 from jaxstream.weights.source import Source
 
@@ -90,9 +93,10 @@ def run(request: Request, out: Path, batch_size: int | None, most_devices: int |
         view = request.view(watched, usage)
         console.say(*describe(usage.model_copy(update={"fps": view and view.fps}), request.settings))
 
-    host, hosts = jax.process_index(), jax.process_count()
+    host, hosts, given = jax.process_index(), jax.process_count(), request.settings.given()
     with ExitStack() as stack:
-        start = _agree(journal, inputs, request.items, stack)
+        upgrading = functools.partial(upgrade, journal, inputs, given, source, usage, request.items, request.view)
+        start = _agree(journal, inputs, request.items, stack, upgrading)
         plan, *reports = (journal.unfinished / f"{start}-{name}.json" for name in ("done", *range(hosts)))
         done = set(read_json(plan))
         passes = gathered((request.view(x, usage), x) for x in request.items if str(x.id) not in done)
@@ -109,15 +113,36 @@ def run(request: Request, out: Path, batch_size: int | None, most_devices: int |
         _wait(lambda: all(map(Path.exists, reports)))
         hardware = {"device": jax.local_devices()[0].device_kind, "hosts": list(map(read_json, reports))}
         summary = {"model": request.model, "data": request.data, "options": options} | hardware
+        summary |= _provenance(request, source)
         return _finish(journal, request.items, done, summary, began)
 
 
-def _agree(journal: Journal, inputs: dict[str, Any], items: Sequence[Item], stack: ExitStack) -> str:
+def _provenance(request: Request, source: Source) -> dict[str, Any]:
+    """What `evaluate` needs in order to tell whether a tested video has shaped the settings or the weights."""
+    given, trained = request.settings.given(), training_videos.read(source.history)
+    fitted = [
+        {"settings": [name for name in fit.settings if name not in given], "videos": fit.videos}
+        for fit in source.usage.fitted
+    ]
+    videos = {(item.video, item.path) for item in request.items if trained}
+    return {
+        "chosen": sorted({*given, *(name for fit in source.usage.fitted for name in fit.settings)}),
+        "fitted": fitted,
+        "training_videos": sorted(
+            {str(name) for name, path in videos if path and training_videos.of_file(path) in trained}
+        ),
+    }
+
+
+def _agree(
+    journal: Journal, inputs: dict[str, Any], items: Sequence[Item], stack: ExitStack, upgrading: Callable[[], None]
+) -> str:
     """The first host takes the folder, and writes down what is done. Gives this start's name."""
     number = 0
     try:
         if runtime.is_first_host():
             stack.enter_context(Owner(journal.folder, "--out"))
+            upgrading()
             done, following = journal.claim(inputs, items), journal.next_start()
             write_json(journal.unfinished / f"{following:06d}-done.json", sorted(done))
             number = following

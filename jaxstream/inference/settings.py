@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import Field
 
-from jaxstream.config import Layout, Precision, Settings, Usage, validated
+from jaxstream.config import DEFAULT_WINDOW, Layout, Precision, Settings, Usage, validated
 from jaxstream.errors import UserError
 
 _WEIGHED_HEADS = {"alpha": "informative", "beta": "relevance", "epsilon": "uncertainty", "tau": "uncertainty"}
@@ -22,7 +22,9 @@ class WatchSettings(Settings):
     memory: Literal["sink", "window", "unbounded"] = Field(
         default="sink", description="sink keeps the system text and the query beside the window"
     )
-    window: int = Field(default=2048, gt=0, le=2**20, description="tokens remembered; if unbounded, room to start with")
+    window: int | None = Field(
+        default=None, gt=0, le=2**20, description="tokens remembered; if unbounded, room to start with"
+    )
     chunk: int | None = Field(default=None, gt=0, le=1024, description="frames of a recording in each step")
     replies: bool = Field(default=True, description="whether the model may speak")
     trigger: Literal["threshold", "total"] | None = Field(
@@ -43,10 +45,16 @@ class WatchSettings(Settings):
     tau: float | None = Field(default=None, description="uncertainty that counts for nothing")
     smoothing: int | None = Field(default=None, ge=0, description="frames averaged on each side, in plots and reels")
 
+    def given(self) -> dict[str, Any]:
+        """The settings that take the place of the model's own."""
+        return self.model_dump(include=set(Usage.model_fields), exclude_none=True)
+
     def applied_to(self, stored: Usage) -> Usage:
         """The model's usage with these changes. It has no `trigger_heads` if the model will not speak."""
-        given = self.model_dump(include=set(Usage.model_fields), exclude_none=True)
-        usage = stored.model_copy(update=given)
+        given = self.given()
+        # The model's own window is what follows a sink. Without one, the query too must find room there.
+        window = self.window or (None if self.memory == "sink" else DEFAULT_WINDOW)
+        usage = stored.model_copy(update=given | ({"window": window, "silent_window": window} if window else {}))
         needs = [(option, head) for option, head in _WEIGHED_HEADS.items() if given.get(option)]
         if self.replies:
             chosen = given.keys() | self.model_fields_set & {"replies"}
@@ -56,7 +64,11 @@ class WatchSettings(Settings):
             if head not in usage.heads:
                 raise missing_head(flag(option), head, usage)
         speaks = self.replies and set(usage.trigger_heads) <= set(usage.heads)
-        return usage if speaks else usage.model_copy(update={"trigger_heads": ()})
+        if not speaks:
+            return usage.without_replies()
+        if usage.keep_replies and usage.layout != "published":
+            return usage
+        return usage.without_replies().model_copy(update={"trigger_heads": usage.trigger_heads})
 
 
 def missing_head(needed_by: str, head: str, usage: Usage) -> UserError:
@@ -76,11 +88,18 @@ def describe(usage: Usage, settings: WatchSettings) -> list[str]:
     watched = f"the running total of {summed}" if usage.trigger == "total" else summed
     manner = f", at least {usage.reply_gap:g} s apart" * bool(usage.reply_gap)
     manner += ", kept in the context" * usage.keep_replies
+    manner += f" ({', '.join(usage.silent_heads)} read one without them)" * bool(usage.silent_heads)
+    terms = [f"{usage.alpha:g} × informative"] * bool(usage.alpha and "informative" in usage.heads)
+    terms += [f"{usage.beta:g} × relevance"] * bool(usage.beta and "relevance" in usage.heads)
+    terms += [f"{-usage.epsilon:g} × uncertainty above {usage.tau:g}"] * bool(
+        usage.epsilon and "uncertainty" in usage.heads
+    )
     return [
         f"Frames:  {usage.fps:g} a second, {usage.layout} layout",
         f"System:  {usage.system}",
-        f"Memory:  {memory.get(settings.memory, 'unbounded').format(settings.window)}",
+        f"Memory:  {memory.get(settings.memory, 'unbounded').format(usage.window)}",
         f"Heads:   {', '.join(usage.heads) or 'none'}",
+        f"Score:   {' + '.join(terms) or 'none'}",
         f"Replies: when {watched} is above {usage.threshold:g}{manner}" if summed else "Replies: none",
     ]
 

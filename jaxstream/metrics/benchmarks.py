@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from jaxstream.config import AHA_SCORE
 from jaxstream.metrics import captions, moments, plain, replies, summaries
 from jaxstream.metrics.calibration import Search, curve_search, trigger_search
 from jaxstream.metrics.case import Case, Figures, Scoring
@@ -36,12 +37,8 @@ class Benchmark(NamedTuple):
     settings: tuple[str, ...]
     """Those that bear on its figures."""
     defaults: Mapping[str, Any] = {}
+    """As in the papers. Those of the score and the trigger give way to what `predict` recorded."""
     note: str | None = None
-
-    def predicted_with(self, options: Mapping[str, Any]) -> "Benchmark":
-        """With the trigger that `predict` used as its default."""
-        used = {name: options[name] for name in TRIGGER_SETTINGS if options.get(name, []) != []}
-        return self._replace(defaults={**self.defaults, **used})
 
 
 def _has_relevance(kind: str, case: Case) -> bool:
@@ -57,13 +54,18 @@ _has_spans = functools.partial(_has_relevance, "spans")
 
 BENCHMARKS = {
     "tvsum": Benchmark(
-        summaries.tvsum, _has_scores, (curve_search("top5_mAP", FINE, summaries.tvsum_quality),), HIGHLIGHT_SETTINGS
+        summaries.tvsum,
+        _has_scores,
+        (curve_search("top5_mAP", FINE, summaries.tvsum_quality),),
+        HIGHLIGHT_SETTINGS,
+        AHA_SCORE,
     ),
     "mrhisum": Benchmark(
         summaries.mrhisum,
         _has_scores,
         (curve_search("mAP@50", COARSE, summaries.mrhisum_quality),),
         (*HIGHLIGHT_SETTINGS, "shot_seconds"),
+        AHA_SCORE,
     ),
     "qvhighlights": Benchmark(
         moments.qvhighlights,

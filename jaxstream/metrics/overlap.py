@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from jaxstream.metrics.case import Case
 
@@ -13,33 +14,38 @@ _BYTES_COMPARED = 1 << 16
 
 
 def videos_of(cases: Iterable[Case]) -> Videos:
-    return {name: content for case in _distinct(cases) for name, content in _identity(case).items()}
+    return identities({(case.video, case.item.path) for case in cases})
+
+
+def identities(videos: Iterable[tuple[str, Path | None]]) -> Videos:
+    """For videos by their names and paths."""
+    return {name: content for video in sorted(videos, key=str) for name, content in _identity(*video).items()}
+
+
+def anonymous(videos: Videos) -> dict[str, str | None]:
+    return {_digest(ascii(name).encode()): content for name, content in videos.items()}
 
 
 def among(cases: Iterable[Case], videos: Videos) -> set[str]:
     """The cases' videos that are among these: by content where both files were seen, or else by name."""
-    contents = set(videos.values()) - {None}
-    return {
-        case.video
-        for case in _distinct(cases)
-        for name, content in _identity(case).items()
-        if content in contents or (name in videos and None in (content, videos[name]))
-    }
+    contents, found = set(videos.values()) - {None}, set()
+    for video, path in {(case.video, case.item.path) for case in cases}:
+        names = _identity(video, path)
+        for name, content in {**names, **anonymous(names)}.items():
+            if content in contents or (name in videos and None in (content, videos[name])):
+                found.add(video)
+    return found
 
 
-def _distinct(cases: Iterable[Case]) -> Iterable[Case]:
-    return {(case.video, case.item.path): case for case in cases}.values()
-
-
-def _identity(case: Case) -> Videos:
-    if not (path := case.item.path):
-        return {case.video: None}
+def _identity(video: str, path: Path | None) -> Videos:
+    if not path:
+        return {video: None}
     try:
         with path.open("rb") as file:
             content = _digest(b"%d " % path.stat().st_size + file.read(_BYTES_COMPARED))
     except OSError:
         content = None
-    return dict.fromkeys([case.video, _digest(os.fsencode(os.path.realpath(path)))], content)
+    return dict.fromkeys([video, _digest(os.fsencode(os.path.realpath(path)))], content)
 
 
 def _digest(data: bytes) -> str:

@@ -1,16 +1,21 @@
 """Which settings score which item, and where those settings came from."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxstream.config import validated
 from jaxstream.errors import UserError
-from jaxstream.metrics.benchmarks import Benchmark
+from jaxstream.metrics.benchmarks import HIGHLIGHT_SETTINGS, TRIGGER_SETTINGS, Benchmark
 from jaxstream.metrics.calibration import fitted, folds, sweep
 from jaxstream.metrics.case import Case, Scoring
 from jaxstream.metrics.overlap import among, videos_of
+
+if TYPE_CHECKING:
+    from jaxstream.data.readers.predictions import Recorded
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,40 @@ def scoring_with(*settings: Mapping[str, Any], origin: Path | str = "a setting")
     return validated(Scoring, {name: value for some in settings for name, value in some.items()}, origin)
 
 
+def predicted_with(
+    benchmark: Benchmark, recorded: Recorded, tested: Sequence[Case], published: bool
+) -> tuple[Benchmark, list[str]]:
+    """The benchmark with the settings that `predict` used as its defaults, less those fitted on a tested video."""
+    options, notes = dict(recorded.options), []
+    # Where a benchmark has its own smoothing, a model's stock settings do not displace the way that it is scored.
+    chosen = (recorded.chosen or ()) if "smoothing" in benchmark.defaults else options
+    scored_with = [] if published or recorded.chosen is None else [x for x in HIGHLIGHT_SETTINGS if x in chosen]
+    used = {name: options[name] for name in (*TRIGGER_SETTINGS, *scored_with) if options.get(name, []) != []}
+    plain = scoring_with(used).uncalibrated().model_dump() | {"smoothing": benchmark.defaults.get("smoothing", 0)}
+    for fit in recorded.fitted:
+        if published:
+            used = {name: value for name, value in used.items() if name not in fit.settings}
+        elif names := [name for name in fit.settings if name in used and name in benchmark.settings]:
+            if not (seen := among(tested, fit.videos)):
+                continue
+            used |= {name: plain[name] for name in names}
+            notes.append(
+                f"predict's {', '.join(names)} are not used, since they were fitted on {len(seen):,} of these videos"
+                + "; the replies did follow them, so figures of replies may be too high" * ("threshold" in names)
+            )
+    return benchmark._replace(defaults={**benchmark.defaults, **used}), notes
+
+
+def on_training_videos(protocol: Protocol, trained: int, videos: int) -> Protocol:
+    """No choice of settings makes up for weights that have seen the answers."""
+    warning = f"THE MODEL WAS TRAINED ON {trained:,} of these {videos:,} videos, so the figures are too high"
+    if protocol.name == "cross-validated":
+        return replace(protocol, name="training-set", description=f"{warning}; {protocol.description}")
+    return replace(protocol, description=f"{protocol.description}; {warning}")
+
+
 def fixed(benchmark: Benchmark, given: Mapping[str, Any]) -> Protocol:
-    return Protocol("fixed", "nothing was fitted", scoring_with(benchmark.defaults, given))
+    return Protocol("fixed", "nothing was fitted here", scoring_with(benchmark.defaults, given))
 
 
 def calibrated(

@@ -40,7 +40,9 @@ class Report:
         lines = [f"{self.benchmark}: {counted(self.items, 'item')}", f"protocol: {self.protocol} ({self.description})"]
         if self.settings:
             shown = (f"{name}={_setting(value)}" for name, value in self.settings.items())
-            title = "settings fitted on all folds" if self.protocol == "cross-validated" else "settings"
+            title = (
+                "settings fitted on all folds" if self.protocol in ("cross-validated", "training-set") else "settings"
+            )
             lines.append(f"{title}: {' '.join(shown)}")
         if self.degradation:
             lines.append(f"frames degraded by: {self.degradation}")

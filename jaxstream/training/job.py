@@ -1,6 +1,5 @@
 """All that is known of a run before it touches a device: the model's files, the examples and the plan."""
 
-import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +22,7 @@ from jaxstream.training import embedded
 from jaxstream.weights import opening
 from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.names import part_of
+from jaxstream.weights.runs import ModelRecord
 from jaxstream.weights.source import Source
 
 MAX_TOKENS = 131_072
@@ -36,7 +36,11 @@ class Job:
     config: Config
     source: Source
     """The model at step 0."""
+    start: Source
+    """The base with its adapter, and none of the parts that this run adds."""
     start_fingerprint: str
+    whole: bool
+    """As in the run's record."""
     corpus: Corpus
     examples: list[Conversation]
     """Training examples, then validation examples, then their controls. Batches number them so."""
@@ -72,65 +76,49 @@ class Job:
         due = settings.at_start if step == 0 else step % settings.every_steps == 0 or step == self.steps
         return due and bool(self.corpus.validation)
 
-    def usage(self, trained_heads: set[str]) -> Usage:
-        """The model watches as most of its training frames were laid out, and speaks no more often than its data."""
-        start, rates, layouts, gaps = self.source.usage, Counter[float](), Counter[str](), []
-        for example in self.corpus.train:
-            fps, frame, replies = float(example.clip.fps) if example.clip else 0, 0, []
-            for turn in example.turns if fps else ():
-                if isinstance(turn, Stream):
-                    frame += turn.frames
-                    rates[fps] += turn.frames
-                    layouts["per-frame" if turn.per_frame else "shared"] += turn.frames
-                elif turn.role == "assistant":
-                    replies.append(frame / fps)
-            gaps += [later - earlier for earlier, later in itertools.pairwise(replies)]
-        heads = tuple(name for name, _ in self.source.spec.heads if name in {*trained_heads, *start.heads})
-        rewarded = self.config.objective == "grpo"
-        update: dict[str, Any] = {
-            "system": self.encoder.system,
-            "heads": heads,
-            "trigger_heads": tuple(name for name in start.trigger_heads or ["informative"] if name in heads),
-            # Relevance is never labelled after a reply, so a kept reply can be taken for a new query.
-            "keep_replies": rewarded or "relevance" not in heads,
-        }
-        if instructions := self.config.prompts.instructions:
-            update["instruction"] = instructions[0]
-        if rates:
-            update |= {"fps": rates.most_common(1)[0][0], "layout": layouts.most_common(1)[0][0]}
-        if update["keep_replies"]:
-            update["reply_gap"] = 0
-        elif gaps:
-            update["reply_gap"] = round(float(np.quantile(gaps, 0.05, method="lower")), 3)
-        if rewarded:
-            update |= {"trigger": "threshold", "threshold": 0.5, "trigger_heads": ("informative",) * bool(rates)}
-        return start.model_copy(update=update)
 
+def prepare(
+    config: Config,
+    demo_folder: Path,
+    pinned: Mapping[str, Any] | None = None,
+    record: ModelRecord | None = None,
+    *,
+    weights: bool = True,
+) -> Job:
+    """Checks the data before the model, whose files may take long to download.
 
-def prepare(config: Config, demo_folder: Path, pinned: Mapping[str, Any] | None = None, *, weights: bool = True) -> Job:
-    """Checks the data before the model, whose files may take long to download."""
+    A run that resumes gives its `pinned` videos, and the `record` of the model that it began with.
+    """
     config = embedded.expanded(config, demo_folder)
     corpus = load_corpus(config, pinned)
     if config.objective == "grpo":
         corpus = _with_replies_to_reward(corpus)
     settings = opening.resolve(config.model)
     config = config.model_copy(update={"model": settings})
-    start = opening.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights)
+    whole = record is None or record.whole
+    start = opening.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights, whole=whole)
     source = with_new_parts(start, settings, config.seed)
+    if record:
+        pooling = record.spec.model_dump(include={"pooling", "pool_stride"})
+        source = replace(source, spec=source.spec.model_copy(update=pooling))
 
     controls = with_shuffled_queries(corpus.validation, config.seed) if config.validation.shuffled_queries else []
     examples, system = [*corpus.train, *corpus.validation, *controls], config.prompts.system
-    if settings.adapter:  # it goes on seeing conversations as it learned them
+    # A trained model goes on seeing conversations as it learned them, and so does a run that resumes.
+    is_trained = bool(start.origin.training or start.usage.heads)
+    if settings.adapter or (is_trained and (record or start).usage.layout == start.usage.layout):
         examples = [_laid_out(example, start.usage.layout == "per-frame") for example in examples]
         corpus = replace(corpus, train=examples[: len(corpus.train)])
         system = start.usage.system if system == Usage().system else system
-    encoder = Encoder(source.tokenizer, system, source.spec.tokens_per_frame or 1)
+    encoder = Encoder(source.tokenizer, record.usage.system if record else system, source.spec.tokens_per_frame or 1)
     sizes = encoder.sizes(examples)
     training_sizes, validation_sizes = np.split(sizes, [len(corpus.train)])
     job = Job(
         config=config,
         source=source,
+        start=start,
         start_fingerprint=start.fingerprint(),
+        whole=whole,
         corpus=corpus,
         examples=examples,
         sizes=sizes,

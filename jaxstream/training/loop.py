@@ -158,7 +158,7 @@ class Loop:
             summary = self.objective.validate(self.progress.step, {**self.frozen, **self.state.trained}, self._flight)
             self.monitor.validation(self.progress.step, summary)
             finite = {name: value for name, value in summary.scalars.items() if math.isfinite(value)}
-            self.progress = self.progress.model_copy(update={"validation": finite})
+            self.progress = self.progress.model_copy(update={"validation": finite, "fit": summary.fit})
             self.source.take_tower_operations()
         if save or self.saver.beats_best(self.progress):
             self._save()

@@ -53,6 +53,9 @@ class Monitor:
         self._log(step, summary, "eval_", tags)
         overall = [(name, x) for name, x in sorted(summary.scalars.items()) if "/" not in name and "loss_" not in name]
         console.say(f"Validation at step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in overall))
+        if summary.fit:
+            weights = ", ".join(f"{name} {value:g}" for name, value in summary.fit["settings"].items())
+            console.say(f"  These score weights rank the validation frames better than relevance alone: {weights}")
 
     def _log(self, step: int, summary: Summary, prefix: str, tags: Mapping[str, float]) -> None:
         if not self._events:

@@ -27,6 +27,8 @@ class Summary(NamedTuple):
     scalars: dict[str, float]
     pictures: dict[str, bytes] = {}  # noqa: RUF012
     texts: dict[str, str] = {}  # noqa: RUF012
+    fit: dict[str, Any] | None = None
+    """The settings that a validation fitted, and the videos that it saw."""
 
 
 class Objective(Protocol):

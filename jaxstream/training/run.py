@@ -19,8 +19,9 @@ from jaxstream.training.objective import Objective
 from jaxstream.training.placement import compile_steps, place
 from jaxstream.training.step import State
 from jaxstream.training.supervised import Supervised
+from jaxstream.training.usage import usage_of
 from jaxstream.training.work import peak_rate
-from jaxstream.weights import checkpoints
+from jaxstream.weights import checkpoints, runs, training_videos
 from jaxstream.weights.checkpoints import Progress
 
 
@@ -34,26 +35,34 @@ def choose_objective(job: Job) -> Objective:
     return objective
 
 
+def _note_training_videos(job: Job) -> None:
+    """With those of the model that this run continues."""
+    names = {(example.dataset, example.clip.name) for example in job.corpus.train if example.clip}
+    own = training_videos.of_probes(job.corpus.videos["train"], names)
+    training_videos.write(job.config.run_dir, own | training_videos.read(job.start.history))
+
+
 def run(config: Config) -> None:
     host_memory.allocate_on_the_calling_thread()
     runtime.start(config.cluster)
     run_dir, first_host = config.run_dir, runtime.is_first_host()
     dtype = runtime.compute_dtype(config.model.dtype)
     with ExitStack() as stack:
-        owner, saved = stack.enter_context(run_folder.held(run_dir)) if first_host else None, []
+        owner = stack.enter_context(run_folder.held(run_dir)) if first_host else None
         run_folder.check_shared(run_dir)
         if first_host:
             checkpoints.remove_unfinished(run_dir)
             embedded.make(config, run_dir / DEMO)
-            saved = checkpoints.saved(run_dir)
-        last_saved = runtime.first_hosts(saved[-1].step if saved else -1)
+        saved, damaged = checkpoints.last_sound(run_dir) if first_host else (None, {})
+        last_saved = runtime.first_hosts(saved.step if saved else -1)
         resuming = last_saved >= 0
 
-        job = prepare(config, run_dir / DEMO, run_folder.pinned_videos(run_dir) if resuming else None)
-        progress = Progress()
+        earlier = (run_folder.pinned_videos(run_dir), runs.read_record(run_dir)) if resuming else (None, None)
+        job, progress = prepare(config, run_dir / DEMO, *earlier), Progress()
         if resuming:
             job = run_folder.resumed(job, dtype)
             progress = checkpoints.read_progress(checkpoints.folder_of(run_dir, last_saved))
+        checkpoints.discard(damaged)
         objective = choose_objective(job)
         console.say(*report.plan_lines(job))
         # This also waits until every host has read the folder, before the first writes to it.
@@ -63,7 +72,8 @@ def run(config: Config) -> None:
                 "--dry-run on each shows the videos that it cannot read"
             )
         if first_host:
-            run_folder.describe(job, config, dtype, job.usage(objective.trained_heads))
+            run_folder.describe(job, config, dtype, usage_of(job, objective.trained_heads))
+            _note_training_videos(job)
         if job.corpus.left_out:
             console.say(f"What was left out is listed in {run_dir / run_folder.LEFT_OUT}")
         validate_first = job.validates_after(progress.step) and progress.validation is None

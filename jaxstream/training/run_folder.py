@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 
 from jaxstream import recipes, runtime
 from jaxstream.config import DEMO, Cluster, Config, Usage
@@ -22,7 +23,7 @@ from jaxstream.owner import Owner
 from jaxstream.training.job import Job
 from jaxstream.weights import checkpoints, runs
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "run.json"
 PLAN = "plan.npy"
 VIDEOS = "videos.json"
@@ -32,6 +33,7 @@ _SHARING_SECONDS = 6  # gcsfuse remembers for five that a file was absent
 
 # These may move. What they hold is compared by fingerprint.
 _PATHS = ("data", "validation.data", "model.base", "model.tower", "model.adapter", "loss.functions.", "grpo.functions.")
+_KEEPS_POOLING = ("model.pooling", "auto")
 
 
 @contextmanager
@@ -88,7 +90,7 @@ def check_shared(run_dir: Path) -> None:
 
 
 def pinned_videos(run_dir: Path) -> Any:
-    return read_versioned(run_dir / VIDEOS, FIRST_VIDEOS_FORMAT, VIDEOS_FORMAT)
+    return read_versioned(run_dir / VIDEOS, VIDEOS_FORMAT)
 
 
 def _identity(job: Job, dtype: object) -> dict[str, Any]:
@@ -120,9 +122,9 @@ def resumed(job: Job, dtype: object) -> Job:
     changes = [
         f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(now['settings'].get(key))}"
         for key in old | now["settings"]
-        if old.get(key) != now["settings"].get(key)
+        if old.get(key) != now["settings"].get(key) and (key, now["settings"].get(key)) != _KEEPS_POOLING
     ]
-    if before["model"] != now["model"]:
+    if not job.start.has_fingerprint(before["model"]):
         changes.append("the weights of model.base, model.tower or model.adapter are not the same")
     if not changes:
         differing = [name for name in before["data"] | now["data"] if before["data"].get(name) != now["data"].get(name)]
@@ -138,8 +140,16 @@ def resumed(job: Job, dtype: object) -> Job:
     try:
         order = np.load(run_dir / PLAN, allow_pickle=False)
     except (ValueError, EOFError):
-        raise UserError(f"{run_dir / PLAN} is damaged") from None
+        order = None
+    if order is None or before.get("plan", _checksum(order)) != _checksum(order):  # format 1 has no checksum
+        raise UserError(
+            f"{run_dir / PLAN} is damaged; restore it, or continue in a new run with model.adapter={run_dir}"
+        )
     return replace(job, plan=replace(job.plan, order=order))
+
+
+def _checksum(order: np.ndarray) -> str:
+    return xxhash.xxh3_64_hexdigest(order.tobytes())
 
 
 def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
@@ -153,6 +163,7 @@ def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
         tower=tower,
         adapter=adapter,
         fingerprint=job.start_fingerprint,
+        whole=job.whole,
         spec=job.source.spec,
         usage=usage,
         best_metric=job.config.checkpoint.best,
@@ -163,4 +174,4 @@ def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
     write_text(run_dir / LEFT_OUT, "".join(json.dumps(item) + "\n" for item in job.corpus.left_out))
     with replacing(run_dir / PLAN) as file:
         np.save(file, job.plan.order, allow_pickle=False)
-    write_json(run_dir / RECORD, _identity(job, dtype))
+    write_json(run_dir / RECORD, _identity(job, dtype) | {"plan": _checksum(job.plan.order)})

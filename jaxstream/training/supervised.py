@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from jaxstream.data.plan import Bucket
 from jaxstream.data.schedule import SPARE
 from jaxstream.errors import UserError
 from jaxstream.metrics.frames import frame_metric_names, frame_metrics
+from jaxstream.metrics.overlap import identities
+from jaxstream.metrics.score_weights import Scored, fit_score_weights
 from jaxstream.model.layers import Weights, bind
 from jaxstream.model.network import Model
 from jaxstream.training.batches import Batch, BatchSource, Loaded, described
@@ -187,7 +190,18 @@ class Supervised:
             scores[outcome.number] = curves
             metrics |= {"loss": outcome.report["loss"]} | self._own_terms(outcome)
             values += [*metrics.items(), *((f"{example.dataset}/{name}", value) for name, value in metrics.items())]
-        return Summary(means(values), validation_pictures(self._job, scores) if runtime.is_first_host() else {})
+        pictures = validation_pictures(self._job, scores) if runtime.is_first_host() else {}
+        return Summary(means(values), pictures, fit=self._fit(scores))
+
+    def _fit(self, scores: Mapping[int, Mapping[str, np.ndarray]]) -> dict[str, Any] | None:
+        scored, videos = [], set()
+        for number, curves in scores.items():
+            example = self._job.examples[number]
+            if example.clip and "relevance" in curves and "relevance" in example.labels:
+                scored.append(Scored(example.clip.path, curves, example.labels["relevance"]))
+                videos.add((example.clip.name, Path(example.clip.path)))
+        settings = fit_score_weights(scored)
+        return {"settings": settings, "videos": identities(videos)} if settings else None
 
 
 def _suited(settings: Loss, heads: Mapping[str, HeadKind]) -> Loss:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream.config import HeadKind, Usage
+from jaxstream.config import AHA_SCORE, HeadKind, Usage
 from jaxstream.errors import UserError, listing
 from jaxstream.files import expanded, read_object
 from jaxstream.model.network import parameter_shapes
@@ -21,7 +21,7 @@ from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, MODULES, Layout, 
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Stored
 
-AHA_USAGE = Usage(fps=1, layout="per-frame", trigger="total", threshold=2)
+AHA_USAGE = Usage(fps=1, layout="per-frame", trigger="total", threshold=2).model_copy(update=AHA_SCORE)
 """Its relevance head learned from one stream turn a frame, at 1 fps. The trigger is that of YouCook2."""
 MMDUET_USAGE = Usage(fps=2, layout="shared", trigger_heads=("informative", "relevance"), threshold=0.5)
 """The rate and trigger of MAGQA."""
@@ -95,7 +95,8 @@ def with_adapter(base: Source, folder: Path, *, whole: bool = True) -> Source:
         names="lmms" if layout.decoder == LMMS.decoder else "transformers",
         training=described.origin.training if described else None,
     )
-    usage = described.usage if described else _published_usage(dict(heads)) if heads else base.usage
+    # The adapter changes what the base's own heads read, so a calibration of the base no longer holds.
+    usage = described.usage if described else _published_usage(dict(heads)) if heads else base.usage.uncalibrated()
     tensors, additions = {**fitted.tensors, **held}, (*base.additions, folder)
     if newline:
         fitted = replace(fitted, unused={**fitted.unused, "image_newline": newline})
@@ -141,7 +142,8 @@ def _published_heads(files: Mapping[str, Stored], config: Mapping[str, Any]) -> 
 
 def _published_usage(heads: Mapping[str, HeadKind]) -> Usage:
     usage = MMDUET_USAGE if heads["relevance"] == "softmax" else AHA_USAGE
-    return usage.model_copy(update={"heads": tuple(heads)})
+    usage = usage.model_copy(update={"heads": tuple(heads)})
+    return usage if "uncertainty" in heads else usage.with_plain_score()
 
 
 def _fit_vocabulary(base: Source, files: Mapping[str, Stored], layout: Layout, keep_tied: bool) -> Source:

@@ -1,15 +1,17 @@
 """The file in a model's folder where `evaluate` leaves fitted settings, and where `watch` finds them."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from jaxstream import console
-from jaxstream.config import Usage
+from jaxstream.config import Fitted, Usage, validated
 from jaxstream.errors import UserError
 from jaxstream.files import read_versioned, write_json
+from jaxstream.metrics.overlap import anonymous
 
 NAME = "calibration.json"
-FORMAT = 1
+FORMAT = 2
 
 Fit = dict[str, Any]
 """The `settings` that one calibration found, the `videos` that it saw, and how it went about it."""
@@ -18,21 +20,41 @@ Fit = dict[str, Any]
 _MODEL_FILES = ("model.json", "checkpoint.json", "jaxstream.json", "adapter_config.json", "config.json")
 
 
+class Calibration(NamedTuple):
+    usage: Mapping[str, Any] = {}
+    """The fields of `Usage` that it sets. A person may write some, too."""
+    fits: tuple[Fit, ...] = ()
+    weights: str | None = None
+    """The fingerprint of the weights that the fits are for. Format 1 has none."""
+
+    def without_fits(self) -> Self:
+        """Only what a person wrote, which holds for any weights."""
+        fitted = {name for fit in self.fits for name in (*fit["settings"], *["fps"] * bool(fit.get("fps")))}
+        return type(self)({name: value for name, value in self.usage.items() if name not in fitted})
+
+    def applied_to(self, usage: Usage, origin: Path) -> Usage:
+        """A model may be shared, so its usage knows the videos by digests and not by their names."""
+        fitted = [Fitted(settings=tuple(fit["settings"]), videos=anonymous(fit["videos"])) for fit in self.fits]
+        earlier = [one for one in usage.fitted if not set(one.settings) <= self.usage.keys()]
+        return validated(Usage, usage.model_dump() | dict(self.usage) | {"fitted": [*earlier, *fitted]}, origin)
+
+
 def can_hold(folder: Path) -> bool:
     """Whether this is a folder that `watch` could open as a model."""
     return any((folder / name).exists() for name in _MODEL_FILES)
 
 
-def read(folder: Path) -> tuple[dict[str, Any], list[Fit]]:
-    """The fields of `Usage` that the file sets, and the fits behind them. A person may write it, too."""
+def read(folder: Path) -> Calibration:
     path = folder / NAME
     stored = read_versioned(path, FORMAT)
-    usage, fits = stored.get("usage"), stored.get("fits", [])
+    usage, fits, weights = stored.get("usage"), stored.get("fits", []), stored.get("weights")
     if not isinstance(usage, dict):
         raise UserError(f"{path}: `usage` should be a JSON object")
     if not (isinstance(fits, list) and all(map(_is_fit, fits))):
         raise UserError(f"{path}: `fits` should be a list of objects, each with `settings` and `videos`")
-    return usage, fits
+    if not isinstance(weights, str | None):
+        raise UserError(f"{path}: `weights` should be a fingerprint, as `evaluate --save` writes it")
+    return Calibration(usage, tuple(fits), weights)
 
 
 def _is_fit(value: object) -> bool:
@@ -41,17 +63,20 @@ def _is_fit(value: object) -> bool:
     return all(isinstance(content, str | None) for content in value["videos"].values())
 
 
-def add(folder: Path, fit: Fit) -> None:
-    """Makes the fit's settings the model's. Others that the file holds stay, with their history.
+def write(folder: Path, calibration: Calibration) -> None:
+    write_json(folder / NAME, {"format": FORMAT, **calibration._asdict()})
+
+
+def add(folder: Path, earlier: Calibration, fit: Fit, weights: str) -> None:
+    """Makes the fit's settings those of these `weights`. The `earlier` ones that it leaves stay, with their history.
 
     The frame rate goes with them, as smoothing and running totals count frames.
     """
-    usage, fits = read(folder) if (folder / NAME).exists() else ({}, [])
-    usage |= {name: value for name, value in fit["settings"].items() if name in Usage.model_fields}
-    kept = [old for old in fits if not old["settings"].keys() <= fit["settings"].keys()]
+    usage = {**earlier.usage, **{name: value for name, value in fit["settings"].items() if name in Usage.model_fields}}
+    kept = [old for old in earlier.fits if not old["settings"].keys() <= fit["settings"].keys()]
     if fps := fit["fps"]:
         usage["fps"] = fps
-    write_json(folder / NAME, {"format": FORMAT, "usage": usage, "fits": [*kept, fit]})
+    write(folder, Calibration(usage, (*kept, fit), weights))
     console.say(f"Saved the settings in {folder / NAME}" + (f", for {fps:g} frames a second" if fps else ""))
     for old in kept:
         if fps and old.get("fps") not in (None, fps):

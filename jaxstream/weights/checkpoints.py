@@ -2,18 +2,25 @@
 
 import re
 import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxstream import runtime
-from jaxstream.config import Checkpoint, Settings, validated
-from jaxstream.files import read_versioned, write_json
-from jaxstream.weights import orbax_io
+import numpy as np
 
-FORMAT = 1
+from jaxstream import console, runtime
+from jaxstream.config import Checkpoint, Settings, validated
+from jaxstream.errors import UserError, listing
+from jaxstream.files import read_versioned, write_json
+from jaxstream.weights import checksums, orbax_io
+from jaxstream.weights.checksums import Damaged
+
+FORMAT = 2
 FOLDER = "checkpoints"
 MARKER = "checkpoint.json"
 ARRAYS = "arrays"
+TRAINED = "trained"
+BRANCHES = (TRAINED, "first_moments", "second_moments")
 
 
 class Progress(Settings):
@@ -24,6 +31,8 @@ class Progress(Settings):
     """Steps done. The plan fixes each step's examples, so this is also the position in the data."""
     validation: dict[str, float] | None = None
     """The metrics of these weights, if they were validated."""
+    fit: dict[str, Any] | None = None
+    """The score's weights, if that validation found better ones than relevance alone, as a calibration holds them."""
     bad_steps: int = 0
     bad_steps_in_a_row: int = 0
     failed_examples: int = 0
@@ -49,6 +58,47 @@ def saved(run_dir: Path) -> list[Progress]:
     """The whole checkpoints, oldest first."""
     found = [read_progress(folder) for folder in _folders(run_dir) if (folder / MARKER).exists()]
     return sorted(found, key=lambda progress: progress.step)
+
+
+def verify(folder: Path, branches: Iterable[str]) -> None:
+    """Raises Damaged. Format 1 has no checksums, so the arrays of its `branches` must at least be whole and finite."""
+    if checksums.verify(folder, folder / ARRAYS):
+        return
+    try:
+        arrays = [item for branch in branches for item in orbax_io.open_sliceable(folder / ARRAYS, branch).items()]
+        spoiled = next((name for name, array in arrays if not np.isfinite(array.read(())).all()), None)
+    except UserError as error:
+        raise Damaged(f"{folder} is damaged: {error}") from None
+    if spoiled:
+        raise Damaged(f"{folder} is damaged: {spoiled} holds values that are not finite")
+
+
+def last_sound(run_dir: Path) -> tuple[Progress | None, dict[Path, str]]:
+    """The newest checkpoint that is still as it was written, and what is wrong with each one passed over."""
+    sound, damaged = None, {}
+    for folder in sorted(_folders(run_dir), key=lambda folder: int(folder.name.removeprefix("step-")), reverse=True):
+        if not (folder / MARKER).exists():
+            continue
+        try:
+            checksums.check_json(folder / MARKER)
+            if sound is None:
+                progress = read_progress(folder)
+                verify(folder, BRANCHES)
+                sound = progress
+        except Damaged as error:
+            damaged[folder] = str(error)
+    if damaged and sound is None:
+        title = f"{run_dir} has no sound checkpoint. Restore one, or delete {run_dir / FOLDER} to start again:"
+        raise UserError(listing(title, damaged.values()))
+    return sound, damaged
+
+
+def discard(damaged: Mapping[Path, str]) -> None:
+    """Makes room for the checkpoints that the run will write again."""
+    for folder, cause in damaged.items():
+        console.say(f"{cause}. That checkpoint is deleted.")
+        (folder / MARKER).unlink()
+        shutil.rmtree(folder)
 
 
 def best(candidates: list[Progress], metric: str | None) -> Progress | None:
@@ -83,8 +133,12 @@ class Saver:
             write_json(folder / MARKER, progress.model_dump())
             self._prune()
 
+        def seal() -> None:
+            checksums.add(folder, orbax_io.files(folder / ARRAYS))
+            finish()
+
         if progress.step != self._last_step:
-            self._writer.save(folder / ARRAYS, arrays, finish)
+            self._writer.save(folder / ARRAYS, arrays, seal)
         else:  # the arrays are there, and only their validation is new
             self.wait()
             if runtime.is_first_host():

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxstream import console
-from jaxstream.weights import card, converted, destination, export_hf, export_peft
+from jaxstream.weights import card, checksums, converted, destination, export_hf, export_peft, training_videos
 from jaxstream.weights.description import Target
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Index, Stored
@@ -35,4 +35,6 @@ def write(source: Source, kind: Target, folder: Path, name: str, check: Callable
     ):
         card.write(source, kind, partial, name)
         writer.write(source, {key: _counted(tensor, bar.update) for key, tensor in tensors.items()}, partial)
+        checksums.add(partial, partial.glob("*.safetensors"))
+        training_videos.write(partial, training_videos.read(source.history))
         check()

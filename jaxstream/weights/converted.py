@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.model.network import parameter_shapes
-from jaxstream.weights import companions, orbax_io
+from jaxstream.weights import checksums, companions, orbax_io
 from jaxstream.weights.description import Description
+from jaxstream.weights.fingerprint import digest_of
 from jaxstream.weights.names import TRANSFORMERS, from_files, part_of, to_files
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Stored, groups
@@ -25,19 +28,28 @@ def tensors_of(source: Source) -> dict[str, Stored]:
     return to_files(source.tensors, TRANSFORMERS) | dict(source.unused)
 
 
+def _write_part(folder: Path, number: int, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """Returns the arrays' digests for the fingerprint."""
+    orbax_io.write_sliceable(_part(folder, number), _BRANCH, arrays)
+    checksums.add(folder, orbax_io.files(_part(folder, number)))
+    return {name: digest_of(Stored.of(array)) for name, array in arrays.items()}
+
+
 def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
     parts = groups(tensors, _PART_BYTES)
+    digests: dict[str, str] = {}
     for number, names in enumerate(parts):
-        orbax_io.write_sliceable(_part(folder, number), _BRANCH, {name: tensors[name].read(()) for name in names})
+        digests |= _write_part(folder, number, {name: tensors[name].read(()) for name in names})
     source.tokenizer.save(folder)
     companions.copy(source.companions, folder / _ORIGINAL, "config.json")
-    source.description("jaxstream").model_copy(update={"parts": len(parts)}).write(folder)
+    source.description("jaxstream").model_copy(update={"parts": len(parts), "digests": digests}).write(folder)
 
 
 def open_converted(folder: Path, described: Description) -> Source:
     files: dict[str, Stored] = {}
-    for number in range(described.parts):
-        files |= orbax_io.open_sliceable(_part(folder, number), _BRANCH)
+    parts = [_part(folder, number) for number in range(described.parts)]
+    for part, verify in zip(parts, checksums.verifiers(folder, parts), strict=True):
+        files |= {name: tensor.after(verify) for name, tensor in orbax_io.open_sliceable(part, _BRANCH).items()}
     shapes, origin = parameter_shapes(described.spec), described.origin
     if origin.tower:  # separate parts have a projector only once it is trained
         shapes = {
@@ -45,13 +57,20 @@ def open_converted(folder: Path, described: Description) -> Source:
         }
     used = {key for name, shape in shapes.items() for key in TRANSFORMERS.file_names(name, shape)}
     unused = {name: tensor for name, tensor in files.items() if name not in used}
+    tensors = from_files(files, shapes, TRANSFORMERS, folder, unused)
+    digests = {
+        tensors[name]: [described.digests[key] for key in keys]
+        for name, shape in shapes.items()
+        if set(keys := TRANSFORMERS.file_names(name, shape)) <= described.digests.keys()
+    }
     return Source(
         described.spec,
-        from_files(files, shapes, TRANSFORMERS, folder, unused),
+        tensors,
         Tokenizer.load(folder),
         described.usage,
         unused,
         origin,
         companions=folder / _ORIGINAL,
         history=folder,
+        digests=digests,
     )

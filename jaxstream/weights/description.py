@@ -6,9 +6,9 @@ from typing import Any, Literal
 from jaxstream.config import Settings, Usage, validated
 from jaxstream.files import read_versioned, write_json
 from jaxstream.model.spec import ModelSpec
-from jaxstream.weights import calibration_file
+from jaxstream.weights import upgrade
 
-FORMAT = 1
+FORMAT = 2
 FILE = "jaxstream.json"
 
 Target = Literal["jaxstream", "hf", "peft"]
@@ -51,6 +51,8 @@ class Description(Settings):
     origin: Origin
     parts: int = 0
     """How many Orbax folders hold the weights of a converted model."""
+    digests: dict[str, str] = {}  # noqa: RUF012
+    """A converted model's tensors as the fingerprint sees them. Sampling them would read every chunk of the files."""
 
     def write(self, folder: Path) -> None:
         write_json(folder / FILE, self.model_dump(mode="json"))
@@ -58,13 +60,13 @@ class Description(Settings):
 
 def read_description(folder: Path) -> Description | None:
     path = folder / FILE
-    return validated(Description, read_versioned(path, FORMAT), path) if path.exists() else None
-
-
-def calibrated(usage: Usage, folder: Path) -> Usage:
-    """`usage` with the fields that the folder's calibration sets, if it has one."""
-    path = folder / calibration_file.NAME
     if not path.exists():
-        return usage
-    fields, _ = calibration_file.read(folder)
-    return validated(Usage, usage.model_dump() | fields, path)
+        return None
+    described = validated(Description, read_versioned(path, FORMAT), path)
+    if described.format > 1:
+        return described
+    if described.origin.training:
+        usage = upgrade.trained_usage(described.usage, described.spec, folder)
+    else:
+        usage = upgrade.published_usage(described.usage)
+    return described.model_copy(update={"usage": usage})

@@ -69,7 +69,7 @@ def _config(source: Source) -> dict[str, Any]:
 
 def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
     heads = [LMMS.file_name(name) for name in source.tensors if part_of(name) == "heads"]
-    write_folder(folder, {name: tensor for name, tensor in tensors.items() if name not in heads})
+    write_folder(folder, {name: tensor for name, tensor in tensors.items() if name not in heads}, checksummed=True)
     if heads:
         write_safetensors(folder / HEADS_FILE, {name: tensors[name] for name in heads})
     companions.export(source, folder)

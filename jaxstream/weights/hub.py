@@ -19,7 +19,7 @@ _SUBFOLDERS = ["*/*"]
 # The two pickles in which LLaVA saves a projector are never read. An adapter without them would seem whole.
 _WEIGHTS = ["*.safetensors", "non_lora_trainables.bin", "mm_projector.bin"]
 _STALE = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json", calibration_file.NAME]
-_STALE += [*companions.FILES, "added_tokens.json"]
+_STALE += [*companions.FILES, "added_tokens.json", "training-videos.json"]
 
 
 class _NoBar(tqdm):

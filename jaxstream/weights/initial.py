@@ -47,7 +47,7 @@ def with_new_parts(source: Source, settings: ModelSettings, seed: int) -> Source
     update: dict[str, object] = {}
     if not spec.heads and not (source.origin.training and "projector.linear_1.weight" in tensors):
         update["pool_stride"] = settings.pool_stride
-        if settings.pooling != ModelSettings().pooling:  # otherwise it is the one that the base's config names
+        if settings.pooling != "auto":  # otherwise it is the one that the base's config names
             update["pooling"] = settings.pooling
     if spec.tower and "heads" in settings.train:
         wanted = {name: kind for name, kind in settings.heads.items() if kind}

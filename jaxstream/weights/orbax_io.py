@@ -15,13 +15,17 @@ import tensorstore
 from etils import epath
 
 from jaxstream.errors import UserError
+from jaxstream.files import read_object
 from jaxstream.weights.tensors import Index, Stored
 
 # Orbax logs each failure with a traceback before it raises it, and we report what it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
+# When several of its writes fail at once it raises the first, and asyncio would log each other one at exit.
+logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
 
 _CHUNK_BYTES = 2**24
 _FILE_BYTES = 2**26
+_NOTE = "_CHECKPOINT_METADATA"
 
 
 def _unless_late_callback(unraisable: Any, report: Callable[[Any], Any] = sys.unraisablehook) -> None:
@@ -76,6 +80,17 @@ class Writer:
     def wait(self) -> None:
         with _reported("written", self._path):
             self._checkpointer.wait_until_finished()
+
+
+def files(path: Path) -> list[Path]:
+    """All of a saved tree that a read depends on. Orbax may still be adding to its note of when it saved."""
+    return [file for file in path.rglob("*") if file.name not in (_NOTE, "commit_success.txt")]
+
+
+def written_at(path: Path) -> float:
+    """In seconds since 1970. It stands within a file, so a copy of the folder keeps it."""
+    note = read_object(path / _NOTE) if (path / _NOTE).exists() else {}
+    return (note.get("init_timestamp_nsecs") or 0) / 1e9
 
 
 def restore(path: Path, like: Any) -> Any:

@@ -3,22 +3,25 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from jaxstream import console, recipes
-from jaxstream.config import Settings, Usage, validated
+from jaxstream.config import Grpo, Settings, Usage, validated
 from jaxstream.errors import UserError
 from jaxstream.files import expanded, read_text, read_versioned
 from jaxstream.model.spec import ModelSpec
-from jaxstream.weights import checkpoints, orbax_io
+from jaxstream.weights import checkpoints, orbax_io, upgrade
+from jaxstream.weights.calibration_file import Calibration
+from jaxstream.weights.checksums import Damaged
 from jaxstream.weights.description import Training
 from jaxstream.weights.source import Source
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "model.json"
 CONFIG = "config.yaml"
-STATE = "trainer_state.json"
+STATE = upgrade.STATE
 
 _CARD_SETTINGS = ("seed", "examples_per_step", "model.train", "loss.", "optimizer.")
 
@@ -33,6 +36,8 @@ class ModelRecord(Settings):
     """Each is a hub id, an absolute path, or a path within the run folder that starts with `./`."""
     fingerprint: str
     """Of those three together."""
+    whole: bool = False
+    """Whether they were read with all the files beside their weights. A run that began in format 1 read fewer."""
     spec: ModelSpec
     usage: Usage
     best_metric: str | None
@@ -78,33 +83,45 @@ def with_checkpoint(start: Source, run_dir: Path, step: int) -> Source:
     """`start` is what the run started from, as its record names it."""
     record, folder = read_record(run_dir), checkpoints.folder_of(run_dir, step)
     # A base opened without its weights has no sample, and nothing to compare.
-    if start.origin.sample and start.fingerprint() != record.fingerprint:
+    if start.origin.sample and not start.has_fingerprint(record.fingerprint):
         places = " + ".join(filter(None, record.places(run_dir)))
         raise UserError(
             f"{run_dir} was trained from other weights than those now in {start.origin.base}"
             f"{' and its adapter' * bool(record.adapter)}; {run_dir / RECORD} names {places}"
         )
     console.say(f"Using the checkpoint of step {step}: {folder}")
-    trained = orbax_io.open_tensors(folder / checkpoints.ARRAYS, "trained")
-    origin = start.origin.with_changed(*trained, training=_training(run_dir, checkpoints.read_progress(folder)))
+    try:
+        checkpoints.verify(folder, [checkpoints.TRAINED])
+    except Damaged as error:
+        others = ", ".join(str(other.step) for other in checkpoints.saved(run_dir) if other.step != step)
+        raise UserError(f"{error}. Restore it" + f", or use another checkpoint: {others}" * bool(others)) from None
+    trained = orbax_io.open_tensors(folder / checkpoints.ARRAYS, checkpoints.TRAINED)
+    progress, config, usage = checkpoints.read_progress(folder), _config(run_dir), record.usage
+    if record.format == 1:
+        usage = upgrade.trained_usage(usage, record.spec, run_dir, config.get("grpo", {}).get("group", Grpo().group))
+    if fit := progress.fit:
+        usage = Calibration(fit["settings"], (fit,)).applied_to(usage, folder / checkpoints.MARKER)
     return replace(
         start,
         spec=record.spec,
-        usage=record.usage,
+        usage=usage,
         tensors={**start.tensors, **trained},
-        origin=origin,
+        origin=start.origin.with_changed(*trained, training=_training(config, progress)),
         history=run_dir,
         additions=(*start.additions, run_dir),
+        checkpoint=folder,
     )
 
 
-def _training(run_dir: Path, progress: checkpoints.Progress) -> Training:
-    """Names files without their folders, since a model card is made to be shared."""
-    path = run_dir / CONFIG
+def _config(run_dir: Path) -> dict[str, Any]:
     try:
-        config = dict(yaml.safe_load(read_text(path)))
+        return dict(yaml.safe_load(read_text(run_dir / CONFIG)))
     except (UserError, yaml.YAMLError, TypeError, ValueError):  # the weights are of use without it
-        config = {}
+        return {}
+
+
+def _training(config: dict[str, Any], progress: checkpoints.Progress) -> Training:
+    """Names files without their folders, since a model card is made to be shared."""
     data = config.get("data") or []
     files = [data] if isinstance(data, str) else [e.get("anno_file") or e.get("dataset_cls") for e in data]
     return Training(

@@ -1,7 +1,6 @@
 """A model's files, opened but not yet read, and the way from them to devices."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from jaxstream.config import Usage
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.model.spec import ModelSpec
+from jaxstream.weights import fingerprint
 from jaxstream.weights.description import Description, Origin, Target
 from jaxstream.weights.tensors import Stored
 
@@ -32,6 +32,10 @@ class Source:
     """The folder that may have the trainer_state.json of these weights."""
     additions: tuple[Path, ...] = ()
     """The folders of the adapters and runs that lie on the base."""
+    digests: Mapping[Stored, Sequence[str]] = field(default_factory=dict)
+    """What the fingerprint would read from each layer of some tensors, where their folder has that stored."""
+    checkpoint: Path | None = None
+    """The folder of the run's checkpoint that these weights end with."""
 
     def description(self, kind: Target) -> Description:
         return Description(kind=kind, spec=self.spec, usage=self.usage, origin=self.origin)
@@ -44,12 +48,11 @@ class Source:
         return replace(self, tensors=each(self.tensors), unused=each(self.unused))
 
     def fingerprint(self) -> str:
-        """Tells one set of weights from another by the first values of each tensor's first layer."""
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.tensors.items()):
-            corner = tensor.read((0,) * (len(tensor.shape) - 1) + (slice(256),))
-            digest.update(f"{name}{tensor.shape}".encode() + corner.astype(np.float32).tobytes())
-        return digest.hexdigest()[:16]
+        return fingerprint.fingerprint(self.tensors, self.digests)
+
+    def has_fingerprint(self, stored: str) -> bool:
+        """Checks a stored fingerprint by the rule that it was written with."""
+        return stored == (self.fingerprint() if fingerprint.is_current(stored) else fingerprint.version_1(self.tensors))
 
     def load(self, wanted: Mapping[str, Any], progress: Callable[[list], Iterable] = iter) -> dict[str, Any]:
         """Puts each wanted tensor on its devices. A host reads only its own shards, one tensor at a time.

@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from jaxstream.errors import UserError
 from jaxstream.files import read_object, write_json
+from jaxstream.weights import checksums
 
 Index = tuple[slice | int, ...]
 
@@ -57,9 +58,18 @@ class Stored:
     def first_rows(self, count: int) -> "Stored":
         def read(index: Index) -> np.ndarray:
             rows = range(count)[index[0]] if index else range(count)
-            return self.read((rows if isinstance(rows, int) else slice(rows.start, rows.stop), *index[1:]))
+            return self.read((rows if isinstance(rows, int) else slice(rows.start, rows.stop, rows.step), *index[1:]))
 
         return Stored((count, *self.shape[1:]), self.dtype, read)
+
+    def after(self, check: Callable[[], None]) -> "Stored":
+        """Calls `check` before each read."""
+
+        def read(index: Index) -> np.ndarray:
+            check()
+            return self.read(index)
+
+        return replace(self, read=read)
 
     def cast(self, dtype: np.dtype) -> "Stored":
         return replace(self, dtype=dtype, read=lambda index: self.read(index).astype(dtype, copy=False))
@@ -94,7 +104,8 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
         # A mapping for each read, so that its pages leave the process with the array.
         return Stored(shape, dtype, lambda index: np.asarray(np.memmap(path, dtype, "r", offset, shape)[index]))
 
-    return {name: mapped(name, entry) for name, entry in header.items() if name != "__metadata__"}
+    (verify,) = checksums.verifiers(path.parent, [path])
+    return {name: mapped(name, entry).after(verify) for name, entry in header.items() if name != "__metadata__"}
 
 
 def shards_in(folder: Path) -> list[str]:
@@ -142,13 +153,15 @@ def write_safetensors(path: Path, tensors: dict[str, Stored]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library leaves it readable by its owner alone
 
 
-def write_folder(folder: Path, tensors: dict[str, Stored]) -> None:
+def write_folder(folder: Path, tensors: dict[str, Stored], *, checksummed: bool = False) -> None:
     """Writes shards and their index, with one shard in memory at a time."""
     shards = groups(tensors)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_safetensors(folder / file, {name: tensors[name] for name in names})
+        if checksummed:
+            checksums.add(folder, [folder / file])
         weight_map |= dict.fromkeys(names, file)
     total = sum(tensor.bytes for tensor in tensors.values())
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -138,7 +138,7 @@ class StreamingModel(nn.Module):
         """From [frames, grid², width] to [frames, side², width]."""
         grid, stride = math.isqrt(patches.shape[1]), self.settings.pool_stride
         image = patches.unflatten(1, (grid, grid)).permute(0, 3, 1, 2).contiguous()
-        if self.settings.pooling == "bilinear":
+        if self.settings.pooling in ("auto", "bilinear"):
             pooled = F.interpolate(image, size=math.ceil(grid / stride), mode="bilinear")
         else:
             pooled = (F.max_pool2d if self.settings.pooling == "max" else F.avg_pool2d)(image, stride)

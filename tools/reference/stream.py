@@ -57,7 +57,7 @@ class Stream:
 
     def _forget(self, coming: int) -> None:
         sink = self.sink or 0
-        excess = self.cache.get_seq_length() + coming - sink - self.settings.window
+        excess = self.cache.get_seq_length() + coming - sink - self.usage.window
         if excess <= 0 or self.settings.memory == "unbounded":
             return
         back = torch.tensor([[-excess]], device=self.device)
@@ -94,19 +94,19 @@ class Stream:
 
     @torch.no_grad()
     def reply(self) -> tuple[int, ...]:
-        end, penalty = self.tokenizer.end, self.settings.repetition_penalty
+        end, stops, penalty = self.tokenizer.end, self.tokenizer.stops, self.settings.repetition_penalty
         before = self.cache.get_seq_length()
         ids, tokens = self.waiting + self._next_turn("assistant\n"), []
-        while len(tokens) < self.settings.max_reply_tokens and ids != [end]:
+        while len(tokens) < self.settings.max_reply_tokens and not (tokens and tokens[-1] in stops):
             logits = self._read(self._embed(ids))[1]
             if penalty != 1:
                 said = logits[self.spoken]
                 logits[self.spoken] = torch.where(said > 0, said / penalty, said * penalty)
             ids = [int(logits.argmax())]
             tokens += ids
-        self.spoken += [token for token in tokens if token != end]
+        self.spoken += [token for token in tokens if token not in stops]
         if self.usage.keep_replies:
-            self.waiting, self.turn_is_open = ids if ids == [end] else [*ids, end], False
+            self.waiting, self.turn_is_open = [end] if ids[0] in stops else [*ids, end], False
         else:
             for layer in self.cache.layers:
                 layer.keys, layer.values = layer.keys[:, :, :before], layer.values[:, :, :before]

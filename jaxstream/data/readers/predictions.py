@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat
 
+from jaxstream.config import Fitted
 from jaxstream.data.readers import raise_problems
 from jaxstream.data.readers.item import Said
 from jaxstream.data.readers.source import Record, checked
@@ -16,6 +17,7 @@ from jaxstream.files import read_object
 
 PREDICTIONS = "generated_predictions.jsonl"
 SUMMARY = "summary.json"
+INPUTS = "inputs.json"
 
 
 class Response(Record):
@@ -27,6 +29,9 @@ class Response(Record):
 class Line(Record):
     id: str = Field(validation_alias=AliasChoices("question_id", "qid", "h5_identifier", "video_uuid"))
     error: Any = None
+    video: Any = None
+    prompt: Any = None
+    label: Any = None
     model_response_list: list[Response] | None = None
     debug_data: list[Any] | None = None
     video_duration: PositiveFloat | None = None
@@ -48,6 +53,10 @@ class Prediction:
     """Of a QVHighlights submission: start, end and score, the best first."""
     saliency: np.ndarray | None = None
     error: str | None = None
+    video: str | None = None
+    prompt: tuple[str, ...] = ()
+    label: str | None = None
+    """What `predict` wrote of the item. The label's `repr` is kept only where there is no video to know it by."""
 
     @property
     def fps(self) -> Fraction:
@@ -96,11 +105,29 @@ def read_predictions(path: Path) -> dict[str, Prediction]:
     return predictions
 
 
-def read_options(path: Path) -> dict[str, Any]:
-    """The options that `predict` recorded beside its predictions, if it made them."""
-    summary = predictions_file(path).with_name(SUMMARY)
-    options = read_object(summary).get("options") if summary.is_file() else None
-    return options if isinstance(options, dict) else {}
+class Recorded(Record):
+    """What `predict` wrote beside its predictions. It is empty for any other file."""
+
+    options: dict[str, Any] = Field(default={})
+    chosen: tuple[str, ...] | None = None
+    """The options that the user gave or a calibration set. Format 1 does not say."""
+    fitted: tuple[Fitted, ...] = ()
+    training_videos: frozenset[str] = frozenset()
+    weights: str | None = None
+    """Their fingerprint."""
+
+
+def read_recorded(path: Path) -> Recorded:
+    summary, inputs = (predictions_file(path).with_name(name) for name in (SUMMARY, INPUTS))
+    stored = read_object(summary) if summary.is_file() else {}
+    # The folder may hold other predictions beside ours, under another name.
+    is_ours = predictions_file(path).name == PREDICTIONS and isinstance(stored.get("options"), dict)
+    model = read_object(inputs).get("MODEL") if is_ours and inputs.is_file() else None
+    weights = {"weights": str(model).removeprefix("weights ")} if model else {}
+    problems: list[str] = []
+    recorded = checked(Recorded, stored | weights if is_ours else {}, str(summary), problems)
+    raise_problems(problems)
+    return recorded or Recorded()
 
 
 def _prediction(line: Line) -> Prediction:
@@ -114,7 +141,7 @@ def _prediction(line: Line) -> Prediction:
         return Prediction(error="a score is not a finite number")
     if line.true_frames_list is not None and len(line.true_frames_list) < len(times):
         raise ValueError("true_frames_list is shorter than debug_data")
-    said = line.model_response_list or []
+    said, prompt = line.model_response_list or [], line.prompt if isinstance(line.prompt, list) else []
     return Prediction(
         times,
         scores,
@@ -123,6 +150,9 @@ def _prediction(line: Line) -> Prediction:
         line.true_frames_list,
         None if windows is None else np.array(windows).reshape(-1, 3),
         None if saliency is None else np.array(saliency),
+        video=line.video if isinstance(line.video, str) else None,
+        prompt=tuple(str(one.get("content")) for one in prompt if isinstance(one, dict)),
+        label=repr(line.label) if line.label and not line.video else None,
     )
 
 

@@ -23,6 +23,7 @@ from jaxstream.training.grpo.rollouts import Episode
 from jaxstream.training.job import Job
 from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
 from jaxstream.training.step import Arrays, compile_each
+from jaxstream.training.usage import usage_of
 from jaxstream.training.work import step_operations
 
 _SAMPLES = 4
@@ -41,8 +42,10 @@ class Rewarded:
         self.metric_names = ["reward", *rewards, "reply_tokens", *["replies", "reply_f1"] * self._watches]
         self.largest = self._with_replies(job.buckets[-1])
         longest = max(self._with_replies(bucket).tokens for bucket in (*job.buckets, *job.validation_buckets))
-        self._usage = job.usage(self.trained_heads)
-        self._watching = sampler_settings(job, self._usage, longest)
+        usage = usage_of(job, self.trained_heads)
+        self._watching = sampler_settings(job, usage, longest)
+        # Rollouts read only the informative head, so they need no second context for the others.
+        self._usage = usage.model_copy(update={"silent_heads": (), "window": self._watching.window})
         self._log_probabilities = functools.partial(
             action_log_probabilities, job.source.spec, self._settings.temperature
         )
@@ -60,7 +63,7 @@ class Rewarded:
         """The sampler's weights and cache, and the starting model's trained weights."""
         job, decoder = self._job, self._job.source.spec.decoder
         weights = sum(math.prod(shape) * (1 + (name in job.trained)) for name, shape in job.step_shapes.items())
-        slots = job.config.examples_per_device * self._settings.group * self._watching.window
+        slots = job.config.examples_per_device * self._settings.group * self._usage.window
         return weights + 2 * slots * decoder.layers * decoder.key_heads * decoder.head_size
 
     def _empty_rows(self, bucket: Bucket, rows: int) -> dict[str, Any]:

@@ -1,0 +1,50 @@
+"""Knows our own earlier output, which a command may replace unasked, from any other file."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxstream.errors import UserError
+
+PLOT_SOFTWARE = "jaxstream"
+
+_HEAD_BYTES = 2**20
+
+
+def for_queries(path: Path, queries: int) -> list[Path]:
+    """Several queries get a numbered file each."""
+    return [path.with_stem(f"{path.stem}-{n + 1}") for n in range(queries)] if queries > 1 else [path]
+
+
+def check_ours(path: Path, option: str, is_ours: Callable[[Path], bool]) -> None:
+    """An empty file, a pipe or a device holds nothing to lose."""
+    if path.is_file() and path.stat().st_size and not is_ours(path):
+        raise UserError(
+            f"{option} {path} exists, and is not an earlier output of this option; name another, or give --overwrite"
+        )
+
+
+def is_scores(path: Path) -> bool:
+    """Each line of `watch` has a time and scores, and no text but its query and reply. A sheet's row names a video."""
+    line = _first_object(path)
+    scores = [value for key, value in line.items() if key not in ("time", "query", "reply")]
+    return "time" in line and bool(scores) and all(isinstance(value, float) for value in scores)
+
+
+def is_submission(path: Path) -> bool:
+    return _first_object(path).keys() == {"qid", "query", "vid", "pred_relevant_windows", "pred_saliency_scores"}
+
+
+def is_plot(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"tEXtSoftware\0" + PLOT_SOFTWARE.encode() in file.read(256)
+
+
+def _first_object(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            line = json.loads(file.readline(_HEAD_BYTES))
+    except ValueError:
+        return {}
+    return line if isinstance(line, dict) else {}
