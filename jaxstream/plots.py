@@ -12,6 +12,8 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 
+from jaxstream.outputs import PLOT_SOFTWARE
+
 THUMBNAILS = 12
 """How many frames a strip shows."""
 
@@ -90,5 +92,5 @@ def score_picture(
     png = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s)Glyph .* missing")  # It shows as a box, which says as much.
-        figure.savefig(png, format="png")
+        figure.savefig(png, format="png", metadata={"Software": PLOT_SOFTWARE})
     return png.getvalue()

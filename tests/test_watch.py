@@ -1,5 +1,6 @@
 """The command, on a random model and on videos that the tests write."""
 
+import argparse
 import json
 import signal
 import subprocess
@@ -78,6 +79,44 @@ def test_the_function_takes_text_for_paths_and_notes_a_message_never_said(model,
     assert "The message at 99 s came after the last frame: late" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("queries", [1, 2])
+def test_only_our_own_earlier_output_is_replaced(run, model, video, tmp_path, queries):
+    asked = [model, video, *["--query", QUERY, "--query", "blue"][: 2 * queries], "--reel-seconds", 1]
+    number = "-2" * (queries > 1)
+    sheet = json.dumps({"video": "a.mp4", "query": "a dog", "time": 3.5}).encode()
+    photo = cv2.imencode(".png", np.zeros((4, 4), np.uint8))[1].tobytes()
+    theirs = {"--out": ("a", ".jsonl", sheet), "--plot": ("a" + number, ".png", photo)}
+    theirs["--reel"] = ("a" + number, ".mp4", video.read_bytes())
+    for option, (stem, suffix, content) in theirs.items():
+        (path := tmp_path / (stem + suffix)).write_bytes(content)
+        status, _, err = run(*asked, option, tmp_path / f"a{suffix}")
+        assert status == 1 and f"{option} {path} exists" in err and path.read_bytes() == content
+    outputs = [part for option, (_, suffix, _) in theirs.items() for part in (option, tmp_path / f"a{suffix}")]
+    assert run(*asked, *outputs, "--overwrite")[0] == run(*asked, *outputs)[0] == 0
+    assert all((tmp_path / (stem + suffix)).read_bytes() != content for stem, suffix, content in theirs.values())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1:05:text", (65, "text")),
+        ("1:01:05.5:Note: at 10:30", (3665.5, "Note: at 10:30")),
+        ("12.5:42", (12.5, "42")),
+        ("12:30 people", (12, "30 people")),
+        ("1m5s:text", (65, "text")),
+        ("3: 10:30 is when", (3, " 10:30 is when")),
+    ],
+)
+def test_the_time_of_a_message(text, message):
+    assert watch._message(text) == message
+
+
+@pytest.mark.parametrize("text", ["text", "soon:text", "1:5:text", "1:75:text", "-1:text"])
+def test_a_message_without_a_clear_time_is_refused(text):
+    with pytest.raises(argparse.ArgumentTypeError):
+        watch._message(text)
+
+
 def test_a_mistyped_folder_gets_its_neighbours_name(run, model, video):
     assert f"did you mean {model}?" in run(f"{model}x", video, "--query", QUERY)[2]
 
@@ -126,7 +165,8 @@ def test_ctrl_c_keeps_its_output(model, video, tmp_path):
         (["empty.mp4"], "empty.mp4: empty"),
         (["notes.txt"], "notes.txt: not a video"),
         (["absent.mp4"], "absent.mp4: absent"),
-        (["VIDEO", "--query", "long " * 50, "--out", "notes.txt"], "and the cache holds 32"),
+        (["VIDEO", "--query", "long " * 999, "--out", "notes.txt", "--overwrite"], "and the cache holds 2,048"),
+        (["VIDEO", "--say", "3:" + "long " * 50], "and the cache holds 32"),
         (["VIDEO", "--query", " "], "not empty"),
         (["VIDEO", "--fps", "0"], "--fps is '0': Input should be greater than 0"),
         (["VIDEO", "--trigger-heads", "motion"], "--trigger-heads needs a trained motion head"),

@@ -29,6 +29,7 @@ from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings, check_can_score, describe, missing_head
 from jaxstream.inference.timeline import Thumbnails, Timeline, thumbnail
+from jaxstream.outputs import for_queries
 from jaxstream.weights.opening import open_model
 
 Messages = Sequence[tuple[float, str]]
@@ -157,14 +158,13 @@ def watch_to_end(
         *(f"The message at {at:g} s came after the last frame: {text}" for at, text in messages if at > reached)
     )
     for number, (query, timeline) in enumerate(zip(queries, timelines, strict=False)):
-        suffix = f"-{number + 1}" if len(queries) > 1 else ""
         if timeline and outputs.plot and thumbnails:
-            path = outputs.plot.with_stem(outputs.plot.stem + suffix)
+            path = for_queries(outputs.plot, len(queries))[number]
             with replacing(path) as picture:
                 picture.write(timeline.picture(query, thumbnails))
             console.say(f"Wrote {path}")
         if timeline and outputs.reel and isinstance(video, Path):
-            path = outputs.reel.with_stem(outputs.reel.stem + suffix)
+            path = for_queries(outputs.reel, len(queries))[number]
             console.say(f"Wrote {path} ({timeline.write_reel(video, outputs.reel_seconds, path):.1f} s)")
     if stop:
         raise stop
