@@ -104,14 +104,14 @@ def evaluate(
             held_out = [case for case in others if rules.suits(case)]
             if missed := sum(case.missed for case in held_out):
                 more.append(f"no prediction for {counted(missed, 'item')}")
-            if trained := {case.video for case in held_out} & fitted_with.training_videos:
+            if trained := _trained_on(held_out, fitted_with):
                 more.append(
                     f"the model was trained on {len(trained):,} of its videos, so the settings may not carry over"
                 )
             notes += [f"validation: {note}" for note in more]
         chosen = protocols.calibrated(rules, settings, labelled, held_out, protocol == "published", seed)
     tested = {case.video for case in labelled}
-    if trained := tested & recorded.training_videos:
+    if trained := _trained_on(labelled, recorded):
         chosen = protocols.on_training_videos(chosen, len(trained), len(tested))
     verdicts = local_path(verdicts or file.with_name("verdicts.jsonl"))
     rater = Judge(judge, judge_model, verdicts) if judge and judge_model else None
@@ -126,6 +126,10 @@ def evaluate(
         write_text(local_path(submission), "".join(lines))
         console.say(f"Wrote {submission}")
     return report
+
+
+def _trained_on(cases: Sequence[Case], recorded: Recorded) -> set[str]:
+    return {case.video for case in cases if case.prediction.video in recorded.training_videos}
 
 
 def _check_same_weights(file: Path, weights: str | None, other: Path, others: str | None) -> None:
@@ -175,7 +179,21 @@ def _cases(benchmark: str, file: Path, truth: Path, split: Any) -> tuple[list[Ca
     if left:
         notes.append(f"{counted(len(left), 'prediction')} for no item of {truth.name}, such as {next(iter(left))}")
     check_scores(benchmark, cases, file)
-    return cases, notes
+    return _within_their_videos(cases, truth, notes), notes
+
+
+def _within_their_videos(cases: Sequence[Case], truth: Path, notes: list[str]) -> list[Case]:
+    """Leaves out the rows that training would, and refuses as many as would stop it."""
+    from jaxstream.config import Loader
+    from jaxstream.data.losses import by_cause
+    from jaxstream.data.overruns import overruns
+
+    lost = overruns({x.item: (x.prediction.duration, x.prediction.fps) for x in cases if x.prediction.duration})
+    if len(lost) > Loader().max_missing_share * len(cases):
+        title = f"{len(lost):,} of the {len(cases):,} items of {truth} cannot be scored; correct their rows:"
+        raise UserError(listing(title, by_cause(lost.values())))
+    notes += [f"items left out: {line}" for line in by_cause(lost.values())]
+    return [case for case in cases if case.item not in lost]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -187,6 +187,19 @@ def test_what_the_frames_did_not_reach_is_noted(write):
     ]
 
 
+def test_rows_past_their_videos_end_are_named_and_capped(write):
+    predictions = write("p.jsonl", [scored(id, relevance=[0, 1, 0]) | {"video_duration": 3} for id in range(4)])
+
+    def report(*spans):
+        rows = (f"{id},{id}.mp4,dog,{span}" for id, span in enumerate(spans))
+        return evaluate("plain", predictions, write("t.csv", "\n".join(["id,video,query,start,end", *rows])))
+
+    found = report("1,2", "0,300", "1,2", "1,2")
+    assert found.figures["relevance_ap"].items == 3 and found.notes[0].endswith("t.csv: line 3")
+    with pytest.raises(UserError, match=r"(?s)2 of the 4 items.*hours:minutes:seconds.*line 2, 3"):
+        report("00:01:00,00:02:00", "00:01:00,00:02:00", "1,2", "1,2")
+
+
 @pytest.mark.parametrize("stored", [[], {"usage": []}, {"usage": {}, "fits": [{"videos": []}]}])
 def test_a_malformed_calibration_is_named(write, tmp_path, stored):
     write("calibration.json", stored and {"format": 1} | stored)
