@@ -11,6 +11,7 @@ _TAG = "tag:yaml.org,2002:"
 _TAGS = {_TAG + name for name in ("map", "seq", "str", "null", "bool", "int", "float", "timestamp", "value")}
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)")
 _FLOAT = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
+_COUNTS = ("max_examples", "max_num_frames")
 
 Keys = tuple[str, ...]
 
@@ -69,8 +70,12 @@ def _typed(node: yaml.ScalarNode, keys: Keys) -> Any:
     text = node.value
     if _INTEGER.fullmatch(text):
         return int(text)
+    if keys[-1] in _COUNTS and "options" not in keys and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise _fault(node, f"{keys[-1]}: {text}: the point could mark thousands or decimals; leave it out")
     if _FLOAT.match(text):
         return float(text)
+    if re.fullmatch(r"[-+]?\.(inf|Inf|INF)", text):
+        return float(text.replace(".", ""))
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if "options" in keys and node.tag != _TAG + "str":

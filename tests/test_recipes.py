@@ -91,6 +91,11 @@ def test_inline_data_sets_keep_their_numbers_and_may_share_keys(tmp_path):
     assert from_file(tmp_path, recipes.to_yaml(config)) == config
 
 
+def test_a_reader_may_take_an_infinite_option():
+    (entry,) = load_config("data=[{frame_fps: 1.000, options: {longest: .inf, least: -.inf}}]").data
+    assert entry == {"frame_fps": 1, "options": {"longest": math.inf, "least": -math.inf}}
+
+
 def test_repeated_arguments_merge_in_their_order(capsys):
     blocks = ["optimizer.clip_norm=2", "optimizer={clip_norm: 3, schedule: linear}", "optimizer={weight_decay: 1}"]
     optimizer = load_config(*blocks, "optimizer.clip_norm=4").optimizer
@@ -128,6 +133,7 @@ def test_a_sweep_gets_separate_folders_and_new_hardware_keeps_its_own():
         (["model.train=lora"], r"model.train='lora': should be a list"),
         (["model.train=[lora"], "model.train=\\[lora, line 1"),
         (["profile_steps=[5,2]"], "first"),
+        (["data=[{max_examples: 1.000}]"], "max_examples: 1.000: the point could mark thousands"),
         (["steps=1.000"], "steps=1.000: the point could mark thousands"),
         (["loss.weights={text: 1, text: 2}"], "loss.weights.text is given twice"),
         (["ahaa"], "did you mean aha"),

@@ -1,6 +1,7 @@
 """What a reader is given, and the checks that readers share."""
 
 import os
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -61,13 +62,19 @@ def _number(value: Any) -> Any:
     return with_decimal_point(value) if isinstance(value, str) else value
 
 
+def _count(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value):
+        raise ValueError("the point could mark thousands or decimals; leave it out")
+    return _number(value)
+
+
 def _time(value: Any) -> Any:
     return parse_time(value) if isinstance(value, str) else _number(value)
 
 
 SplitName = Annotated[Split, BeforeValidator(_split)]
 Number = Annotated[float, BeforeValidator(_number)]
-Count = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[int, BeforeValidator(_count)]
 Rate = Annotated[Number, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0)]
 Time = Annotated[Seconds, BeforeValidator(_time)]
