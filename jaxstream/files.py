@@ -83,10 +83,14 @@ def read_typed(path: Path) -> str:
     decoded = UnicodeDammit(content, user_encodings=["utf-8", _WESTERN])
     if not decoded.markup:  # It held only a byte order mark.
         return ""
-    if decoded.original_encoding == _WESTERN:
+    if decoded.contains_replacement_characters or not (decoded.original_encoding or "utf").startswith("utf"):
+        lines = [line.decode(errors="replace") for line in content.splitlines()]
+        fits = {number: "\ufffd" not in line for number, line in enumerate(lines, 1) if not line.isascii()}
+        if any(fits.values()) and (bad := [number for number in fits if not fits[number]]):
+            raise UserError(f"{path}: line {bad[0]} is not UTF-8, though other lines are; retype it and save as UTF-8")
+        if decoded.original_encoding != _WESTERN:
+            raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
         _say_once(f"{path} is not UTF-8, so it is read as Windows-1252. Save any other code page as UTF-8")
-    elif decoded.contains_replacement_characters or not (decoded.original_encoding or "utf").startswith("utf"):
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     return (decoded.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
 
 

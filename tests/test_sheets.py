@@ -49,7 +49,7 @@ def test_what_is_no_time_or_could_be_two(text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("query", ["café goal", "è gol", "niño", "£5 – €6", "it’s naïve"])
+@pytest.mark.parametrize("query", ["café goal", "„Fuß“", "è gol", "niño", "£5 – €6", "it’s naïve"])
 def test_short_sheets_in_each_encoding(tmp_path, encoding, query):
     (tmp_path / "a.csv").write_text(f"video,query,start,end\r\na.mp4,{query},1,2\r\n", encoding)
     assert read_items(tmp_path / "a.csv").items[0].query == query
@@ -58,6 +58,18 @@ def test_short_sheets_in_each_encoding(tmp_path, encoding, query):
 @pytest.mark.parametrize("query", ["гол", "進球", "a\u200bb", "Ã©", "+AGE- ~{a~}"])
 def test_valid_utf8_is_never_read_as_anything_else(tmp_path, query):
     assert read_items(written(tmp_path, f"video,query\na.mp4,{query}")).items[0].query == query
+
+
+@pytest.mark.parametrize(("encoding", "query"), [("utf-8", "café"), ("utf-8-sig", "café"), ("utf-8-sig", "cafe")])
+def test_one_line_in_another_encoding_is_named(tmp_path, encoding, query):
+    (tmp_path / "a.csv").write_bytes(f"video,query\na.mp4,{query}\n".encode(encoding) + b"a.mp4,caf\xe9")
+    with pytest.raises(UserError, match=r"a\.csv: line 3 is not UTF-8"):
+        read_items(tmp_path / "a.csv")
+
+
+def test_milliseconds_whose_point_could_mark_thousands(tmp_path):
+    with pytest.raises(UserError, match=r"line 2: start is '10\.000 ms': the point could mark thousands"):
+        read_items(written(tmp_path, "video;query;start (ms);end (ms)\na.mp4;dog;10.000;20.000"))
 
 
 def test_bytes_of_no_known_encoding_are_refused(tmp_path):
@@ -91,12 +103,12 @@ def test_a_timecode_needs_a_rate_that_fits(tmp_path):
         read_items(written(tmp_path, lines(row, row | {"source_fps": 10}), "a.jsonl"))
 
 
-def workbook(tmp_path, *rows, **other_sheets):
+def workbook(tmp_path, *rows, header=HEADER, **other_sheets):
     """A cell is a value, or a value and the number format that Excel gives it as it is typed."""
     book = openpyxl.Workbook()
     for title, more in other_sheets.items():
         book.create_sheet(title, 0).append(more)
-    for number, row in enumerate([["My clips"], [], HEADER, *rows], 1):
+    for number, row in enumerate([["My clips"], [], header, *rows], 1):
         for column, content in enumerate(row, 1):
             value, form = content if isinstance(content, tuple) else (content, None)
             cell = book["Sheet"].cell(number, column, value)
@@ -116,6 +128,17 @@ def test_a_workbook_gives_times_as_they_were_typed(tmp_path):
     )
     assert spans(path) == [[[65, 2431], [65.5, 3720], [1.5, 3]], []]
     assert read_items(path).notes == ["a: skipped 1 sheet named Notes"]
+
+
+def test_a_header_that_names_hours_wins_over_the_format(tmp_path):
+    header = ["video", "query", "Start (hh:mm:ss)", "End (hh:mm:ss)"]
+    row = ["a.mp4", "dog", (time(0, 1), "h:mm"), (time(0, 1, 30), "h:mm:ss")]
+    assert spans(workbook(tmp_path, row, header=header)) == [[[60, 90]]]
+
+
+def test_other_columns_do_not_change_how_times_are_read(tmp_path):
+    row = ["a.mp4", "dog", *((clock, "h:mm") for clock in (time(0, 5), time(0, 12), time(14, 3, 22)))]
+    assert spans(workbook(tmp_path, row, header=[*HEADER, "created"])) == [[[5, 12]]]
 
 
 def test_a_format_that_hides_seconds_does_not_shrink_times(tmp_path):

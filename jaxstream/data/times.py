@@ -45,6 +45,8 @@ def _spelled_out(text: str) -> Decimal:
     if grouped := _GROUPED.fullmatch(text):
         return Decimal(f"{grouped[1].replace(grouped[2], '')}.{grouped[3]}")
     if text and (parts := _WITH_UNITS.fullmatch(text)):
+        if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", parts[len(UNITS)] or ""):
+            raise ValueError("the point could mark thousands or decimals; write whole milliseconds without it")
         amounts = zip(parts.groups("0"), _SECONDS_IN, strict=True)
         return sum((Decimal(with_decimal_point(amount)) * seconds for amount, seconds in amounts), Decimal())
     if re.fullmatch(r"[\d:.]+\s*[AP]M", text, re.IGNORECASE):

@@ -14,6 +14,7 @@ from jaxstream.errors import UserError
 
 _DAY = datetime.timedelta(days=1)
 _MINUTE = datetime.timedelta(minutes=1)
+_NAMES_HOURS = re.compile(r"h:m|hms")
 
 
 class _Clock(NamedTuple):
@@ -31,8 +32,12 @@ def workbook_table(path: Path, is_known: Callable[[str], bool], skipped: Counter
     """The one worksheet that has a header. Of several, any might be meant, or all, so they are refused."""
     sheets, tables = _sheets(path, computed=True), {}
     for title, sheet in sheets.items():
-        rows = list(enumerate(_as_typed(sheet), 1))
-        tables[title] = Table(f"{path}: sheet {title}, row ", *find_header(rows, is_known), rows)
+        words = ([cell if isinstance(cell, str) else "" for cell in row] for row in sheet)
+        number, header = find_header(enumerate(words, 1), is_known)
+        # A header that speaks of hours says more than a cell's format does.
+        unsure = {index for index, name in enumerate(header) if is_known(name) and not _NAMES_HOURS.search(name)}
+        rows = list(enumerate(_as_typed(sheet, number, unsure), 1))
+        tables[title] = Table(f"{path}: sheet {title}, row ", number, header, rows)
     merit = {title: sum(map(is_known, set(table.header))) for title, table in tables.items()}
     if len(headed := [title for title in tables if merit[title] > 1]) > 1:
         raise UserError(f"{path}: the sheets {', '.join(headed)} each hold a table; keep one, or join them in one")
@@ -76,24 +81,26 @@ def _content(cell: Any) -> str | _Clock | None:
     return str(value).strip()
 
 
-def _as_typed(sheet: _Sheet) -> Iterator[list[str]]:
+def _as_typed(sheet: _Sheet, header_number: int, columns: set[int]) -> Iterator[list[str]]:
     """Excel takes a typed 1:05 for hours and minutes. Its format, h:mm, shows that no seconds were typed.
 
-    From 24:00 on it picks a format with seconds, so those cells go by the sheet's other times.
+    From 24:00 on it picks a format with seconds, so those cells go by the other times in `columns`.
+    All other columns keep their times as Excel holds them.
     """
-    short = [cell for row in sheet for cell in row if isinstance(cell, _Clock) and not cell.shows_seconds]
+    cells = (cell for row in sheet[header_number:] for index, cell in enumerate(row) if index in columns)
+    short = [cell for cell in cells if isinstance(cell, _Clock) and not cell.shows_seconds]
     two_parts = bool(short) and not any(cell.length % _MINUTE for cell in short)
 
-    def text(cell: str | _Clock | None) -> str:
+    def text(index: int, cell: str | _Clock | None) -> str:
         if not isinstance(cell, _Clock):
             return cell or ""
         minutes, rest = divmod(cell.length, _MINUTE)
         typed = f"{minutes // 60}:{minutes % 60:02}"
-        if two_parts and not rest and (not cell.shows_seconds or cell.length >= _DAY):
+        if two_parts and index in columns and not rest and (not cell.shows_seconds or cell.length >= _DAY):
             return typed
         return f"{typed}:{rest.total_seconds():06.3f}".removesuffix(".000")
 
-    return ([text(cell) for cell in row] for row in sheet)
+    return ([text(index, cell) for index, cell in enumerate(row)] for row in sheet)
 
 
 def _check_formulas(path: Path, title: str, sheet: _Sheet, table: Table, is_known: Callable[[str], bool]) -> None:
