@@ -28,6 +28,9 @@ def relevance(found):
         ("5.4,5.4", "00001"),
         ("5.2,7", "00001"),
         ("1.2,3.4", "01100"),
+        ("2.8,3.9", "00010"),
+        ("2,3.9", "00100"),
+        ("2.8,4", "00110"),
     ],
 )
 def test_a_point_or_a_short_mark_labels_its_nearest_frame(folder, span, labels):
@@ -115,7 +118,14 @@ def test_spans_under_the_names_of_other_formats(folder, key):
         {"events": [{"from": 1, "to": 2}]},
         {"from": 1, "to": 2},
         {"when": "0:01-0:02"},
-        {"notes": "1:05"},
+        {"seen": "1:05"},
+        {"ts": 12},
+        {"when": 12},
+        {"s": 12, "e": 14},
+        {"offset": 12, "duration": 4},
+        {"begin_ms": 12000},
+        {"frames": [120]},
+        {"events": "5-9"},
         {"relevant_spans": [[1, 2]]},
     ],
 )
@@ -125,9 +135,74 @@ def test_times_that_are_not_read_do_not_make_a_negative(tmp_path, cells):
         read_items(written(tmp_path, text, "rows.jsonl"))
 
 
-def test_notes_on_a_negative_row_are_not_taken_for_marks(tmp_path):
-    sheet = "video,query,start,end,seen,empty,notes\na.mp4,x,0,1\nb.mp4,x,,,2024-05-01,1,2 dogs only"
-    assert read_items(written(tmp_path, sheet)).items[1].label() == {"relevance": {"spans": []}}
+@pytest.mark.parametrize(
+    "cells",
+    [
+        *({name: text} for name in ("notes", "seen", "") for text in ("0-0 draw", "2 3 players", "2 - 1", "1")),
+        *({name: "2024-05-01"} for name in ("created_at", "checked_at", "time_checked", "timestamp", "when")),
+        {"notes": "1:05"},
+        {"timestamp": 1714521600},
+        {"timestamp": "2024-05-01T10:30:00Z"},
+        {"meta": {"camera": 1, "take": 2}},
+        {"video_length": "0:40"},
+        {"segments": 0, "start_frame": -1},
+    ],
+)
+def test_notes_on_a_negative_row_are_not_taken_for_marks(tmp_path, cells):
+    row = {"video": "a.mp4", "query": "x", "start": None, "end": None}
+    path = written(tmp_path, lines(row | {"start": 0, "end": 1}, row | {"query": "y"} | cells), "rows.jsonl")
+    assert read_items(path).items[1].label() == {"relevance": {"spans": []}}
+
+
+@pytest.mark.parametrize(
+    ("columns", "marked", "other"),
+    [
+        ("start,end,timestamps", "1,2,0:01-0:02", ",,0:03-0:05"),
+        ("start,end,segments", "1,2,1", ",,3-5"),
+        ("start,end,timestamps", "1,2,", "3,4,0:04-0:05"),
+        ("spans,timestamps,moments", "1-2,,", ',3-4,"[[4, 5]]"'),
+        ("spans,start (ms),end (ms)", "1-2,1000,2000", ",3000,5000"),
+        ("start,end,start_frame,end_frame,fps", "1,2,25,50,", ",,6,10,2"),
+    ],
+)
+def test_time_columns_are_read_row_by_row(folder, columns, marked, other):
+    folder.videos(a=6)
+    sheet = f"video,query,{columns}\na.mp4,x,{marked}\na.mp4,y,{other}\na.mp4,z"
+    assert relevance(examples(folder, sheet)) == ["010000", "000110", "000000"]
+
+
+def test_times_beside_marks_excuse_a_column_only_if_they_lie_elsewhere(tmp_path):
+    sheet = "video,query,start,end,{}\na.mp4,x,1,2,{}\na.mp4,y,,,0:20"
+    assert len(read_items(written(tmp_path, sheet.format("kickoff", "15:00"))).items) == 2
+    for name, time in [("goal_time", "0:01"), ("timestamp", "0:30")]:
+        with pytest.raises(UserError, match=f"line 3: {name} holds times"):
+            read_items(written(tmp_path, sheet.format(name, time)))
+
+
+def test_a_reply_may_not_tell_of_a_span_that_scores_zero(folder):
+    folder.videos(a=4)
+    row = {"video": "a.mp4", "query": "dog"}
+    scored, reply = row | {"scores": [0, 0, 0, 1]}, row | {"start": 1, "text": "There"}
+    assert relevance(examples(folder, lines(scored, reply | {"end": 4}), "rows.jsonl")) == ["0001"]
+    with pytest.raises(UserError, match=r"line 2: the span from 1 s to 3 s would train as a negative.*line 1"):
+        examples(folder, lines(scored, reply | {"end": 3}), "rows.jsonl")
+
+
+def test_the_files_of_one_list_share_their_marks(folder):
+    folder.videos(a=4)
+
+    def entry(name, **cells):
+        return folder.entry("plain", lines({"video": "a.mp4", "query": "dog"} | cells), f"{name}.jsonl", frame_fps=1)
+
+    first, second = entry("p", spans=[[0, 1]]), entry("q", spans=[[2, 3]], video="../videos/a.mp4", query="Dog.")
+    assert relevance(load(first, second).train) == ["1010", "1010"]
+    apart = load(first, validation={"data": [second]})
+    assert relevance(apart.train + apart.validation) == ["1000", "0010"]
+    scored = entry("r", scores=[0, 1, 0, 0])
+    assert relevance(load(scored, scored).train) == ["0100", "0100"]
+    for other in (first, entry("s", scores=[1, 0, 0, 0])):
+        with pytest.raises(UserError, match=r"jsonl: line 1: .* other relevance labels in .*r\.jsonl: line 1"):
+            load(scored, other)
 
 
 def test_every_window_keeps_the_query_of_its_labels(folder):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jaxstream.config import exact
 from jaxstream.data.readers.item import Item
 from jaxstream.data.readers.kinds import LIST, Kind, kind_named, kind_of
+from jaxstream.data.readers.merging import share_between_files
 from jaxstream.data.readers.source import VALIDATION, Entry, Source, Split, checked
 from jaxstream.data.readers.tables import json_records
 from jaxstream.errors import UserError, listing
@@ -98,6 +99,7 @@ def read_list(
             for item in items:
                 item.source_fps = item.source_fps or exact(entry.source_fps)
         results.append(Annotations(source, kind, items))
+    share_between_files([(found.source, found.items) for found in results if found.kind.is_plain], problems)
     return results
 
 

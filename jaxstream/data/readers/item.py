@@ -51,7 +51,7 @@ class Spans(NamedTuple):
 
 
 class Marks(Spans):
-    """A user's own spans, of which none may vanish: a point, or one shorter than a frame, labels its nearest frame."""
+    """A user's own spans, of which none may vanish: one that would label no frame inside it labels its nearest."""
 
     __slots__ = ()
 
@@ -59,7 +59,7 @@ class Marks(Spans):
         found = []
         for span in self.spans:
             start, end = exact(span[0]) * fps, exact(span[1]) * fps
-            if start < count and end >= start + 1:
+            if math.ceil(start) < min(math.floor(end), count):
                 found.append(slice(math.floor(start), min(math.floor(end), count)))
             else:
                 found.append(_nearest(start, end, count))

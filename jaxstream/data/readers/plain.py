@@ -65,8 +65,10 @@ def _items(records: Records, source: Source) -> Iterator[Item]:
             continue
         cells, unread = columns.split(record, place)
         if row := _row(cells, place, timecodes, source):
-            columns.look_for_marks(cells, unread, place, row.is_bare)
-            rows.append(Placed(place, row, _may_be_minutes_as_hours(cells)))
+            others = [_spans_beside(row, cell, place, timecodes, source) for cell in columns.take_spans(unread)]
+            columns.look_for_marks(cells, unread, place, row)
+            beside = [span for spans in others for span in spans]
+            rows.append(Placed(place, row, _may_be_minutes_as_hours(cells), beside))
     points = [placed.place for placed in rows if placed.row.is_point]
     if columns.has_text:
         source.problems.extend(
@@ -87,6 +89,13 @@ def _row(cells: dict[str, Any], place: str, timecodes: Timecodes, source: Source
     except ValueError as error:
         source.problems.append(f"{place}: {error}")
         return None
+
+
+def _spans_beside(row: Row, cell: Any, place: str, timecodes: Timecodes, source: Source) -> list[Any]:
+    if not (row.video and row.query):
+        return []
+    cells = {"video": row.video, "query": row.query, "source_fps": row.source_fps, "spans": cell}
+    return (found.spans or []) if (found := _row(cells, place, timecodes, source)) else []
 
 
 def _may_be_minutes_as_hours(cells: Mapping[str, Any]) -> bool:
