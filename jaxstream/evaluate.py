@@ -71,7 +71,6 @@ def evaluate(
     # Settings are fitted for the model and the trigger of the predictions that they are fitted on.
     fitted_file = predictions_file(Path(validation[0])) if validation else file
     fitted_with = read_recorded(fitted_file) if validation else recorded
-    _check_same_weights(file, recorded.weights, fitted_file, fitted_with.weights)
     for place, one in {file: recorded, fitted_file: fitted_with}.items():  # so that a fault in them names the file
         used = {name: x for name, x in one.options.items() if name in rules.settings and x != []}
         protocols.scoring_with(used, origin=place.with_name(SUMMARY))
@@ -87,13 +86,15 @@ def evaluate(
     if not (labelled or submission):
         hint = "; for the test split, write a --submission" if benchmark == "qvhighlights" else ""
         raise UserError(f"{truth} has no labels that {benchmark} can score{hint}")
+    if validation:
+        notes += _same_weights(file, recorded.weights, fitted_file, fitted_with.weights)
     model = _model_to_calibrate(Path(save), fitted_with) if save else None
     rules, more = protocols.predicted_with(rules, fitted_with, labelled, protocol == "published")
     notes += more
 
     if calibration:
         stored, path = calibration_file.read(Path(calibration)), Path(calibration, calibration_file.NAME)
-        _check_same_weights(file, recorded.weights, path, stored.weights if stored.fits else None)
+        notes += _same_weights(file, recorded.weights, path, stored.weights) if stored.fits else []
         chosen = protocols.saved(rules, settings, labelled, path, stored.usage, stored.fits)
     elif protocol == "fixed":
         chosen = protocols.fixed(rules, settings)
@@ -132,12 +133,15 @@ def _trained_on(cases: Sequence[Case], recorded: Recorded) -> set[str]:
     return {case.video for case in cases if case.prediction.video in recorded.training_videos}
 
 
-def _check_same_weights(file: Path, weights: str | None, other: Path, others: str | None) -> None:
-    """Fingerprints of different versions, which stand before their colons, cannot be compared."""
-    if weights and others and weights != others and weights.rpartition(":")[0] == others.rpartition(":")[0]:
+def _same_weights(file: Path, weights: str | None, other: Path, others: str | None) -> list[str]:
+    """Refuses other weights. Fingerprints of different versions, which stand before their colons, give a note."""
+    if weights and (not others or weights.rpartition(":")[0] != others.rpartition(":")[0]):
+        return [f"{other} does not show that it comes from the weights of {file}; settings suit no other model"]
+    if weights and weights != others:
         raise UserError(
             f"{file} and {other} come from different weights, and settings fitted to one model suit no other"
         )
+    return []
 
 
 def _model_to_calibrate(folder: Path, recorded: Recorded) -> Source:

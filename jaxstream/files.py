@@ -116,7 +116,9 @@ def read_object(path: Path) -> dict[str, Any]:
 def read_versioned(path: Path, latest: int) -> dict[str, Any]:
     """Every release reads all earlier versions of a format, and refuses later ones."""
     stored = read_object(path)
-    if (found := stored.get("format")) not in range(1, latest + 1):
+    if (found := stored.get("format")) is None:
+        raise UserError(f"{path} has no `format` number, so jaxstream did not write it; use another folder, or add one")
+    if found not in range(1, latest + 1):
         raise UserError(f"{path} has format version {found}, and this jaxstream reads up to {latest}; upgrade it")
     return stored
 

@@ -26,10 +26,11 @@ def check_ours(path: Path, option: str, is_ours: Callable[[Path], bool]) -> None
 
 
 def is_scores(path: Path) -> bool:
-    """Each line of `watch` has a time and scores, and no text but its query and reply. A sheet's row names a video."""
+    """A line of `watch` has a time and scores with all their digits. A person's labels have text or round numbers."""
     line = _first_object(path)
     scores = [value for key, value in line.items() if key not in ("time", "query", "reply")]
-    return "time" in line and bool(scores) and all(isinstance(value, float) for value in scores)
+    are_scores = "time" in line and all(isinstance(value, float) for value in scores)
+    return are_scores and any(round(value, 6) != value for value in scores)
 
 
 def is_submission(path: Path) -> bool:

@@ -75,9 +75,10 @@ def test_a_damaged_plan_is_refused(settings, run_dir):
         train(*settings, f"run_dir={run_dir}")
 
 
-def test_a_damaged_checkpoint_is_not_exported(run_dir, tmp_path):
-    flip_a_bit(largest(checkpoints.folder_of(run_dir, 6)))
-    with pytest.raises(UserError, match=r"step-000006 is damaged: .* does not match its checksum.*checkpoint: 4"):
+@pytest.mark.parametrize(("harm", "pattern"), [(flip_a_bit, "**/*"), (cut_off, checkpoints.MARKER)])
+def test_a_damaged_checkpoint_is_not_exported(run_dir, tmp_path, harm, pattern):
+    harm(largest(checkpoints.folder_of(run_dir, 6), pattern))
+    with pytest.raises(UserError, match=r"step-000006 is damaged: .* use another checkpoint: 4"):
         convert(run_dir, tmp_path / "out", to="peft")
     assert not (tmp_path / "out").exists()
     convert(run_dir, tmp_path / "out", to="peft", checkpoint="4")

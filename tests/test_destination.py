@@ -78,6 +78,8 @@ def test_overwriting_replaces_the_conversion_and_nothing_else(model, out, tmp_pa
     assert {name: (out / name).read_text() for name in OWN} == OWN and (out / "link").readlink() == model
     (out / "link").unlink()
     names, parts = names_in(convert(model, tmp_path / "fresh", to=second))
+    if not listed:  # its settings may have been edited
+        shutil.rmtree(out / "replaced")
     assert names_in(out) == (names | OWN.keys(), parts)
     assert bits(open_model(out).tensors) == bits(open_model(tmp_path / "fresh").tensors)
 
@@ -93,7 +95,7 @@ def test_edited_files_and_those_in_the_way_are_kept(model, out, capsys, listed):
     convert(model, out, overwrite=True)
     write_text(out / "README.md", "Mine again.")
     convert(model, out, overwrite=True)
-    assert {path.name: path.read_text() for path in (out / "replaced").iterdir()} == mine
+    assert {path.name: path.read_text() for path in (out / "replaced").iterdir() if listed or path.name in mine} == mine
     assert (out / "replaced-2/README.md").read_text() == "Mine again."
     assert f"kept as {out / 'replaced/README.md'}" in capsys.readouterr().err
 
@@ -161,7 +163,7 @@ def test_a_killed_conversion_loses_no_file_and_does_not_block_the_next(base, out
     write_text(out / "notes.txt", "mine")
     code = (
         "import os, sys; from jaxstream.convert import main; from jaxstream.weights import destination, export_hf; "
-        f"{at} = lambda *_: os.kill(os.getpid(), {signal.SIGKILL:d}); main(sys.argv[1:])"
+        f"{at} = lambda *_, **k: os.kill(os.getpid(), {signal.SIGKILL:d}); main(sys.argv[1:])"
     )
     killed = subprocess.run([sys.executable, "-c", code, base, out, "--to", "hf", "--overwrite"], check=False)
     assert killed.returncode == -signal.SIGKILL and (out / "notes.txt").exists()

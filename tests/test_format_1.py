@@ -12,19 +12,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxstream.config import Usage
 from jaxstream.convert import convert
 from jaxstream.data.writing import write_video
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
+from jaxstream.files import write_json
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.predict import predict
 from jaxstream.train import train
-from jaxstream.weights import checkpoints
+from jaxstream.weights import checkpoints, upgrade
 from jaxstream.weights.opening import open_model
 from tests.annotations import lines
 from tests.small_runs import history, last_arrays
 from tests.test_damage import cut_off, largest
 from tests.test_predict import assert_same, read_lines
+from tests.test_session import tiny_source
 
 RELEASE = "841f816"
 WRITER = """
@@ -38,6 +41,7 @@ from jaxstream.train import train
 train(*sys.argv[1:], "run_dir=run")
 for kind in ("jaxstream", "hf", "peft"):
     convert("run", kind, to=kind)
+train(*sys.argv[1:], "model.base=hf", "data=mixed.json", "run_dir=continued")
 predict("run", "test.jsonl", "out", settings=WatchSettings(replies=False))
 for model in ("run", "jaxstream"):
     shutil.copytree(model, f"calibrated-{model}")
@@ -63,6 +67,12 @@ def stored(settings, tmp_path_factory):
         write_video(folder / f"{name}.mp4", np.random.default_rng(0).integers(0, 256, (seconds, 24, 32, 3), "u1"), 1)
     rows = ({"video": f"{name}.mp4", "query": "thing", "spans": [[0, 1]]} for name in ("short", "brief", "long"))
     (folder / "test.jsonl").write_text(lines(*rows))
+    # One data set has a stream turn for each frame, and the other has more frames and shares one.
+    row = "long,thing," + json.dumps(json.dumps([0.5] * 20)) + ",,train"
+    (folder / "scores.csv").write_text(f"youtube_id,query,scores,quality_dropout,training_split\n{row}\n")
+    entries = [{"dataset_cls": "HIHD", "anno_file": str(folder / "scores.csv"), "frame_fps": 1, "max_num_frames": 4}]
+    entries.append({"dataset_cls": "plain", "anno_file": str(folder / "test.jsonl"), "frame_fps": 1})
+    (folder / "mixed.json").write_text(json.dumps(entries))
     environment = os.environ | {"PYTHONPATH": str(folder / "code"), "JAX_NUM_CPU_DEVICES": "1"}
     done = subprocess.run([sys.executable, "-c", WRITER, *settings], cwd=folder, env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
@@ -98,6 +108,40 @@ def test_a_stopped_run_resumes_past_a_cut_checkpoint_and_leaves_its_calibration_
     train(*settings, f"run_dir={run_dir}")  # now by the fingerprint of format 2
 
 
+def test_a_run_begun_from_an_export_resumes_with_the_layouts_that_it_had(stored, settings, tmp_path):
+    run_dir = shutil.copytree(stored / "continued", tmp_path / "run")
+    shutil.rmtree(checkpoints.folder_of(run_dir, 6))
+    train(*settings, f"model.base={stored / 'hf'}", f"data={stored / 'mixed.json'}", f"run_dir={run_dir}")
+    assert history(run_dir, "tokens") == history(stored / "continued", "tokens")
+
+
+@pytest.mark.parametrize("is_export", [False, True])
+def test_the_window_is_that_of_the_head_with_the_shorter_examples(tmp_path, is_export):
+    """Three quarters of the examples have 24 frames and the others 120, and GRPO plays each 16 times."""
+    random, spec = np.random.default_rng(0), tiny_source().spec
+    usage = Usage(heads=("informative", "relevance"))
+    if not is_export:
+        probes = {"a": {"a.mp4": [12, 1, 8, 8, 9]}, "b": {"b.mp4": [60, 1, 8, 8, 9], "c.mp4": "absent"}}
+        write_json(tmp_path / upgrade.PROBES, {"train": probes})
+    frames = np.where(random.random((300, 8)) < 0.75, 24 - random.integers(0, 2, (300, 8)), 120).sum(axis=1).tolist()
+    for log in ([{"frames": n} for n in frames], [{"frames": 16 * n, "reward": 0} for n in frames]):
+        write_json(tmp_path / upgrade.STATE, {"train_batch_size": 8, "log_history": log})
+        assert upgrade.trained_usage(usage, spec, tmp_path).window == 24 * spec.tokens_per_frame
+    cut_off(tmp_path / upgrade.STATE)
+    assert upgrade.trained_usage(usage, spec, tmp_path).window == 16 * spec.tokens_per_frame
+
+
+def test_a_conversions_edits_are_kept_and_its_damage_is_not_passed_on(stored, tmp_path):
+    model = shutil.copytree(stored / "hf", tmp_path / "model")
+    shard = largest(model)
+    shard.write_bytes(shard.read_bytes()[:-64] + b"\xff" * 64)
+    with pytest.raises(UserError, match="holds values that are not finite"):
+        convert(model, tmp_path / "out")
+    (model / "config.json").write_text(edited := (model / "config.json").read_text().replace("{", '{"mine": 1,', 1))
+    convert(stored / "run", model, to="hf", overwrite=True)
+    assert (model / "replaced" / "config.json").read_text() == edited
+
+
 def test_a_calibration_older_than_its_checkpoint_is_not_used(stored, tmp_path):
     run_dir = shutil.copytree(stored / "calibrated-run", tmp_path / "run")
     before = (checkpoints.folder_of(run_dir, 4) / checkpoints.MARKER).stat().st_mtime - 60
@@ -111,9 +155,6 @@ def test_weights_that_are_not_finite_are_not_exported(stored, tmp_path):
     for path in (checkpoints.folder_of(run_dir, 6) / checkpoints.ARRAYS).glob("ocdbt.*/d/*"):
         path.write_bytes(path.read_bytes().replace(weight, b"\xff" * 64))
     with pytest.raises(UserError, match=r"lm_head\.weight holds values that are not finite"):
-        convert(run_dir, tmp_path / "out", to="peft")
-    cut_off(largest(checkpoints.folder_of(run_dir, 4), checkpoints.MARKER))
-    with pytest.raises(UserError, match=r"checkpoint\.json"):
         convert(run_dir, tmp_path / "out", to="peft")
 
 

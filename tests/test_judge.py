@@ -113,6 +113,8 @@ def rate(server, verdicts):
         ("1 detail is missing.", None),
         ("1. The reply is good.", None),
         ("It gets 2 out of 5 details.", None),
+        ("The reply is wrong: it should say 3.", None),
+        ("The reference answer: 2.\nThe reply says two.\nFive out of five", None),
         ("3 or 4", None),
         ("3-4", None),
         ("Rating: 3 - 4", None),

@@ -83,7 +83,8 @@ def test_the_function_takes_text_for_paths_and_notes_a_message_never_said(model,
 def test_only_our_own_earlier_output_is_replaced(run, model, video, tmp_path, queries):
     asked = [model, video, *["--query", QUERY, "--query", "blue"][: 2 * queries], "--reel-seconds", 1]
     number = "-2" * (queries > 1)
-    sheet = json.dumps({"video": "a.mp4", "query": "a dog", "time": 3.5}).encode()
+    rows = {"video": "a.mp4", "query": "a dog", "time": 3.5}, {"time": 0.0, "relevance": 0.25}
+    sheet = json.dumps(rows[queries - 1]).encode()
     photo = cv2.imencode(".png", np.zeros((4, 4), np.uint8))[1].tobytes()
     theirs = {"--out": ("a", ".jsonl", sheet), "--plot": ("a" + number, ".png", photo)}
     theirs["--reel"] = ("a" + number, ".mp4", video.read_bytes())

@@ -6,8 +6,8 @@ _NUMBER = r"(?<![\w./-])(\d+(?:\.\d+)?)(?: ?(?:/|out of) ?5)?"
 # A number that a noun follows counts something, as in "it misses 1 detail".
 _ENDS_CLAUSE = r"(?= *(?:$|[.,;:!)\]}(–—-](?!\d)|(?:because|since|as|but)\b))"
 _LABEL = (
-    r"\b(?:(?:rating|score|grade|verdict)(?: is| of)?|answer(?=:)"
-    r"|(?:rate|give|score|say)(?: it| this)?(?: the)?(?: reply)?(?: as)?)[\s:=]*(?:a )?"
+    r"(?:\b(?:rating|score|grade|verdict)(?: is| of)?|^(?:final |my )?answer(?=:)"
+    r"|\bI(?: would| will|d|ll)? (?:rate|give|score|say)(?: it| this)?(?: the)?(?: reply)?(?: as)?)[\s:=]*(?:a )?"
 )
 _HEDGE = r"(?:\b(?:or|maybe|perhaps|possibly|actually),?(?: an?)? |\d (?:to|and|[–-]) )"
 

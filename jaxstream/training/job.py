@@ -104,9 +104,8 @@ def prepare(
 
     controls = with_shuffled_queries(corpus.validation, config.seed) if config.validation.shuffled_queries else []
     examples, system = [*corpus.train, *corpus.validation, *controls], config.prompts.system
-    # A trained model goes on seeing conversations as it learned them, and so does a run that resumes.
-    is_trained = bool(start.origin.training or start.usage.heads)
-    if settings.adapter or (is_trained and (record or start).usage.layout == start.usage.layout):
+    # A trained model goes on seeing conversations as it learned them. A base did not in a run begun in format 1.
+    if settings.adapter or (whole and (start.origin.training or start.usage.heads)):
         examples = [_laid_out(example, start.usage.layout == "per-frame") for example in examples]
         corpus = replace(corpus, train=examples[: len(corpus.train)])
         system = start.usage.system if system == Usage().system else system

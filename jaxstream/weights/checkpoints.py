@@ -54,14 +54,19 @@ def read_progress(folder: Path) -> Progress:
     return validated(Progress, read_versioned(folder / MARKER, FORMAT), folder / MARKER)
 
 
+def steps(run_dir: Path) -> list[int]:
+    """Of the whole checkpoints, oldest first. None of their files is read, so a damaged one is listed too."""
+    return sorted(int(x.name.removeprefix("step-")) for x in _folders(run_dir) if (x / MARKER).exists())
+
+
 def saved(run_dir: Path) -> list[Progress]:
     """The whole checkpoints, oldest first."""
-    found = [read_progress(folder) for folder in _folders(run_dir) if (folder / MARKER).exists()]
-    return sorted(found, key=lambda progress: progress.step)
+    return [read_progress(folder_of(run_dir, step)) for step in steps(run_dir)]
 
 
 def verify(folder: Path, branches: Iterable[str]) -> None:
     """Raises Damaged. Format 1 has no checksums, so the arrays of its `branches` must at least be whole and finite."""
+    checksums.check_json(folder / MARKER)
     if checksums.verify(folder, folder / ARRAYS):
         return
     try:
@@ -76,13 +81,11 @@ def verify(folder: Path, branches: Iterable[str]) -> None:
 def last_sound(run_dir: Path) -> tuple[Progress | None, dict[Path, str]]:
     """The newest checkpoint that is still as it was written, and what is wrong with each one passed over."""
     sound, damaged = None, {}
-    for folder in sorted(_folders(run_dir), key=lambda folder: int(folder.name.removeprefix("step-")), reverse=True):
-        if not (folder / MARKER).exists():
-            continue
+    for folder in (folder_of(run_dir, step) for step in reversed(steps(run_dir))):
         try:
             checksums.check_json(folder / MARKER)
             if sound is None:
-                progress = read_progress(folder)
+                progress = read_progress(folder)  # a later format is refused here, and not taken for damage
                 verify(folder, BRANCHES)
                 sound = progress
         except Damaged as error:

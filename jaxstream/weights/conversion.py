@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxstream import console
 from jaxstream.weights import card, checksums, converted, destination, export_hf, export_peft, training_videos
-from jaxstream.weights.description import Target
+from jaxstream.weights.description import Target, read_description
 from jaxstream.weights.source import Source
 from jaxstream.weights.tensors import Index, Stored
 
@@ -24,10 +24,22 @@ def _counted(tensor: Stored, count: Callable[[int], object]) -> Stored:
     return replace(tensor, read=read)
 
 
+def _finite(tensor: Stored, name: str, folder: Path) -> Stored:
+    def read(index: Index) -> np.ndarray:
+        if not np.isfinite(array := tensor.read(index)).all():
+            raise checksums.Damaged(f"{folder} is damaged: {name} holds values that are not finite")
+        return array
+
+    return replace(tensor, read=read)
+
+
 def write(source: Source, kind: Target, folder: Path, name: str, check: Callable[[], None] = lambda: None) -> None:
     """Replaces the conversion in `folder`, unless `check` raises just before. The model card calls the model `name`."""
     writer = _WRITERS[kind]
     tensors = writer.tensors_of(source)
+    # A conversion of format 1 has no checksums, and new ones must not vouch for plain damage.
+    if source.history and (described := read_description(source.history)) and described.format == 1:
+        tensors = {key: _finite(tensor, key, source.history) for key, tensor in tensors.items()}
     size = sum(tensor.bytes for tensor in tensors.values())
     with (
         destination.building(folder, size) as partial,

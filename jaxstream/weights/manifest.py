@@ -17,6 +17,7 @@ Files = dict[str, set[str]]
 """For each path within the folder, the digests that it may have. One with none is not known to be unedited."""
 
 _UNCHECKED = "unchecked"
+_SETTINGS = (description.FILE, "config.json", "adapter_config.json", "tokenizer.json")
 
 
 class _Manifest(Settings):
@@ -73,7 +74,8 @@ def _inferred(folder: Path, described: description.Description) -> Files:
     if (path := folder / CARD).is_file():
         is_older = path.stat().st_mtime <= (folder / description.FILE).stat().st_mtime
         editable[CARD] = {digest(path)} if is_older and path.read_bytes().endswith(CARD_ENDING.encode()) else set()
-    return editable | {name: {_UNCHECKED} for name in names}
+    # Nothing tells whether a person has changed its settings since, so those files are kept.
+    return editable | {name: set() if name in _SETTINGS else {_UNCHECKED} for name in names}
 
 
 def _copied_from(base: Path) -> Files:

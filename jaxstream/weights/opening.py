@@ -51,11 +51,11 @@ def open_start(
     if not runs.is_run(folder):
         adapter_config.read(folder)  # refuses what it can before a large base is fetched
         return with_adapter(_open_base(base, tower, weights, whole), folder, whole=whole)
-    run_dir, progress = runs.choose_checkpoint(folder, checkpoint)
+    run_dir, step = runs.choose_checkpoint(folder, checkpoint)
     record = runs.read_record(run_dir)
     earlier = _still_there(record.places(run_dir)[2], run_dir)
     start = open_start(base, tower, earlier, weights=weights, whole=record.whole)
-    return runs.with_checkpoint(start, run_dir, progress.step)
+    return runs.with_checkpoint(start, run_dir, step)
 
 
 def open_model(

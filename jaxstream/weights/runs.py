@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from jaxstream import console, recipes
-from jaxstream.config import Grpo, Settings, Usage, validated
+from jaxstream.config import Settings, Usage, validated
 from jaxstream.errors import UserError
 from jaxstream.files import expanded, read_text, read_versioned
 from jaxstream.model.spec import ModelSpec
@@ -37,7 +37,9 @@ class ModelRecord(Settings):
     fingerprint: str
     """Of those three together."""
     whole: bool = False
-    """Whether they were read with all the files beside their weights. A run that began in format 1 read fewer."""
+    """Whether they were read with all the files beside their weights. A run that began in format 1 read fewer,
+    and took no system text or layout from its base.
+    """
     spec: ModelSpec
     usage: Usage
     best_metric: str | None
@@ -64,16 +66,16 @@ def read_record(run_dir: Path) -> ModelRecord:
     return validated(ModelRecord, read_versioned(run_dir / RECORD, FORMAT), run_dir / RECORD)
 
 
-def choose_checkpoint(folder: Path, which: str = "last") -> tuple[Path, checkpoints.Progress]:
-    """The run folder, and its `last`, `best` or numbered checkpoint. A checkpoint's folder names itself."""
+def choose_checkpoint(folder: Path, which: str = "last") -> tuple[Path, int]:
+    """The run folder, and the step of its `last`, `best` or numbered checkpoint. A checkpoint's folder names itself."""
     if (folder / checkpoints.MARKER).exists():
-        return folder.resolve().parents[1], checkpoints.read_progress(folder)
-    saved = checkpoints.saved(folder)
-    if not saved:
+        return folder.resolve().parents[1], checkpoints.read_progress(folder).step
+    steps = checkpoints.steps(folder)
+    if not steps:
         raise UserError(f"{folder} has no checkpoint yet")
-    choices = {str(progress.step): progress for progress in saved} | {"last": saved[-1]}
-    if best := checkpoints.best(saved, read_record(folder).best_metric):
-        choices["best"] = best
+    choices = {str(step): step for step in steps} | {"last": steps[-1]}
+    if which not in choices and (best := checkpoints.best(checkpoints.saved(folder), read_record(folder).best_metric)):
+        choices["best"] = best.step
     if which not in choices:
         raise UserError(f"{folder} has no checkpoint {which}; it has {', '.join(choices)}")
     return folder, choices[which]
@@ -93,12 +95,12 @@ def with_checkpoint(start: Source, run_dir: Path, step: int) -> Source:
     try:
         checkpoints.verify(folder, [checkpoints.TRAINED])
     except Damaged as error:
-        others = ", ".join(str(other.step) for other in checkpoints.saved(run_dir) if other.step != step)
+        others = ", ".join(str(other) for other in checkpoints.steps(run_dir) if other != step)
         raise UserError(f"{error}. Restore it" + f", or use another checkpoint: {others}" * bool(others)) from None
     trained = orbax_io.open_tensors(folder / checkpoints.ARRAYS, checkpoints.TRAINED)
     progress, config, usage = checkpoints.read_progress(folder), _config(run_dir), record.usage
     if record.format == 1:
-        usage = upgrade.trained_usage(usage, record.spec, run_dir, config.get("grpo", {}).get("group", Grpo().group))
+        usage = upgrade.trained_usage(usage, record.spec, run_dir, config.get("grpo", {}).get("group"))
     if fit := progress.fit:
         usage = Calibration(fit["settings"], (fit,)).applied_to(usage, folder / checkpoints.MARKER)
     return replace(

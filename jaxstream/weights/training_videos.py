@@ -11,10 +11,10 @@ import xxhash
 
 from jaxstream.data.corpus import VIDEOS_FORMAT
 from jaxstream.files import read_versioned, write_json
+from jaxstream.weights.upgrade import PROBES
 
 FORMAT = 1
 FILE = "training-videos.json"
-_PROBES = "videos.json"
 
 
 def _digest(name: str, size: int) -> str:
@@ -36,8 +36,8 @@ def read(folder: Path | None) -> set[str]:
     """A run of format 1 has only its probes, which also cover the share that it held out for validation."""
     if folder and (folder / FILE).exists():
         return set(read_versioned(folder / FILE, FORMAT).get("videos", ()))
-    if folder and (folder / _PROBES).exists():
-        probes = read_versioned(folder / _PROBES, VIDEOS_FORMAT).get("train", {})
+    if folder and (folder / PROBES).exists():
+        probes = read_versioned(folder / PROBES, VIDEOS_FORMAT).get("train", {})
         return of_probes(probes, ((dataset, name) for dataset in probes for name in probes[dataset]))
     return set()
 

@@ -4,18 +4,23 @@ Format 1 has no window, and gives Aha's score weights to every model.
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Grpo, Usage
+from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Usage
+from jaxstream.errors import UserError
 from jaxstream.files import read_object
 from jaxstream.model.spec import ModelSpec
 
 STATE = "trainer_state.json"
+PROBES = "videos.json"
 
 _FRAMES_WITHOUT_LOG = 16
 """Too short a window loses some context, where too long a one gives wrong scores."""
+_LARGE_GROUP = 32
 _TURN_TOKENS = 4
 """The fewest that any tokenizer needs to close one turn and open the next."""
 
@@ -25,17 +30,21 @@ def published_usage(usage: Usage) -> Usage:
     return usage if "uncertainty" in usage.heads else _without_ahas_score(usage)
 
 
-def trained_usage(usage: Usage, spec: ModelSpec, folder: Path, group: int = Grpo().group) -> Usage:
-    """Takes the window from the training log in `folder`. Under GRPO the log counts `group` rollouts an example."""
+def trained_usage(usage: Usage, spec: ModelSpec, folder: Path, group: int | None = None) -> Usage:
+    """Estimates the window from the files in `folder`, on the short side. `group` is GRPO's, if it is known."""
     if not (spec.tower and usage.heads):
         return _without_ahas_score(usage)
-    state = read_object(folder / STATE) if (folder / STATE).exists() else {}
+    state = _optional(folder / STATE)
     steps = [entry for entry in state.get("log_history", ()) if entry.get("frames")]
     frames, spoken = _FRAMES_WITHOUT_LOG, 0.0
     if steps:
-        # A step's mean is never more than its longest example, so the window errs on the short side.
-        rows = state.get("train_batch_size", math.inf) * (group if "reward" in steps[0] else 1)
-        frames = math.ceil(np.quantile([step["frames"] / rows for step in steps], 0.9)) or frames
+        counts, shortest = [int(step["frames"]) for step in steps], _frames_of_shortest_data_set(folder, usage.fps)
+        rollouts = (group or _likely_group(counts)) if "reward" in steps[0] else 1
+        means = np.array(counts) / (rollouts * state.get("train_batch_size", math.inf))
+        # One head may have learned from shorter examples than another. An export knows no data sets, but the steps
+        # with the fewest frames hold mostly those examples.
+        estimate = min(np.quantile(means, 0.9), shortest) if shortest else np.quantile(means, 0.05)
+        frames = math.ceil(estimate) or frames
         replies = [(step.get("replies") or 0) * ((step.get("reply_tokens") or 0) + 2 * _TURN_TOKENS) for step in steps]
         spoken = float(np.quantile(replies, 0.9))
     silent = frames * spec.tokens_per_frame + (frames - 1) * _TURN_TOKENS * (usage.layout == "per-frame")
@@ -46,6 +55,26 @@ def trained_usage(usage: Usage, spec: ModelSpec, folder: Path, group: int = Grpo
         "silent_window": min(silent, DEFAULT_WINDOW),
     }
     return _without_ahas_score(usage.model_copy(update=update))
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    """The weights are of use without a file that is gone or damaged."""
+    try:
+        return read_object(path)
+    except UserError:
+        return {}
+
+
+def _frames_of_shortest_data_set(folder: Path, fps: float) -> int | None:
+    """As many as nine in ten of its videos have at most. A probe starts with its duration as a fraction."""
+    sets = _optional(folder / PROBES).get("train", {}).values()
+    seconds = [[x[0] / x[1] for x in probes.values() if isinstance(x, list)] for probes in sets]
+    return min((math.ceil(np.quantile(some, 0.9) * fps) for some in seconds if some), default=None)
+
+
+def _likely_group(counts: Sequence[int]) -> int:
+    """Every rollout of an example has all its frames, so the group divides each step's count."""
+    return math.gcd(*counts) if len(set(counts)) > 1 else _LARGE_GROUP
 
 
 def _without_ahas_score(usage: Usage) -> Usage:
