@@ -89,10 +89,10 @@ class Recorded(LiveSource):
         return list(self.offered.values())
 
 
-def hls_server(folder, playlists, missing=()):
+def hls_server(folder, playlists, missing=(), stated=0.5):
     """Eight segments of five numbered frames. Requests get the playlists in turn, and then the last for ever.
 
-    Each is (first segment, stop, whether it is finished), or None for an outage.
+    Each is (first segment, stop, whether it is finished), or None for an outage. `stated` is each segment's EXTINF.
     """
     video = encode(folder / "whole.mp4", range(40), options={"g": "5", "bf": "0", "sc_threshold": "0"}, rate=10)
     with av.open(video) as source, av.open(folder / "x.m3u8", "w", options={"hls_time": "0.5"}) as output:
@@ -106,12 +106,14 @@ def hls_server(folder, playlists, missing=()):
     def answer(path):
         if path.endswith(".ts"):
             body = b"" if int(path[2:-3]) in missing else (folder / path[1:]).read_bytes()
+        elif path.endswith("master.m3u8"):
+            body = b"#EXTM3U\n#EXT-X-STREAM-INF:BANDWIDTH=1000\nvariant.m3u8\n"
         elif (listed := waiting.pop(0) if len(waiting) > 1 else waiting[0]) is None:
             body = b""
         else:
             first, stop, finished = listed
             lines = ["#EXTM3U", "#EXT-X-TARGETDURATION:1", f"#EXT-X-MEDIA-SEQUENCE:{first}"]
-            lines += [f"#EXTINF:0.5,\nx{number}.ts" for number in range(first, stop)]
+            lines += [f"#EXTINF:{stated},\nx{number}.ts" for number in range(first, stop)]
             body = "\n".join([*lines, "#EXT-X-ENDLIST" * finished, ""]).encode()
         return body, len(body)
 
@@ -142,6 +144,34 @@ def test_a_finished_playlist_ends_and_a_gap_in_it_is_told_of(tmp_path):
     with hls_server(tmp_path, [(0, 8, True)], missing=(3, 4, 5)) as url:
         list(source := Recorded(f"{url}.m3u8"))
     assert source.numbers()[-1] == 39 and "has a gap of 1.6 s at 1.4 s" in source.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("playlists", "stated", "name"),
+    [
+        ([(0, 8, True)], 1, ""),
+        ([(0, 8, True)], 1, "-master"),
+        ([(0, 3, False), (2, 8, True)], 0.5, ""),
+        ([(0, 3, False), (2, 8, True)], 1, ""),
+    ],
+    ids=["overstated", "overstated variant", "live", "overstated live"],
+)
+def test_a_playlist_that_was_watched_to_its_end_ends_in_silence(tmp_path, playlists, stated, name):
+    with hls_server(tmp_path, playlists, stated=stated) as url:
+        list(source := Recorded(f"{url}{name}.m3u8", patience=0))
+    assert source.numbers() == list(range(40)) and not source.notes and not source.reconnections
+
+
+@pytest.mark.parametrize("stated", [0.5, 1])
+def test_a_finished_playlist_waits_for_its_last_segments(tmp_path, stated):
+    missing = [2, 3, 4, 5, 6, 7]
+    with hls_server(tmp_path, [(0, 8, True)], missing, stated) as url:
+        with pytest.raises(VideoError, match=r"lost at 0\.9"):
+            list(Recorded(f"{url}.m3u8", patience=0.3))
+        source = Recorded(f"{url}.m3u8", patience=60)
+        source._report = lambda note: (source.notes.append(note), missing.clear())
+        list(source)
+    assert source.numbers() == list(range(40)) and source.reconnections == len(source.notes) == 1
 
 
 def numbered(folder, name, first, count, **muxer):

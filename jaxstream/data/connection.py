@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urljoin
 
 import av
 import xxhash
@@ -29,6 +30,7 @@ _SHORT_BY, _OVER_BY = 2, 1
 """How many seconds a whole recording may fall short of its stated length, or run over it."""
 _REMEMBERED_PACKETS = 20_000
 """More than the last three segments of a live playlist hold, which is where a connection starts."""
+_MOST_PLAYLIST_BYTES = 16 << 20
 
 
 class CutShort(Exception):
@@ -49,7 +51,7 @@ class History:
 
 class Connection:
     def __init__(self, source: str, history: History) -> None:
-        self._history = history
+        self._source, self._history = source, history
         self._file = file = _open(source)
         if not file.streams.video:
             file.close()
@@ -64,7 +66,7 @@ class Connection:
         is_fragmented = "mp4" in form and not self._stream.frames
         self._length = file.duration / av.time_base if may_end and file.duration and not is_fragmented else None
         self._earliest, self._latest = math.inf, -math.inf
-        self._broke = self._advanced = False
+        self._broke = self._advanced = self._had_its_end = False
         self.resumes = False
         """Whether it began with frames that an earlier connection gave, so that the source's clock runs on."""
 
@@ -93,7 +95,10 @@ class Connection:
             return not self._broke
         if self._latest - self._earliest >= self._length - _SHORT_BY:
             return True
-        if (self._has_size and not self._broke) or (self.resumes and not self._advanced and not self.is_playlist):
+        if self.is_playlist:
+            # Its segments may be shorter than it says. FFmpeg ends in the same way when they cannot be fetched.
+            return self._had_its_end and not (self._advanced or self._broke) and _serves_its_end(self._source)
+        if (self._has_size and not self._broke) or (self.resumes and not self._advanced):
             raise CutShort(f"{self._length:.1f} s")
         return False
 
@@ -102,6 +107,7 @@ class Connection:
         history, geometry = self._history, None
         seen, repeated, watched_until = set(history.recent), set[int | None](), -math.inf
         if self.is_playlist and self.is_recording and history.reached > -math.inf:
+            self._had_its_end = _serves_its_end(self._source)
             watched_until = self._skip_to(history.reached)
         for number, packet in enumerate(self._packets()):
             if packet is not None and (self.is_playlist or not number):
@@ -134,7 +140,7 @@ class Connection:
         start = (self._file.start_time or 0) / av.time_base
         if not self._length or not start <= stamp <= start + self._length + _SHORT_BY:
             return -math.inf
-        self._earliest = start
+        self._earliest, self._latest = start, stamp  # A seek into the last segment may give no packet.
         with suppress(av.FFmpegError):
             self._file.seek(int(stamp * av.time_base))
         return stamp
@@ -152,6 +158,25 @@ class Connection:
         except av.FFmpegError:
             self._broke = True
         yield None
+
+
+def _serves_its_end(url: str, depth: int = 2) -> bool:
+    """Whether the last segment of an HLS playlist can be fetched now. A master playlist is followed to a variant."""
+    body = bytearray()
+    options = {"protocol_whitelist": _PROTOCOLS}
+    try:
+        with av.open(url, format="data", container_options=options, timeout=_SILENCE_SECONDS) as file:
+            for packet in file.demux():
+                body += bytes(packet)
+                if not b"#EXTM3U".startswith(body[:7]):
+                    return depth < 2
+                if len(body) > _MOST_PLAYLIST_BYTES:
+                    return False
+        lines = (line.strip() for line in body.decode(errors="replace").splitlines())
+        names = [line for line in lines if line and not line.startswith("#")]
+        return bool(names and depth) and _serves_its_end(urljoin(url, names[-1]), depth - 1)
+    except (av.FFmpegError, ValueError):
+        return False
 
 
 def _open(source: str) -> Any:

@@ -58,6 +58,8 @@ class LiveSource:
         self._on_screen: Picture | None = None
         self._is_sparse = False
         """Whether the connection sends its frames as they happen, and has left more than `REACH` between two."""
+        self._is_playlist = False
+        self._untold_drop: str | None = None
         self._ended = False
         self._failure: Exception | None = None
         self._changed, self._closed = threading.Condition(), threading.Event()
@@ -115,10 +117,18 @@ class LiveSource:
                 raise VideoError(f"{name}: gives no video: {cause}")
             if self._due != before:
                 pause, failing_since = 0.0, time.monotonic()
-                self._report(f"{name} dropped at {self._seconds:.1f} s: {cause}; reconnecting")
+                self._untold_drop = f"{name} dropped at {self._seconds:.1f} s: {cause}; reconnecting"
+                if self._is_playlist:
+                    continue  # Only the next connection can tell its end from an outage.
+            self._tell_of_drop()
             if time.monotonic() - failing_since >= self._patience:
                 raise VideoError(f"{name}: lost at {self._seconds:.1f} s, for over {self._patience:g} s: {cause}")
             pause = min(2 * pause or 0.1, _LONGEST_PAUSE)
+
+    def _tell_of_drop(self) -> None:
+        if self._untold_drop:
+            self._report(self._untold_drop)
+            self._untold_drop = None
 
     def _read_connection(self) -> bool:
         """Returns whether there is nothing left to come back for. A snapshot is asked for again and again."""
@@ -126,6 +136,7 @@ class LiveSource:
         while True:
             asked, before = time.monotonic(), self._due
             with closing(Connection(self._source, self._history)) as connection:
+                self._is_playlist = connection.is_playlist
                 if self._play(connection, reconnected):
                     return True
             if not connection.is_snapshot or self._due == before:
@@ -141,6 +152,7 @@ class LiveSource:
             for number, (stamp, picture) in enumerate(connection.pictures()):
                 if self._closed.is_set():
                     return True
+                self._tell_of_drop()
                 self.reconnections += reconnected and not number
                 step = stamp - previous if number or connection.resumes else None
                 # FFmpeg passes over a segment that it cannot fetch.
