@@ -18,6 +18,7 @@ from urllib.parse import urljoin
 import av
 import xxhash
 
+from jaxstream.data import colour
 from jaxstream.data.display import Geometry, Picture
 
 CAMERA = re.compile(r"(?:/dev/video|camera:)(.+)")
@@ -47,6 +48,12 @@ class History:
     """The source's own time for the last frame."""
     recent: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_PACKETS))
     """Hashes of a playlist's last packets."""
+    belied_ycgco: bool = False
+
+    def is_mistagged(self, frame: av.VideoFrame) -> bool:
+        """A stream cannot be read ahead, so its YCgCo tag is believed until a frame belies it."""
+        self.belied_ycgco = self.belied_ycgco or colour.belies_ycgco(frame)
+        return self.belied_ycgco
 
 
 class Connection:
@@ -126,7 +133,7 @@ class Connection:
             if geometry and packet is not None:
                 geometry.note(packet)
             for frame in frames:
-                geometry = geometry or Geometry(self._stream, frame)
+                geometry = geometry or Geometry(self._stream, frame, history.is_mistagged)
                 frame.time_base = self._stream.time_base  # Those that the decoder gives up last have none.
                 stamp = time.monotonic() if frame.time is None else frame.time
                 if stamp <= watched_until or frame.pts in repeated:

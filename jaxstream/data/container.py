@@ -105,6 +105,8 @@ class Container:
         if not status.st_size:
             raise VideoError(f"{self.path}: empty")
         self._size = status.st_size
+        self.version = status.st_size, status.st_mtime_ns
+        """It changes when the file is written again."""
         self.joins: list[tuple[int, int]] = []
         """For each joined recording read so far, its position in bytes and what is added to its times."""
         try:

@@ -5,16 +5,19 @@ which can be dropped (all before the last keyframe that will do) and which frame
 """
 
 import bisect
+import functools
 import math
 from collections import deque
+from contextlib import closing, suppress
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
 
+from jaxstream.data import colour
 from jaxstream.data.container import Container, VideoError, time_of
-from jaxstream.data.display import Geometry, Picture, Renderer
+from jaxstream.data.display import Geometry, Picture, Renderer, UnknownColours
 from jaxstream.data.frames import REACH
 
 REORDER = 17
@@ -23,6 +26,8 @@ MAX_QUEUE_PACKETS = 1024
 MAX_QUEUE_BYTES = 16 << 20
 SEEK_SECONDS = 5
 """A shorter gap is cheaper to read through than to seek over."""
+_JUDGED_FRAMES = 32
+"""How many frames, spread over a file, are asked whether its YCgCo tag is true."""
 
 
 class _FalseKeyframe(Exception):
@@ -39,9 +44,14 @@ class Decoder:
         self._source = source = Container(path)
         self._step = 1 / (fps * source.tick)
         self._reach = None if reach is None else reach / source.tick
-        self._geometry = Geometry(source.stream, source.first_frame)
+        self._geometry = self._geometry_of(source)
         self.first_picture = self._geometry.picture(source.first_frame)
         self._renderer = renderer or Renderer()
+        try:
+            self._renderer.check(self.first_picture)
+        except UnknownColours as error:
+            source.close()
+            raise VideoError(f"{path}: {error}") from None
         self._may_jump = source.timed
         self._may_skip = source.timed and _has_disposable_frames(source)
         self._started = False
@@ -61,6 +71,11 @@ class Decoder:
 
     def frame(self, index: int) -> np.ndarray | None:
         """The first frame within reach at or after `index / fps`, else the one on screen; None after the end."""
+        picture = self.picture(index)
+        return None if picture is None else self._to_rgb(picture)
+
+    def picture(self, index: int) -> Picture | None:
+        """That frame before it is made RGB."""
         offset = index * self._step
         target = self._source.origin + math.ceil(offset)
         limit = math.inf if self._reach is None else self._source.origin + math.floor(offset + self._reach)
@@ -77,7 +92,10 @@ class Decoder:
             picture = self._passed or picture
         if picture is None:
             raise self._source.broken(target, "no frame can be decoded")
-        return self._to_rgb(picture)
+        return picture
+
+    def _geometry_of(self, source: Container) -> Geometry:
+        return geometry_of(source)
 
     def _restart(self) -> None:
         """Forgets all that was read, after the container has moved."""
@@ -238,9 +256,36 @@ class Decoder:
                 rgb = self._renderer.rgb(picture)
             except av.FFmpegError as error:
                 raise self._source.broken(picture.pts, f"no RGB form: {error.strerror}") from None
+            except UnknownColours as error:
+                raise self._source.broken(picture.pts, error) from None
             rgb.flags.writeable = False  # It may serve again.
             self._converted = picture, rgb
         return self._converted[1]
+
+
+class _TrustingDecoder(Decoder):
+    """Takes every tag at its word, so that it can fetch the frames by which a tag is judged."""
+
+    def _geometry_of(self, source: Container) -> Geometry:
+        return Geometry(source.stream, source.first_frame, lambda _: False)
+
+
+def geometry_of(source: Container) -> Geometry:
+    """A YCgCo tag is judged once for the whole file, so that a frame does not depend on which others are read."""
+    return Geometry(source.stream, source.first_frame, lambda _: _is_mistagged(source.path.absolute(), source.version))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_mistagged(path: Path, version: tuple[int, int]) -> bool:
+    """Whether any of the judged frames belies its YCgCo tag. A file that breaks is judged by its sound part."""
+    with closing(Container(path)) as source:
+        with suppress(VideoError):
+            source.find_end()
+        fps = _JUDGED_FRAMES / max(source.seconds(source.end), source.tick)
+    with closing(_TrustingDecoder(path, fps, Renderer(published=True))) as video, suppress(VideoError):
+        frames = (picture.frame for picture in map(video.picture, range(_JUDGED_FRAMES)) if picture)
+        return any(colour.claims_ycgco(frame) and colour.belies_ycgco(frame) for frame in frames)
+    return False
 
 
 def is_held(time: int, following: int, step: Fraction, reach: Fraction) -> bool:

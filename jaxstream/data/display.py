@@ -1,5 +1,6 @@
 """From a decoded frame to the picture that a player shows: upright, with square pixels and standard colours."""
 
+from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from jaxstream.data import colour
-from jaxstream.data.container import time_of
+from jaxstream.data.colour import SWS_BT601, SWS_BT2020
+from jaxstream.data.container import VideoError, time_of
 from jaxstream.data.frames import fitted_size
 
 _SQUARE_WITHIN = 0.01
@@ -17,7 +19,10 @@ _SQUARE_WITHIN = 0.01
 _MOST_STRETCH = 16
 """A sample aspect ratio beyond this is a damaged tag."""
 _UNSPECIFIED_MATRIX, _BT2020_MATRICES = 2, (9, 10)
-_SWS_BT601, _SWS_BT2020 = 5, 9
+
+
+class UnknownColours(VideoError):
+    """A picture whose colours cannot be decoded. The message names them, and says how to convert the video."""
 
 
 class Orientation(NamedTuple):
@@ -35,6 +40,10 @@ class Picture(NamedTuple):
     orientation: Orientation
     aspect: Fraction
     """A stored pixel's width over its height."""
+    has_rare_matrix: bool = False
+    """Whether it is coded with a matrix that swscale lacks, and not only tagged so."""
+    refusal: str | None = None
+    """Why its colours cannot be shown."""
 
     @property
     def pts(self) -> int:
@@ -43,7 +52,7 @@ class Picture(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether it is shown as it is stored, apart from being turned."""
-        return self.aspect == 1 and not colour.needs_mapping(self.frame)
+        return self.aspect == 1 and not (self.has_rare_matrix or self.refusal or colour.needs_mapping(self.frame))
 
     def stored_size(self) -> tuple[int, int]:
         """Upright width and height, in stored pixels."""
@@ -58,12 +67,16 @@ class Picture(NamedTuple):
 
 
 class Geometry:
-    """A stream's orientation and sample aspect ratio. Make it when the stream has given its first frame.
+    """A stream's orientation, sample aspect ratio and matrix. Make it when the stream has given its first frame.
 
     The container's ratio overrides the codec's. The codec's may change at a keyframe, as it does in a broadcast.
     """
 
-    def __init__(self, stream: av.VideoStream, first: av.VideoFrame) -> None:
+    def __init__(
+        self, stream: av.VideoStream, first: av.VideoFrame, is_mistagged: Callable[[av.VideoFrame], bool]
+    ) -> None:
+        """`is_mistagged` is asked of each frame that is tagged as YCgCo."""
+        self._is_mistagged, self._is_profile_5 = is_mistagged, colour.is_dolby_profile_5(first)
         self._orientation = _orientation(first)
         stated, coded = stream.sample_aspect_ratio, stream.codec_context.sample_aspect_ratio
         is_broadcast = av.format.Flags.ts_discont in av.format.Flags(stream.container.format.flags)
@@ -79,7 +92,9 @@ class Geometry:
             self._changed_at = time_of(packet)
 
     def picture(self, frame: av.VideoFrame) -> Picture:
-        return Picture(frame, self._orientation, self._before if time_of(frame) < self._changed_at else self._latest)
+        aspect = self._before if time_of(frame) < self._changed_at else self._latest
+        is_rare = colour.has_rare_matrix(frame) and not (colour.claims_ycgco(frame) and self._is_mistagged(frame))
+        return Picture(frame, self._orientation, aspect, is_rare, colour.refusal(frame, self._is_profile_5))
 
 
 class Renderer:
@@ -90,29 +105,41 @@ class Renderer:
         self._published, self._fit = published, fit
         self._reformatter = VideoReformatter()
 
+    def check(self, picture: Picture) -> None:
+        if picture.refusal and not self._published:
+            raise UnknownColours(picture.refusal)
+
     def rgb(self, picture: Picture) -> np.ndarray:
+        self.check(picture)
         if self._published or picture.is_plain:
             return self._upright(picture, "rgb24")
         size = picture.shown_size()
         if not colour.needs_mapping(picture.frame):
-            return cv2.resize(self._upright(picture, "rgb24"), size, interpolation=cv2.INTER_CUBIC)
+            rgb = self._upright(picture, "rgb24")
+            return rgb if picture.aspect == 1 else cv2.resize(rgb, size, interpolation=cv2.INTER_CUBIC)
         signal = self._upright(picture, "rgb48le")
         if self._fit and self._fit < max(size):
             size = fitted_size(size, (self._fit, self._fit))
         return colour.to_standard(signal if signal.shape[1::-1] == size else cv2.resize(signal, size), picture.frame)
 
     def _upright(self, picture: Picture, form: str) -> np.ndarray:
-        frame = picture.frame
-        untagged_hdr = not self._published and colour.is_hdr(frame) and frame.colorspace == _UNSPECIFIED_MATRIX
-        try:
-            rgb = self._converted(frame, form, _SWS_BT2020 if untagged_hdr else None)
-        except av.FFmpegError:
-            # swscale refuses the matrices that it lacks. These are the ones that FFmpeg plays them with.
-            rgb = self._converted(frame, form, _SWS_BT2020 if frame.colorspace in _BT2020_MATRICES else _SWS_BT601)
+        if picture.has_rare_matrix and not self._published:
+            signal = colour.to_signal(picture.frame, self._reformatter)
+            rgb = cv2.convertScaleAbs(signal, alpha=1 / 256) if form == "rgb24" else signal
+        else:
+            rgb = self._as_ffmpeg_plays(picture.frame, form)
         transpose, mirror, flip = picture.orientation
         rgb = cv2.transpose(rgb) if transpose else rgb
         rgb = cv2.flip(rgb, 1) if mirror else rgb
         return cv2.flip(rgb, 0) if flip else rgb
+
+    def _as_ffmpeg_plays(self, frame: av.VideoFrame, form: str) -> np.ndarray:
+        untagged_hdr = not self._published and colour.is_hdr(frame) and frame.colorspace == _UNSPECIFIED_MATRIX
+        try:
+            return self._converted(frame, form, SWS_BT2020 if untagged_hdr else None)
+        except av.FFmpegError:
+            # swscale refuses the matrices that it lacks. These are the ones that FFmpeg plays them with.
+            return self._converted(frame, form, SWS_BT2020 if frame.colorspace in _BT2020_MATRICES else SWS_BT601)
 
     def _converted(self, frame: av.VideoFrame, form: str, matrix: int | None) -> np.ndarray:
         # Bicubic is how FFmpeg itself enlarges the colour planes.

@@ -152,6 +152,8 @@ class LiveSource:
             for number, (stamp, picture) in enumerate(connection.pictures()):
                 if self._closed.is_set():
                     return True
+                if picture.refusal and not self._published:
+                    raise VideoError(f"{shown(self._source)}: {picture.refusal}")
                 self._tell_of_drop()
                 self.reconnections += reconnected and not number
                 step = stamp - previous if number or connection.resumes else None

@@ -9,7 +9,7 @@ from pathlib import Path
 import av
 
 from jaxstream.data.container import Container, VideoError, time_of
-from jaxstream.data.decoder import REORDER, is_held
+from jaxstream.data.decoder import REORDER, geometry_of, is_held
 from jaxstream.data.display import Geometry
 from jaxstream.data.frames import REACH
 from jaxstream.data.images import ImageFolder, is_folder
@@ -20,8 +20,8 @@ def frames_differ(
 ) -> bool:
     """Whether `read_frames` gives other frames with `published` than without, among the first `count` or all.
 
-    It reads the packets' times and decodes only keyframes. A file that breaks is judged by its sound part, and one
-    that cannot be opened raises `VideoError`.
+    It reads the packets' times and decodes only keyframes, unless a YCgCo tag must be judged. A file that breaks is
+    judged by its sound part, and one that cannot be opened raises `VideoError`.
     """
     path, until = Path(path), math.inf if count is None else (count - 1) / fps
     if is_folder(path):
@@ -40,7 +40,7 @@ def _holds_a_frame(times: list[int], tick: Fraction, fps: Fraction, until: Fract
 
 def _times_if_plain(source: Container, fps: Fraction, until: Fraction | float) -> list[int] | None:
     """The frames' ascending times in ticks from the first, or None if a picture is not shown as it is stored."""
-    geometry = Geometry(source.stream, source.first_frame)
+    geometry = geometry_of(source)
     if not geometry.picture(source.first_frame).is_plain:
         return None
     times, checked, beyond, last = [], 0, 0, source.origin + (until + REACH) / source.tick

@@ -31,9 +31,12 @@ class VideoInfo:
     """The size is that of the upright picture, in stored pixels."""
 
 
-def probe(path: str | Path, source_fps: Fraction | None = None) -> VideoInfo:
-    """Decodes the first frame and reads the last packets. Damage in between shows only when it is read."""
-    with closing(_open(path, Fraction(1), source_fps)) as video:
+def probe(path: str | Path, source_fps: Fraction | None = None, *, published: bool = False) -> VideoInfo:
+    """Decodes the first frame and reads the last packets. Damage in between shows only when it is read.
+
+    Colours that cannot be decoded are refused, unless the frames are to be read as `published`.
+    """
+    with closing(_open(path, Fraction(1), source_fps, published)) as video:
         return VideoInfo(video.duration(), *video.size())
 
 
