@@ -103,7 +103,7 @@ def _open(view: View, model: LoadedModel) -> _Opened:
         for index, rgb in enumerate(itertools.islice(whole, view.max_frames)):
             yield degrade(rgb, view.degradations, index, fps)
 
-    duration, frames = float(probe(view.path, view.source_fps).duration), spoiled()
+    duration, frames = float(probe(view.path, view.source_fps, published=published).duration), spoiled()
     return _Opened(duration, itertools.chain(list(itertools.islice(frames, 1)), frames))
 
 
