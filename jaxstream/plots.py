@@ -23,6 +23,8 @@ _LINE_HEIGHT, _LETTER_WIDTH = 0.1, 0.0085
 
 _CJK_FONTS = {"Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "Arial Unicode MS", "Microsoft YaHei"}
 _USERS_TEXT: dict[str, Any] = {"parse_math": False, "family": ["sans-serif", *sorted(_CJK_FONTS & {*get_font_names()})]}
+_SCORE_STYLE: dict[str, Any] = {"linewidth": 6, "alpha": 0.35, "zorder": 1}
+"""A band behind the other curves, since the score often equals one of them."""
 
 COLOURS = {"relevance": "#0072B2", "informative": "#E69F00", "uncertainty": "#999999", "score": "#009E73"}
 
@@ -76,7 +78,8 @@ def score_picture(
     half_step = (times[1] - times[0]) / 2 if len(times) > 1 else 0.5
     span = (times[0] - half_step, times[-1] + half_step)
     for number, (name, values) in enumerate(scores.items()):
-        curves.plot(times, values, color=colour(name, number), label=name, marker="." if len(times) <= 60 else "")
+        style = _SCORE_STYLE if name == "score" else {"marker": "." if len(times) <= 60 else ""}
+        curves.plot(times, values, color=colour(name, number), label=name, **style)
         if labels and name in labels:
             shade = {"step": "mid", "color": colour(name, number), "alpha": 0.18, "linewidth": 0}
             curves.fill_between(times, labels[name], label=f"{name} label", **shade)
