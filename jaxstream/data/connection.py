@@ -196,6 +196,8 @@ def _open(source: str) -> Any:
         return av.open(f"/dev/video{name}", format="v4l2")
     # What FFmpeg reads to learn the format is delay that the stream starts with.
     options = {"protocol_whitelist": _PROTOCOLS, "analyzeduration": "500000"}
+    # With a kept-alive connection, the FFmpeg of PyAV 19 aborts the process when HLS segments cannot be fetched.
+    options["http_persistent"] = "0"
     if source.lower().startswith("rtsp"):
         options["rtsp_flags"] = "prefer_tcp"
     return av.open(source, container_options=options, timeout=_SILENCE_SECONDS)
