@@ -7,7 +7,7 @@ from jaxstream.config import Prompts, exact
 from jaxstream.data.losses import Loss
 from jaxstream.data.prompts import Wordings
 from jaxstream.data.readers.item import Item
-from jaxstream.data.readers.plain_layout import ALSO_AS_HOURS, AS_HOURS, PAST_THE_END, lay_out_plain
+from jaxstream.data.readers.plain_layout import ALSO_AS_HOURS, AS_HOURS, PAST_THE_END, check_times
 from jaxstream.data.readers.timeline import Timeline, Unusable
 
 
@@ -17,7 +17,7 @@ def overruns(watched: Mapping[Item, tuple[float, Fraction]]) -> dict[Item, Loss]
     for item, (duration, fps) in watched.items():
         try:
             if item.places:
-                lay_out_plain(item, Timeline("", "", exact(duration), fps, 0, wordings))
+                check_times(item, Timeline("", "", exact(duration), fps, 0, wordings))
         except Unusable as cause:
             if str(cause) in (PAST_THE_END, AS_HOURS):
                 found[item] = Loss(item.video or "", str(item.id), str(cause), cause.places)

@@ -124,7 +124,7 @@ def resumed(job: Job, dtype: object) -> Job:
         for key in old | now["settings"]
         if old.get(key) != now["settings"].get(key) and (key, now["settings"].get(key)) != _KEEPS_POOLING
     ]
-    if not job.start.has_fingerprint(before["model"]):
+    if before["model"] != now["model"] and not job.start.has_fingerprint(before["model"]):
         changes.append("the weights of model.base, model.tower or model.adapter are not the same")
     if not changes:
         differing = [name for name in before["data"] | now["data"] if before["data"].get(name) != now["data"].get(name)]

@@ -18,7 +18,7 @@ ALSO_AS_HOURS = "its times look like hours:minutes:seconds, like others in the f
 
 
 def lay_out_plain(item: Item, timeline: Timeline) -> None:
-    _check_times(item, timeline)
+    check_times(item, timeline)
     _check_scores(item, timeline)
     as_written = dict(zip(with_times := timed(item.messages, timeline), item.messages, strict=True))
     messages = in_order(with_times)
@@ -31,7 +31,7 @@ def lay_out_plain(item: Item, timeline: Timeline) -> None:
     label_frames(item, timeline)
 
 
-def _check_times(item: Item, timeline: Timeline) -> None:
+def check_times(item: Item, timeline: Timeline) -> None:
     """A time far past the end means a wrong unit and not a loose annotation, so no label can be trusted."""
     latest_start = float(math.ceil(timeline.end) / timeline.fps)
     latest_end = float(timeline.end / timeline.fps + LOOSE_END_SECONDS)
