@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from jaxstream import errors
 from jaxstream.errors import UserError
 
 
@@ -12,6 +13,7 @@ def run(command: Callable[[], int | None]) -> NoReturn:
     """Runs a command and exits with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    errors.spell_as_flags = True
     try:
         sys.exit(command())
     except UserError as error:
@@ -25,4 +27,6 @@ def run(command: Callable[[], int | None]) -> NoReturn:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         status = 130
+    finally:
+        errors.spell_as_flags = False
     sys.exit(status)

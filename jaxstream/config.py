@@ -104,7 +104,7 @@ class ModelSettings(Settings):
     lora: Lora = Lora()
 
 
-class Loss(Settings):
+class LossSettings(Settings):
     weights: dict[str, NonNegativeFloat] = Field(
         default={"text": 0.2, "informative": 0.5, "relevance": 6.0, "smoothness": 0.05, "uncertainty": 0.3}
     )
@@ -114,7 +114,7 @@ class Loss(Settings):
     spread_bonus: NonNegativeFloat = 0.0
 
 
-class Grpo(Settings):
+class GrpoSettings(Settings):
     group: Annotated[int, Field(ge=2, le=256)] = 8
     temperature: PositiveFloat = 1.0
     clip: PositiveFloat = 0.2
@@ -125,7 +125,7 @@ class Grpo(Settings):
     functions: dict[str, str] = Field(default={})
 
 
-class Optimizer(Settings):
+class OptimizerSettings(Settings):
     learning_rate: NonNegativeFloat = 2e-5
     schedule: Literal["cosine", "linear"] = "cosine"
     warmup_share: Share = 0.05
@@ -206,7 +206,7 @@ class Usage(Settings):
         return self.with_plain_score().model_copy(update=reset)
 
 
-class Validation(Settings):
+class ValidationSettings(Settings):
     data: Data = None
     share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     max_examples: PositiveInt = 256
@@ -216,7 +216,14 @@ class Validation(Settings):
     pictures: NonNegativeInt = 4
 
 
-class Loader(Settings):
+class VideoSettings(Settings):
+    """These hold for each data set that does not give its own `frame_fps` or `max_num_frames`."""
+
+    fps: PositiveFloat | None = None
+    max_frames: PositiveInt | None = None
+
+
+class LoaderSettings(Settings):
     workers: NonNegativeInt | None = None
     group_by_length: bool = False
     max_missing_share: Share = 0.25
@@ -224,12 +231,12 @@ class Loader(Settings):
     timeout_seconds: PositiveFloat = 600
 
 
-class Cache(Settings):
+class CacheSettings(Settings):
     dir: Folder | None = None
     gigabytes: NonNegativeFloat = 20
 
 
-class Checkpoint(Settings):
+class CheckpointSettings(Settings):
     every_minutes: PositiveFloat = 10
     every_steps: PositiveInt | None = None
     keep: PositiveInt = 2
@@ -253,6 +260,7 @@ class Config(Settings):
     recipe: str = "default"
     run_dir: Folder = Path("runs/default")
     data: Data = None
+    video: VideoSettings = VideoSettings()
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     epochs: PositiveInt = 1
     steps: PositiveInt | None = None
@@ -263,14 +271,14 @@ class Config(Settings):
     profile_steps: Annotated[tuple[PositiveInt, PositiveInt], Ascending] | None = None
     model: ModelSettings = ModelSettings()
     objective: Literal["supervised", "grpo"] = "supervised"
-    loss: Loss = Loss()
-    grpo: Grpo = Grpo()
-    optimizer: Optimizer = Optimizer()
+    loss: LossSettings = LossSettings()
+    grpo: GrpoSettings = GrpoSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
     prompts: Prompts = Prompts()
-    validation: Validation = Validation()
-    loader: Loader = Loader()
-    cache: Cache = Cache()
-    checkpoint: Checkpoint = Checkpoint()
+    validation: ValidationSettings = ValidationSettings()
+    loader: LoaderSettings = LoaderSettings()
+    cache: CacheSettings = CacheSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     mesh: MeshSettings = MeshSettings()
     cluster: Cluster = Cluster()
 

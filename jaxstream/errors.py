@@ -1,6 +1,7 @@
 """The errors that a user can mend. Commands print these without a traceback."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
 
@@ -22,6 +23,18 @@ class UserError(Exception):
             f"{message}\njaxstream opens only folders. Mount the bucket on every host, with "
             f"`gcsfuse --implicit-dirs {bucket} {folder}`, and write {folder} in place of gs://{bucket}"
         )
+
+
+spell_as_flags = False
+"""`cli.run` sets this while a command runs."""
+
+
+def option(name: str, value: object = None) -> str:
+    """Spells an option as its user gives it: `--reel-seconds 5` to a command, and `reel_seconds=5` in Python."""
+    if not spell_as_flags:
+        return name if value is None else f"{name}={os.fspath(value) if isinstance(value, os.PathLike) else value!r}"
+    flag = "--" + name.replace("_", "-")
+    return flag if value is None or value is True else f"{flag} {value}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -14,10 +14,10 @@ from jaxstream.errors import UserError, counted, listing, suggestion
 from jaxstream.files import local_path, write_text
 
 if TYPE_CHECKING:
-    from jaxstream.data.readers.predictions import Recorded
-    from jaxstream.metrics.case import Case
-    from jaxstream.metrics.report import Report
-    from jaxstream.weights.source import Source
+    from jaxstream.evaluation.case import Case
+    from jaxstream.evaluation.prediction_files import Recorded
+    from jaxstream.evaluation.report import Report
+    from jaxstream.weights.source import ModelSource
 
 NAMES = ("tvsum", "mrhisum", "qvhighlights", "charades", "youcook2", "magqa", "plain")
 Location = str | Path
@@ -43,11 +43,12 @@ def evaluate(
     **settings: Any,
 ) -> Report:
     """Scores as the command does. `settings` such as `smoothing=2` are used as given, and never fitted."""
-    from jaxstream.data.readers.predictions import SUMMARY, predictions_file, read_recorded
-    from jaxstream.metrics import evaluation, moments
-    from jaxstream.metrics import protocol as protocols
-    from jaxstream.metrics.benchmarks import BENCHMARKS
-    from jaxstream.metrics.judge import Judge
+    from jaxstream.evaluation import protocol as protocols
+    from jaxstream.evaluation import scoring
+    from jaxstream.evaluation.benchmarks import BENCHMARKS
+    from jaxstream.evaluation.judge import Judge
+    from jaxstream.evaluation.metrics import moments
+    from jaxstream.evaluation.prediction_files import SUMMARY, predictions_file, read_recorded
     from jaxstream.weights import calibration_file
 
     protocol = protocol or ("calibrated" if validation or save else "fixed")
@@ -116,7 +117,7 @@ def evaluate(
         chosen = protocols.on_training_videos(chosen, len(trained), len(tested))
     verdicts = local_path(verdicts or file.with_name("verdicts.jsonl"))
     rater = Judge(judge, judge_model, verdicts) if judge and judge_model else None
-    report = evaluation.score(benchmark, cases, chosen, notes, recorded.options.get("degrade"), rater, baseline, seed)
+    report = scoring.score(benchmark, cases, chosen, notes, recorded.options.get("degrade"), rater, baseline, seed)
     if save and model:
         from jaxstream.weights import calibrating
 
@@ -144,7 +145,7 @@ def _same_weights(file: Path, weights: str | None, other: Path, others: str | No
     return []
 
 
-def _model_to_calibrate(folder: Path, recorded: Recorded) -> Source:
+def _model_to_calibrate(folder: Path, recorded: Recorded) -> ModelSource:
     """Only saving a calibration opens a model, and so needs JAX."""
     from jaxstream.weights import opening, runs
 
@@ -159,11 +160,11 @@ def _model_to_calibrate(folder: Path, recorded: Recorded) -> Source:
 
 
 def _cases(benchmark: str, file: Path, truth: Path, split: Any) -> tuple[list[Case], list[str]]:
-    from jaxstream.data.readers import read_items
-    from jaxstream.data.readers.predictions import Prediction, read_predictions
-    from jaxstream.metrics.case import Case
-    from jaxstream.metrics.evaluation import check_scores
-    from jaxstream.metrics.matching import mismatches
+    from jaxstream.data.annotations import read_items
+    from jaxstream.evaluation.case import Case
+    from jaxstream.evaluation.matching import mismatches
+    from jaxstream.evaluation.prediction_files import Prediction, read_predictions
+    from jaxstream.evaluation.scoring import check_scores
 
     kind = "tvsum" if (benchmark, truth.suffix) == ("tvsum", ".tsv") else None
     items, notes = read_items(truth, kind=kind, split=split, scoring=True)
@@ -188,12 +189,12 @@ def _cases(benchmark: str, file: Path, truth: Path, split: Any) -> tuple[list[Ca
 
 def _within_their_videos(cases: Sequence[Case], truth: Path, notes: list[str]) -> list[Case]:
     """Leaves out the rows that training would, and refuses as many as would stop it."""
-    from jaxstream.config import Loader
+    from jaxstream.config import LoaderSettings
     from jaxstream.data.losses import by_cause
     from jaxstream.data.overruns import overruns
 
     lost = overruns({x.item: (x.prediction.duration, x.prediction.fps) for x in cases if x.prediction.duration})
-    if len(lost) > Loader().max_missing_share * len(cases):
+    if len(lost) > LoaderSettings().max_missing_share * len(cases):
         title = f"{len(lost):,} of the {len(cases):,} items of {truth} cannot be scored; correct their rows:"
         raise UserError(listing(title, by_cause(lost.values())))
     notes += [f"items left out: {line}" for line in by_cause(lost.values())]

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from jaxstream import cli, console
 from jaxstream.config import Cluster, validated
-from jaxstream.data.conversation import DegradationKind
+from jaxstream.data.example import DegradationKind
 from jaxstream.errors import UserError, suggestion
 from jaxstream.files import local_path
 from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
@@ -31,7 +31,7 @@ def predict(
     cluster: Cluster | None = None,
 ) -> dict[str, Any]:
     """Predicts as the command does, and returns the summary. Failed items are in it, and raise nothing."""
-    from jaxstream.data.readers import read_items
+    from jaxstream.data.annotations import read_items
 
     for option, count in {"--max-frames": max_frames, "--batch-size": batch_size, "--devices": devices}.items():
         if count is not None and count < 1:
@@ -43,7 +43,7 @@ def predict(
     items = read_items(Path(data), Path(videos) if videos else None, split=split)
 
     from jaxstream import runtime
-    from jaxstream.inference.predicting import Request, run
+    from jaxstream.evaluation.predicting import Request, run
 
     runtime.start(cluster)
     console.say(*items.notes)

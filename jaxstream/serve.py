@@ -33,7 +33,7 @@ def serve(model: str | Path, settings: WatchSettings | None = None, port: int = 
     with tempfile.TemporaryDirectory(prefix="jaxstream-page-") as folder:
         # Gradio serves every file in its folder, so it gets one of its own, and no other.
         os.environ.update(GRADIO_TEMP_DIR=folder, GRADIO_ALLOWED_PATHS="", GRADIO_ANALYTICS_ENABLED="False")
-        from jaxstream.inference.page import launch
+        from jaxstream.server.page import launch
 
         page = launch(loaded, Path(folder), HOST, port)
         try:

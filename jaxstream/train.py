@@ -2,22 +2,33 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxstream import cli, recipes
 from jaxstream.hardware import CARDS
 
 
-def train(*arguments: str) -> Path:
+@dataclass(frozen=True)
+class Run:
+    """A run's folder, and what the run logged in it. It can stand wherever a path to a model can."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def train(*arguments: str) -> Run:
     """Trains as the command does, from a recipe or YAML file and `key=value` settings. Returns the run folder.
 
     Data workers import the calling script, so call this under `if __name__ == "__main__":`.
     """
     config = recipes.load_config(*arguments)
-    from jaxstream.training.run import run
+    from jaxstream.training.trainer import run
 
     run(config)
-    return config.run_dir
+    return Run(config.run_dir)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

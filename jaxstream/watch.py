@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxstream import cli, console
-from jaxstream.data.times import parse_time
+from jaxstream.data.annotations.times import parse_time
 from jaxstream.errors import UserError
 from jaxstream.files import local_path
 from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
@@ -29,8 +29,8 @@ def watch(
     overwrite: bool = False,
 ) -> None:
     """Watches as the command does. For the scores as values, use `jaxstream.inference.session.Session`."""
-    from jaxstream.data.container import Container
-    from jaxstream.data.live import LiveSource, is_live
+    from jaxstream.data.video.container import Container
+    from jaxstream.data.video.live import LiveSource, is_live
 
     live = is_live(str(video))
     if not queries or not all(query.strip() for query in queries):
@@ -70,7 +70,7 @@ def _check_outputs(video: Path, outputs: dict[str, Path | None]) -> None:
 
 
 def _check_only_ours_is_replaced(lines: Path | None, plot: Path | None, reel: Path | None, queries: int) -> None:
-    from jaxstream.inference.reel import is_reel
+    from jaxstream.data.video.reel import is_reel
 
     if lines:
         check_ours(lines, "--out", is_scores)

@@ -10,10 +10,10 @@ import pytest
 
 from jaxstream.config import Config
 from jaxstream.data import catalog
-from jaxstream.data.container import VideoError
-from jaxstream.data.conversation import Stream
 from jaxstream.data.corpus import load_corpus
+from jaxstream.data.example import StreamTurn
 from jaxstream.data.video import VideoInfo
+from jaxstream.data.video.container import VideoError
 
 CAPTIONS = "DenseVideoCaptioningStreamDataset"
 QA = "MAGQAStreamDataset"
@@ -110,7 +110,7 @@ def query(video, spans, text="a cat"):
 
 def outline(conversation):
     """Each turn as its frame count or its text."""
-    return [turn.frames if isinstance(turn, Stream) else turn.text for turn in conversation.turns]
+    return [turn.frames if isinstance(turn, StreamTurn) else turn.text for turn in conversation.turns]
 
 
 def marks(conversation, head="informative"):

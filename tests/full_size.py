@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstream import recipes
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
+from jaxstream.demo.random_model import learn_tokenizer
 from jaxstream.files import write_json
 from jaxstream.hardware import CARDS, MEMORY_SHARE
 from jaxstream.model.spec import SHAPES
 from jaxstream.training import memory
 from jaxstream.training.job import prepare
 from jaxstream.weights import hf_config
-from jaxstream.weights.initial import learn_tokenizer
 
 TOKENS = 7168
 BF16 = jnp.dtype("bfloat16")

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from jaxstream.weights.initial import learn_tokenizer
+from jaxstream.demo.random_model import learn_tokenizer
 
 LAYOUTS = ("lmms", "transformers", "transformers-nested", "separate")
 """`transformers` has the names of the llava-hf files, and `transformers-nested` a leading `model.`."""
@@ -40,12 +40,12 @@ def randomise(module, seed=0):
     return module
 
 
-def random_model(family="qwen2", *, tied=False, dtype=torch.float32, seed=0, vocabulary=VOCABULARY):
+def random_model(family="qwen2", *, tied=False, dtype=torch.float32, seed=0, vocab_size=VOCABULARY):
     """A LlavaOnevision whose decoder is a `qwen2`, or a `llama`, which only the `separate` layout holds."""
     is_llama = family == "llama"
     text = transformers.AutoConfig.for_model(
         family,
-        vocab_size=vocabulary,
+        vocab_size=vocab_size,
         hidden_size=112,
         intermediate_size=80,
         num_hidden_layers=2,

@@ -11,11 +11,11 @@ import numpy as np
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from jaxstream import recipes
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
+from jaxstream.demo.random_model import write_random_base
 from jaxstream.files import write_json
 from jaxstream.model.spec import SHAPES
 from jaxstream.weights import checkpoints, orbax_io
-from jaxstream.weights.initial import write_random_base
 
 VIDEOS = 12
 SYSTEM = "Watch it all, carefully."  # long enough to put every example in one bucket, which compiles once

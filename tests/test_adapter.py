@@ -20,11 +20,11 @@ from safetensors.torch import load_file
 from jaxstream import sharding
 from jaxstream.config import Lora, ModelSettings
 from jaxstream.convert import convert
-from jaxstream.data import made
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
+from jaxstream.demo import shapes
 from jaxstream.errors import UserError
 from jaxstream.model.layers import bind
-from jaxstream.model.network import Model, encode_frames
+from jaxstream.model.network import StreamingModel, encode_frames
 from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.forward import Execution, hidden_states
@@ -32,12 +32,12 @@ from jaxstream.weights import conversion
 from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.names import EMBEDDINGS, LM_HEAD
 from jaxstream.weights.opening import open_model, open_start, resolve
-from jaxstream.weights.tensors import Stored, open_safetensors
+from jaxstream.weights.tensors import LazyTensor, open_safetensors
 from tests import hf_models
 from tests.closeness import error
 from tests.test_convert import bits, edit_json, edit_tensors
 from tests.test_convert_round_trip import load
-from tools.reference.model import Example, StreamingModel
+from tools.reference.model import TorchExample, TorchModel
 
 AHA, MMDUET = (load_config(recipe).model for recipe in ("aha", "mmduet"))
 WEIGHTS, CONFIG, KEY = "adapter_model.safetensors", "adapter_config.json", "base_model.model."
@@ -50,7 +50,7 @@ FRAME_ENDS = np.array([51, 100])
 @functools.partial(jax.jit, static_argnums=0)
 def forward(spec, weights):
     execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), np.float32, "blocked")
-    model, features = bind(Model(spec), weights), encode_frames(spec, "blocked", weights, FRAMES)
+    model, features = bind(StreamingModel(spec), weights), encode_frames(spec, "blocked", weights, FRAMES)
     hidden = hidden_states(model, execution, TOKENS[None], features[None])[0]
     return {"logits": model.logits(hidden)} | {name: model.heads[name](hidden[FRAME_ENDS]) for name, _ in spec.heads}
 
@@ -58,7 +58,7 @@ def forward(spec, weights):
 @torch.no_grad()
 def assert_same_outputs(source, model):
     ours = forward(source.spec, {name: np.float32(tensor.read(())) for name, tensor in source.tensors.items()})
-    example = Example.of(TOKENS, FRAME_ENDS, np.arange(len(TOKENS)), {})
+    example = TorchExample.of(TOKENS, FRAME_ENDS, np.arange(len(TOKENS)), {})
     outputs = model.eval()(example, model.features(torch.tensor(FRAMES)))
     theirs = {"logits": outputs.text_logits} | outputs.heads
     assert ours.keys() == theirs.keys()
@@ -69,7 +69,7 @@ def assert_same_outputs(source, model):
 
 def saved_by_peft(folder, base, settings=AHA, **kind):
     """Returns the PyTorch model, whose adapter is in `folder` and names `base`."""
-    model = StreamingModel(hf_models.random_model(**kind), settings)
+    model = TorchModel(hf_models.random_model(**kind), settings)
     adapted = model.adapt()
     hf_models.randomise(torch.nn.ParameterList(model.trained().values()), seed=1)
     adapted.save_pretrained(folder)
@@ -78,13 +78,13 @@ def saved_by_peft(folder, base, settings=AHA, **kind):
 
 
 def with_peft(folder, settings=AHA, **kind):
-    model = StreamingModel(hf_models.random_model(**kind), settings)
+    model = TorchModel(hf_models.random_model(**kind), settings)
     peft.PeftModel.from_pretrained(model, folder)
     return model
 
 
 def with_transformers(folder, settings=AHA):
-    model = StreamingModel(load(folder), settings)
+    model = TorchModel(load(folder), settings)
     assert not model.load_state_dict(load_file(folder / "heads.safetensors"), strict=False).unexpected_keys
     return model
 
@@ -238,17 +238,17 @@ def test_resolve(base, adapter):
 def run(tmp_path_factory):
     """Trains for two steps on a few short videos, and keeps both checkpoints."""
     folder, random = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
-    events = {f"{number}.mp4": [made.Event(0, 2, "the red ball", "A ball.")] for number in range(4)}
+    events = {f"{number}.mp4": [shapes.Event(0, 2, "the red ball", "A ball.")] for number in range(4)}
     for name in events:
-        write_video(folder / made.VIDEO_FOLDER / name, random.integers(0, 256, (2, 48, 64, 3), np.uint8), 1)
-    made.write_split(folder, "train", 1, events, random)
+        write_video(folder / shapes.VIDEO_FOLDER / name, random.integers(0, 256, (2, 48, 64, 3), np.uint8), 1)
+    shapes.write_split(folder, "train", 1, events, random)
     settings = [f"data={folder / 'train.json'}", "steps=2", "examples_per_step=8", "checkpoint.every_steps=1"]
     settings += ["optimizer.learning_rate=0.01", "optimizer.warmup_share=0", "prompts.system=Watch."]
     settings += ["loader.workers=0", "cache.gigabytes=0", "validation.pictures=0"]
 
     def run(recipe, run_dir, *more, validate=False):
         held_out = [f"validation.data={folder / 'train.json'}"] * validate
-        return train(recipe, f"run_dir={run_dir}", *settings, *held_out, "validation.share=0", *more)
+        return train(recipe, f"run_dir={run_dir}", *settings, *held_out, "validation.share=0", *more).folder
 
     return run
 
@@ -300,7 +300,7 @@ def test_separate_parts_without_lora(tmp_path):
     start = open_start(*hf_models.save(hf_models.random_model(tied=True), tmp_path / "base", "separate"))
     source = with_new_parts(start, ModelSettings(train=("projector", "heads")), seed=0)
     trained = [EMBEDDINGS, *source.tensors.keys() - start.tensors.keys()]
-    embeddings = Stored.of(source.tensors[EMBEDDINGS].read(()) * 2)
+    embeddings = LazyTensor.of(source.tensors[EMBEDDINGS].read(()) * 2)
     source = replace(source, tensors=source.tensors | {EMBEDDINGS: embeddings})
     source = replace(source, origin=source.origin.with_changed(*trained))
     conversion.write(source, "jaxstream", tmp_path / "ours", "ours")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxstream.data.blocks import cached_blocks, pixel_blocks
-from jaxstream.data.rows import Row
+from jaxstream.data.clip_reader import LoadedClip
+from jaxstream.training.features import cached_blocks, pixel_blocks
 
 
 def rebuilt(blocks, devices, share, size):
@@ -23,7 +23,7 @@ def test_every_frame_reaches_its_place(seed):
     for place in range(devices * share):
         count, kind = random.integers(1, 65), random.integers(4)
         missing = np.sort(random.choice(count, random.integers(1, count + 1), replace=False))
-        row = Row()
+        row = LoadedClip()
         if kind & 1:
             row = row._replace(missing=missing, frames=random.integers(1, 256, (len(missing), 3), np.uint8))
             pixels[place, missing] = row.frames
@@ -37,6 +37,6 @@ def test_every_frame_reaches_its_place(seed):
 
 
 def test_only_the_end_of_a_row_is_copied():
-    rows = [Row(missing=np.arange(20), frames=np.ones((20, 3), np.uint8)) for _ in range(2)]
+    rows = [LoadedClip(missing=np.arange(20), frames=np.ones((20, 3), np.uint8)) for _ in range(2)]
     shared = [np.shares_memory(blocks.frames[1], rows[1].frames) for blocks in pixel_blocks(rows, 2, 8)]
     assert shared == [True, True, False]

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxstream.model import cache as cache_module
-from jaxstream.model.cache import Access, Cache, Cursor, Slots
+from jaxstream.model import kv_cache as cache_module
+from jaxstream.model.kv_cache import Access, Cursor, KVCache, Slots
 from jaxstream.model.spec import DecoderSpec
 
-SPEC = DecoderSpec(vocabulary=1, width=1, mlp_width=1, heads=4, key_heads=2, head_size=8, layers=1)
+SPEC = DecoderSpec(
+    vocab_size=1, hidden_size=1, intermediate_size=1, num_heads=4, num_kv_heads=2, head_dim=8, num_layers=1
+)
 
 
 def turned(x, positions):
@@ -43,7 +45,7 @@ def check(slots, sinks, length, kernel="blocked", skipped=0):
     """Rows read chunks of random sizes, and keep a random part. The rest of each chunk is noise."""
     random, rows = np.random.default_rng(0), len(sinks)
     streams = [random.normal(size=(rows, length, heads, 8)).astype(np.float32) for heads in (4, 2, 2)]
-    cache = Cache(*random.normal(size=(2, *slots.shape(SPEC, rows))).astype(np.float32))
+    cache = KVCache(*random.normal(size=(2, *slots.shape(SPEC, rows))).astype(np.float32))
     found, done = np.zeros(streams[0].shape), np.zeros(rows, int)
     while done.min() < length:
         counts = random.integers(0, slots.spare + 1, rows)

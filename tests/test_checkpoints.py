@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxstream.config import Checkpoint
+from jaxstream.config import CheckpointSettings
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.weights import checkpoints
@@ -19,7 +19,7 @@ def steps(run_dir):
 def test_a_save_returns_before_it_is_on_disk_and_needs_the_arrays_no_longer(tmp_path, monkeypatch):
     may_finish = threading.Event()
     monkeypatch.setattr(checkpoints, "write_json", lambda *given: (may_finish.wait(60), write_json(*given)))
-    saver, weights = Saver(tmp_path, Checkpoint(), None), jnp.arange(1000.0)
+    saver, weights = Saver(tmp_path, CheckpointSettings(), None), jnp.arange(1000.0)
     saver.save({"trained": {"w": weights}}, Progress(step=1))
     weights.delete()  # as the next step's donation would
     assert steps(tmp_path) == []
@@ -30,7 +30,7 @@ def test_a_save_returns_before_it_is_on_disk_and_needs_the_arrays_no_longer(tmp_
 
 
 def test_the_last_and_the_best_stay_and_so_does_a_users_copy(tmp_path):
-    saver = Saver(tmp_path, Checkpoint(keep=2, best="relevance_ap"), None)
+    saver = Saver(tmp_path, CheckpointSettings(keep=2, best="relevance_ap"), None)
     for step, score in enumerate([0.1, 0.9, 0.5, 0.2, 0.3], 1):
         saver.save({"w": jnp.zeros(1)}, Progress(step=step, validation={"relevance_ap": score}))
         saver.wait()

@@ -12,20 +12,20 @@ import pytest
 
 from jaxstream import sharding
 from jaxstream.hardware import GIB
-from jaxstream.inference import programs
+from jaxstream.inference import steps
 from jaxstream.model.attention import attention
-from jaxstream.model.cache import Cache, Cursor, Slots
+from jaxstream.model.kv_cache import Cursor, KVCache, Slots
 from jaxstream.model.layers import named_parameters
-from jaxstream.model.network import Model, described, tower_weights
-from jaxstream.training import absent_devices, forward
-from jaxstream.training.placement import demand_of, place
-from jaxstream.training.supervised import Supervised
-from jaxstream.training.work import step_operations, tower_operations
+from jaxstream.model.network import StreamingModel, described, tower_weights
+from jaxstream.training import forward, planner
+from jaxstream.training.flops import step_flops, tower_flops
+from jaxstream.training.planner import demand_of, place
+from jaxstream.training.supervised import SupervisedObjective
 from tests import full_size
 from tests.full_size import BF16, capacity
 from tools.hlo import Program
 
-pytestmark = pytest.mark.skipif(not absent_devices.has_cuda_plugin(), reason="needs the cuda or cuda13 extra")
+pytestmark = pytest.mark.skipif(not planner.has_cuda_plugin(), reason="needs the cuda or cuda13 extra")
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def job(tmp_path_factory):
 
 @functools.cache
 def on_one_card():
-    return jax.sharding.SingleDeviceSharding(absent_devices.h100s(1)[0])
+    return jax.sharding.SingleDeviceSharding(planner.h100s(1)[0])
 
 
 def like(*shape, dtype=BF16):
@@ -68,7 +68,7 @@ def placed(job, count=1, card="h100", **changes):
     with pytest.MonkeyPatch.context() as patch:
         if not compiles_cudnn():
             patch.setattr(forward, "attention", stand_in)
-        placement = place(job, Supervised(job), BF16, absent_devices.h100s(count), capacity(card, count))
+        placement = place(job, SupervisedObjective(job), BF16, planner.h100s(count), capacity(card, count))
     program = Program(placement.largest_step.as_text())
     print(
         f"\nJAX {jax.__version__}, {count} {card}, {placement.layout}, {changes}: {placement.layout.memory}; "
@@ -94,8 +94,8 @@ def eight(job):
 
 def test_matmul_flops_are_within_five_percent_of_those_needed(job, one, scanned, eight):
     bucket, decoder = job.buckets[-1], job.source.spec.decoder
-    needed = step_operations(job.source.spec, job.config.model.train, np.array([[7168, bucket.frames, bucket.text]]))[0]
-    needed -= decoder.layers * 7 * 7168**2 * decoder.width  # cuDNN's
+    needed = step_flops(job.source.spec, job.config.model.train, np.array([[7168, bucket.frames, bucket.text]]))[0]
+    needed -= decoder.num_layers * 7 * 7168**2 * decoder.hidden_size  # cuDNN's
     assert needed == pytest.approx(183e12, rel=0.01)
     for _, program in (one, scanned, eight):
         assert program.matmul_flops == pytest.approx(needed, rel=0.05)
@@ -119,7 +119,7 @@ def test_the_step_fits_as_estimated_with_one_attention_call_each_way(job, count,
     needs_cudnn()
     (layout, *_), program = request.getfixturevalue("one" if count == 1 else "eight")
     assert layout[:2] == ((count, 1, 1), "named") and sum(layout.memory) < 55e9
-    estimate = demand_of(job, Supervised(job), BF16).estimate(*layout[:2], "gpu")
+    estimate = demand_of(job, SupervisedObjective(job), BF16).estimate(*layout[:2], "gpu")
     assert sum(estimate) == pytest.approx(sum(layout.memory), rel=0.1)
     calls = [kernel.instruction.attribute(r"__cudnn\$(\w+)") for kernel in program.of_kind("attention")]
     assert sorted(calls) == ["fmhaSoftmax"] * 28 + ["fmhaSoftmaxBackward"] * 28
@@ -153,10 +153,10 @@ def test_the_tower_does_the_needed_matmuls_and_copies_no_weight(job):
     spec = job.source.spec
     weights = tower_weights(spec, BF16, on_one_card(), "gpu")
     program = Program(
-        programs.see.lower(spec, "cudnn", weights, like(8, 384, 384, 3, dtype=jnp.uint8)).compile().as_text()
+        steps.see.lower(spec, "cudnn", weights, like(8, 384, 384, 3, dtype=jnp.uint8)).compile().as_text()
     )
     in_attention = 4 * 1152 * 729 * (25 * 729 + 169)
-    assert program.matmul_flops / 8 == pytest.approx(tower_operations(spec) - in_attention, rel=0.01)
+    assert program.matmul_flops / 8 == pytest.approx(tower_flops(spec) - in_attention, rel=0.01)
     assert len(program.of_kind("attention")) == 26 and program.memory_bound_bytes < 2e9
 
 
@@ -166,20 +166,20 @@ LAYERS = 4
 def watching(job, rows, length):
     """The arguments of a program of inference, for a decoder of a few layers."""
     spec = job.source.spec
-    spec = spec.model_copy(update={"decoder": spec.decoder.model_copy(update={"layers": LAYERS})})
+    spec = spec.model_copy(update={"decoder": spec.decoder.model_copy(update={"num_layers": LAYERS})})
     weights = {
         name: described(name, parameter.shape, BF16, on_one_card(), unrolled=True)
-        for name, parameter in named_parameters(Model(spec, fused=True)).items()
+        for name, parameter in named_parameters(StreamingModel(spec, fused=True)).items()
     }
     slots, row = Slots(sink=64, window=2048, spare=800), like(rows, dtype=jnp.int32)
-    tokens = programs.Tokens(like(rows, length, dtype=jnp.int32), row, Cursor(row, like(rows, dtype=jnp.uint32), row))
-    cache = Cache(*[like(*slots.shape(spec.decoder, rows))] * 2)
-    return programs.Setup(spec, slots, BF16, "cudnn", fused=True), weights, cache, tokens
+    tokens = steps.Tokens(like(rows, length, dtype=jnp.int32), row, Cursor(row, like(rows, dtype=jnp.uint32), row))
+    cache = KVCache(*[like(*slots.shape(spec.decoder, rows))] * 2)
+    return steps.Setup(spec, slots, BF16, "cudnn", fused=True), weights, cache, tokens
 
 
 def advancing(job, rows, frames, length):
     features = [like(*job.source.spec.feature_shape)] * (rows * frames)
-    lowered = programs.advance.lower(*watching(job, rows, length), features, like(rows, frames, dtype=jnp.int32))
+    lowered = steps.advance.lower(*watching(job, rows, length), features, like(rows, frames, dtype=jnp.int32))
     return lowered.compile().as_text()
 
 
@@ -209,7 +209,7 @@ def test_a_live_frame_reads_each_weight_once_in_four_matmuls_a_layer(job):
 
 def test_a_reply_token_reads_each_weight_once_and_casts_none(job):
     setup, *rest = watching(job, 1, 5)
-    program = Program(programs.generate.lower(setup, 200, 0, *rest, programs.Greedy()).compile().as_text())
+    program = Program(steps.generate.lower(setup, 200, 0, *rest, steps.Greedy()).compile().as_text())
     token = [kernel for kernel in program.kernels if kernel.loops]
     weights = [*LAYER * LAYERS, (152064, 3584)]
     assert weight_matmuls(token) == sorted(weights)

@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 from jaxstream.convert import convert, main
+from jaxstream.demo.random_model import write_random_base
 from jaxstream.errors import UserError
 from jaxstream.model.spec import SHAPES
 from jaxstream.weights import converted, orbax_io
-from jaxstream.weights.initial import write_random_base
 from jaxstream.weights.opening import open_model, open_start
-from jaxstream.weights.tensors import Stored, open_folder, open_safetensors, write_safetensors
+from jaxstream.weights.tensors import LazyTensor, open_folder, open_safetensors, write_safetensors
 
 SHARD = "model-00001-of-00001.safetensors"
 UP = "language_model.model.layers.1.mlp.up_proj.weight"
@@ -38,7 +38,7 @@ def edit_json(path, section=None, /, **changes):
 def edit_tensors(path, changes):
     """A value of None removes its tensor."""
     arrays = {name: np.array(tensor.read(())) for name, tensor in open_safetensors(path).items()} | changes
-    write_safetensors(path, {name: Stored.of(x) for name, x in arrays.items() if x is not None})
+    write_safetensors(path, {name: LazyTensor.of(x) for name, x in arrays.items() if x is not None})
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 
 from jaxstream.config import Config
 from jaxstream.data import catalog
-from jaxstream.data.container import VideoError
 from jaxstream.data.corpus import load_corpus
+from jaxstream.data.video.container import VideoError
 from jaxstream.errors import UserError
 from tests.annotations import GROUNDING, LENIENT, folder, lines, load, outline, query  # noqa: F401
 
@@ -226,7 +226,7 @@ def test_real_videos(shared, tmp_path):
 
 def test_data_code_imports_neither_jax_nor_transformers():
     code = (
-        "import sys, jaxstream.data.corpus, jaxstream.data.encoding, jaxstream.data.plan;"
+        "import sys, jaxstream.data.corpus, jaxstream.data.chat_template, jaxstream.data.plan;"
         "assert not {'jax', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -12,7 +12,7 @@ from jaxstream.inference.loading import LoadedModel
 from jaxstream.train import train
 from jaxstream.weights import checkpoints, checksums
 from jaxstream.weights.opening import open_model
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 from tests.small_runs import assert_same_arrays, history
 from tests.test_session import tiny_source
 
@@ -38,7 +38,7 @@ def settings(small):
 
 @pytest.fixture(scope="module")
 def sound(settings, tmp_path_factory):
-    return train(*settings, f"run_dir={tmp_path_factory.mktemp('sound') / 'run'}")
+    return train(*settings, f"run_dir={tmp_path_factory.mktemp('sound') / 'run'}").folder
 
 
 @pytest.fixture
@@ -104,13 +104,13 @@ def test_the_fingerprint_covers_each_layer_of_each_tensor():
     for name, tensor in source.tensors.items():
         values = tensor.read(()).copy()
         values[-1:].flat[random.integers(values[-1:].size)] += 1
-        found.add(replace(source, tensors={**source.tensors, name: Stored.of(values)}).fingerprint())
+        found.add(replace(source, tensors={**source.tensors, name: LazyTensor.of(values)}).fingerprint())
     assert len(found) == 1 + len(source.tensors)
 
 
 def test_the_fingerprint_samples_a_large_tensor_from_end_to_end():
     values = np.zeros((4096, 256), np.float32)
-    source = replace(tiny_source(), tensors={"lm_head.weight": Stored.of(values)})
+    source = replace(tiny_source(), tensors={"lm_head.weight": LazyTensor.of(values)})
     before = source.fingerprint()
     assert source.cast("bfloat16").fingerprint() == before
     values[-32:] = 1
@@ -120,6 +120,6 @@ def test_the_fingerprint_samples_a_large_tensor_from_end_to_end():
 def test_stored_fingerprints_keep_their_values():
     """The first is what release 0.1.0 gives. A change to either would stop every stored run from opening."""
     values = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
-    source = replace(tiny_source(), tensors={"decoder.layers.q_proj.weight": Stored.of(values)})
+    source = replace(tiny_source(), tensors={"decoder.layers.q_proj.weight": LazyTensor.of(values)})
     assert source.has_fingerprint("5250ea9787731ded") and source.fingerprint() == "2:5737812eeaca4b57"
     assert not source.has_fingerprint("0" * 16)

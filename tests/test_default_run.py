@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score
 
-from jaxstream.data.made import VIDEO_FOLDER
 from jaxstream.data.prompts import INSTRUCTIONS
 from jaxstream.data.video import read_frames
+from jaxstream.demo.shapes import VIDEO_FOLDER
 from jaxstream.files import read_json
 from jaxstream.inference.batch import Seen, Task, run_tasks
 from jaxstream.inference.engine import Engine

@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxstream.data import demo
 from jaxstream.data.video import read_frames
+from jaxstream.demo import shapes
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    demo.render(folder)
+    shapes.render(folder)
     return folder
 
 
 def annotations(folder, split):
-    return [json.loads(Path(entry["anno_file"]).read_text()) for entry in demo.datasets(folder, split)]
+    return [json.loads(Path(entry["anno_file"]).read_text()) for entry in shapes.datasets(folder, split)]
 
 
 def colours_on_show(path):
@@ -51,10 +51,10 @@ def test_labels_say_what_the_frames_show(folder):
 
 def test_lists_and_texts_cover_the_annotations(folder):
     grounding, captions = annotations(folder, "train")
-    assert json.loads((folder / "train.json").read_text()) == list(demo.datasets(folder, "train"))
+    assert json.loads((folder / "train.json").read_text()) == list(shapes.datasets(folder, "train"))
     assert not captions.keys() & annotations(folder, "validation")[1].keys()
     said = {caption["text"] for video in captions.values() for caption in video["0"]}
-    assert said | {entry["query"] for entry in grounding} == set(demo.texts())
+    assert said | {entry["query"] for entry in grounding} == set(shapes.texts())
     starts = [entry["timestamps"][0][0] for entry in grounding]
     assert np.unique(starts, return_counts=True)[1].max() < 0.2 * len(starts)
 
@@ -62,16 +62,16 @@ def test_lists_and_texts_cover_the_annotations(folder):
 def test_a_finished_set_is_kept_and_an_unfinished_one_is_made_again_the_same(folder):
     video = folder / "videos" / "validation-023.mp4"
     before, written = video.read_bytes(), video.stat().st_mtime_ns
-    demo.render(folder)
+    shapes.render(folder)
     assert video.stat().st_mtime_ns == written
     video.unlink()
     (folder / "validation.json").unlink()
-    demo.render(folder)
+    shapes.render(folder)
     assert video.read_bytes() == before
 
 
 def test_another_process_renders_the_same_bytes(folder, tmp_path):
-    code = "import sys, pathlib, jaxstream.data.demo as demo; demo.render(pathlib.Path(sys.argv[1]))"
+    code = "import sys, pathlib, jaxstream.data.demo as demo; shapes.render(pathlib.Path(sys.argv[1]))"
     # glibc then fills fresh memory with this byte, which shows up any that is read before it is written.
     subprocess.run([sys.executable, "-c", code, tmp_path], env=os.environ | {"MALLOC_PERTURB_": "85"}, check=True)
     here, there = ({path.name: path.read_bytes() for path in root.glob("videos/*")} for root in (folder, tmp_path))

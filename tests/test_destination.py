@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from jaxstream import owner
+from jaxstream import files
 from jaxstream.config import ModelSettings
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
@@ -143,7 +143,7 @@ def test_the_second_of_two_conversions_is_refused(base, out, overwrite):
 def test_a_conversion_that_lost_its_lease_writes_nothing(base, out):
     theirs = {"host": "elsewhere", "pid": 1, "token": "theirs"}
     with (
-        meanwhile(lambda: write_json(out.with_name(".out.partial") / owner.FILE, theirs)),
+        meanwhile(lambda: write_json(out.with_name(".out.partial") / files.LEASE_FILE, theirs)),
         pytest.raises(UserError, match="in use by process 1 on elsewhere"),
     ):
         convert(base, out)

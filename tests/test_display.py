@@ -8,12 +8,11 @@ import av
 import numpy as np
 import pytest
 
-from jaxstream.data.container import VideoError
-from jaxstream.data.conversation import Clip
-from jaxstream.data.display import Renderer
-from jaxstream.data.frames import letterbox
-from jaxstream.data.published import frames_differ
-from jaxstream.data.video import probe, read_clip, read_frames
+from jaxstream.data.example import Clip
+from jaxstream.data.video import frames_differ, probe, read_clip, read_frames
+from jaxstream.data.video.container import VideoError
+from jaxstream.data.video.display import Renderer
+from jaxstream.data.video.transforms import letterbox
 
 ONE = Fraction(1)
 COLOURS = np.array([(0, 0, 0), (60, 60, 60), (190, 190, 190), (200, 70, 60), (70, 180, 90), (80, 90, 210)])
@@ -248,7 +247,7 @@ def test_a_ycgco_tag_is_judged_for_the_whole_file(tmp_path, name):
 
 @pytest.mark.parametrize("code", [ycgco, mistagged])
 def test_a_streams_ycgco_tag_is_believed_until_it_is_belied(tmp_path, monkeypatch, code):
-    from jaxstream.data.connection import Connection, History
+    from jaxstream.data.video.connection import Connection, History
     from tests.test_live import serving
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -284,7 +283,7 @@ def write_dolby(path, profile):
 
 @pytest.mark.parametrize(("matrix", "name"), [(None, "Dolby Vision profile 5.*ffmpeg -i"), (11, "2085"), (14, "ICtCp")])
 def test_colours_that_cannot_be_decoded_are_refused_at_once(tmp_path, monkeypatch, matrix, name):
-    from jaxstream.data.live import LiveSource
+    from jaxstream.data.video.live import LiveSource
     from tests.test_live import serving
 
     path = tmp_path / "video.mkv"
@@ -305,9 +304,10 @@ def test_dolby_vision_with_a_picture_for_other_players_is_read(tmp_path):
 
 @pytest.mark.parametrize("layout", ["published", "shared"])
 def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypatch, layout):
-    from jaxstream.data.live import LiveSource
-    from jaxstream.data.readers.item import Item
-    from jaxstream.inference import passes, watching
+    from jaxstream.data.annotations.item import Item
+    from jaxstream.data.video.live import LiveSource
+    from jaxstream.evaluation import passes
+    from jaxstream.inference import watching
     from jaxstream.inference.batch import Task, run_tasks
     from jaxstream.inference.engine import Engine
     from jaxstream.inference.loading import LoadedModel

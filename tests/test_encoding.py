@@ -9,8 +9,8 @@ import pytest
 import tokenizers
 
 from jaxstream.config import SYSTEM_TEXT
-from jaxstream.data.conversation import Conversation, Message, Stream
-from jaxstream.data.encoding import FRAME, PLACEHOLDER, Encoder
+from jaxstream.data.chat_template import FRAME, PLACEHOLDER, ChatTemplate
+from jaxstream.data.example import Example, Message, StreamTurn
 from jaxstream.data.tokenizer import END, START, Tokenizer
 from jaxstream.errors import UserError
 from tests.annotations import CAPTIONS, QA, assistant, caption, folder, load, user  # noqa: F401
@@ -49,7 +49,7 @@ def reply_ranges(encoder, conversation):
 
 def test_qwen_ids(qwen):
     assert (qwen.start, qwen.end, qwen.encode("Hello world")) == (151644, 151645, [9707, 1879])
-    assert Encoder(qwen, "", 49).open_turn("stream") == [198, 151644, 4027, 198]
+    assert ChatTemplate(qwen, "", 49).open_turn("stream") == [198, 151644, 4027, 198]
 
 
 def test_markup_in_text_stays_text(tokenizer):
@@ -84,12 +84,12 @@ def test_ids_equal_those_of_the_whole_text(tokenizer, tmp_path):
 
     def turn():
         if rng.random() < 0.4:
-            return Stream(rng.randint(0, 3), rng.random() < 0.5)
+            return StreamTurn(rng.randint(0, 3), rng.random() < 0.5)
         text = "".join(rng.choices(["\n", "\n\n", " ", "cat", "'s", "12", ".", "猫", "\t"], k=rng.randint(0, 5)))
-        return Message(rng.choice(["user", "assistant"]), text, rng.random() < 0.8)
+        return Message(rng.choice(["user", "assistant"]), text, learn=rng.random() < 0.8)
 
-    encoder = Encoder(tokenizer, "\nBe brief.\n", 3)
-    conversations = [Conversation("", "", None, tuple(turn() for _ in range(n % 8))) for n in range(200)]
+    encoder = ChatTemplate(tokenizer, "\nBe brief.\n", 3)
+    conversations = [Example("", "", None, tuple(turn() for _ in range(n % 8))) for n in range(200)]
     for conversation, size in zip(conversations, encoder.sizes(conversations), strict=True):
         encoded, expected = encoder.encode(conversation), whole.encode(encoder.render(conversation))
         ids = np.where(np.array(expected.ids) == whole.token_to_id(PLACEHOLDER), FRAME, expected.ids)
@@ -129,7 +129,7 @@ def test_known_answers_from_annotations(shared, qwen, folder, index):
     known = json.loads((shared / "known-answers/reference-run.json").read_text())["examples"][index]
     entry, question = annotations_behind(known, folder)
     (example,) = load(entry, prompts={"instructions": [question], "query_wordings": ["{query}"]}).train
-    encoder = Encoder(qwen, SYSTEM_TEXT, 49)
+    encoder = ChatTemplate(qwen, SYSTEM_TEXT, 49)
     text = encoder.render(example)
     assert len(text) == known["rendered_length"]
     assert hashlib.sha256(text.encode()).hexdigest() == known["rendered_sha256"]

@@ -9,7 +9,7 @@ import pytest
 from jaxstream.config import Usage
 from jaxstream.errors import UserError
 from jaxstream.evaluate import NAMES, evaluate
-from jaxstream.metrics.benchmarks import BENCHMARKS
+from jaxstream.evaluation.benchmarks import BENCHMARKS
 from tests.annotations import assistant, user
 from tests.test_watch import write_model
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from jaxstream import train, watch
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
+from jaxstream.demo.random_model import write_random_base
 from jaxstream.evaluate import evaluate
 from jaxstream.model.spec import SHAPES
 from jaxstream.predict import predict
 from jaxstream.recipes import load_config
-from jaxstream.weights.initial import write_random_base
 from tests.small_runs import curve, history
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "extending.md"

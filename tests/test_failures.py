@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from jaxstream import owner
+from jaxstream import files
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.train import train
@@ -172,20 +172,20 @@ def test_a_folder_that_the_hosts_do_not_share_is_refused_at_the_start(small, tmp
 
 
 def test_a_folder_in_use_is_refused(small, tmp_path):
-    with owner.Owner(tmp_path), pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
+    with files.Lease(tmp_path), pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
         train(*small, f"run_dir={tmp_path}")
     assert not list(tmp_path.iterdir())
 
 
 def test_another_hosts_run_is_refused_only_while_it_lives(tmp_path, monkeypatch):
-    monkeypatch.setattr(owner, "BEAT_SECONDS", 0.2)
-    path, other = tmp_path / owner.FILE, {"host": "elsewhere", "pid": os.getpid(), "token": "theirs"}
+    monkeypatch.setattr(files, "BEAT_SECONDS", 0.2)
+    path, other = tmp_path / files.LEASE_FILE, {"host": "elsewhere", "pid": os.getpid(), "token": "theirs"}
     write_json(path, other)
     beat = threading.Timer(0.5, write_json, (path, other | {"time": 1}))
     beat.start()
-    with pytest.raises(UserError, match="on elsewhere"), owner.Owner(tmp_path):
+    with pytest.raises(UserError, match="on elsewhere"), files.Lease(tmp_path):
         pass
     beat.join()
-    monkeypatch.setattr(owner, "SILENCE_SECONDS", 0.2)
-    with owner.Owner(tmp_path):
+    monkeypatch.setattr(files, "SILENCE_SECONDS", 0.2)
+    with files.Lease(tmp_path):
         assert json.loads(path.read_text())["token"] != "theirs"

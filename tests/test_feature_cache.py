@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 from jaxstream import sharding
-from jaxstream.config import Cache
+from jaxstream.config import CacheSettings
 from jaxstream.data import feature_cache
-from jaxstream.data.conversation import Clip, Degradation
+from jaxstream.data.clip_reader import ClipReader
+from jaxstream.data.example import Clip, Degradation
 from jaxstream.data.feature_cache import FeatureCache
-from jaxstream.data.rows import RowReader
 from jaxstream.train import train
 from jaxstream.training.features import open_cache
 from jaxstream.training.forward import Execution
 from jaxstream.weights.base import open_base
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 from tests import small_runs
 from tests.test_display import square, write_frames
 from tests.test_video import encode
@@ -75,12 +75,12 @@ def test_the_towers_weights_pooling_and_precision_are_in_the_key(small):
     mesh = sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1])
 
     def key(source, dtype="float32"):
-        return open_cache(Cache(), source, Execution(mesh, jnp.dtype(dtype), "blocked")).tower
+        return open_cache(CacheSettings(), source, Execution(mesh, jnp.dtype(dtype), "blocked")).tower
 
     def nudged(name):
         values = np.array(source.tensors[name].read(()))
         values.flat[-1] += 1
-        return replace(source, tensors={**source.tensors, name: Stored.of(values)})
+        return replace(source, tensors={**source.tensors, name: LazyTensor.of(values)})
 
     pooled = replace(source, spec=source.spec.model_copy(update={"pooling": "average"}))
     assert len({key(source), key(source, "bfloat16"), key(pooled), key(nudged("tower.layers.fc2.weight"))}) == 4
@@ -132,7 +132,7 @@ def test_damaged_features_are_computed_again_and_told_of_once(small, tmp_path, c
     def run(name):
         return train(
             *small, "steps=4", f"cache.dir={tmp_path / 'cache'}", "cache.gigabytes=1", f"run_dir={tmp_path / name}"
-        )
+        ).folder
 
     sound = run("sound")
     files = {file: file.read_bytes() for file in (tmp_path / "cache").rglob("*.npy")}
@@ -155,7 +155,7 @@ def write_format_1(folder, path, features):
 
 
 def row_of(folder, clip, bits):
-    return RowReader([clip], 8, bits.shape[1:], bits.dtype, FeatureCache(folder, 1, "tower"))(0)
+    return ClipReader([clip], 8, bits.shape[1:], bits.dtype, FeatureCache(folder, 1, "tower"))(0)
 
 
 def normal_bits(dtype, frames=2):

@@ -14,7 +14,7 @@ import pytest
 
 from jaxstream.config import Usage
 from jaxstream.convert import convert
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
 from jaxstream.files import write_json
@@ -82,7 +82,7 @@ def stored(settings, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def today(settings, tmp_path_factory):
-    return train(*settings, f"run_dir={tmp_path_factory.mktemp('today') / 'run'}")
+    return train(*settings, f"run_dir={tmp_path_factory.mktemp('today') / 'run'}").folder
 
 
 @pytest.mark.parametrize("name", ["run", "jaxstream", "hf", "peft"])

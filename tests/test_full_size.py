@@ -16,11 +16,11 @@ from jaxstream.errors import UserError
 from jaxstream.model.attention import attention
 from jaxstream.model.network import TOWER, encode_frames, tower_weights
 from jaxstream.training import memory
+from jaxstream.training.flops import step_flops, tower_flops
 from jaxstream.training.forward import Execution
-from jaxstream.training.placement import demand_of
+from jaxstream.training.planner import demand_of
 from jaxstream.training.step import Stepper
-from jaxstream.training.supervised import Supervised
-from jaxstream.training.work import step_operations, tower_operations
+from jaxstream.training.supervised import SupervisedObjective
 from tests import full_size
 from tests.full_size import BF16, capacity
 
@@ -33,7 +33,7 @@ def job(tmp_path_factory):
 
 
 def traced_step(job, kernel, bucket, recompute="named", mesh=(1, 1, 1)):
-    objective = Supervised(job)
+    objective = SupervisedObjective(job)
     devices = sharding.make_mesh(sharding.MeshShape(*mesh), jax.devices()[: math.prod(mesh)])
     execution = Execution(devices, BF16, kernel, recompute, unrolled=kernel != "splash")
     stepper = Stepper(objective.loss, job.step_shapes, job.trained, job.config.optimizer, execution)
@@ -65,8 +65,8 @@ def test_the_step_does_only_the_needed_products_and_all_in_bfloat16(job):
     print(f"GFLOP a frame: tower {tower / 1e9:.0f}, step {step / 100e9:.0f}")
     assert tower == pytest.approx(626e9, rel=0.05)
     assert step / 100 == pytest.approx(1460e9, rel=0.01)
-    assert tower_operations(job.source.spec) == pytest.approx(tower, rel=1e-3)
-    counted = step_operations(job.source.spec, job.config.model.train, np.array([[4992, 100, 96]]))
+    assert tower_flops(job.source.spec) == pytest.approx(tower, rel=1e-3)
+    counted = step_flops(job.source.spec, job.config.model.train, np.array([[4992, 100, 96]]))
     assert counted[0] == pytest.approx(step, rel=0.01)
     assert products(traced_step(job, "blocked", bucket, "full").jaxpr.jaxpr) > 1.25 * step
 
@@ -99,14 +99,14 @@ def test_the_memory_plan_counts_the_copies_of_dq_that_splash_makes(job, tokens, 
     backward = jax.jit(jax.grad(lambda *qkv: attention(*qkv, causal=True, kernel="splash").sum(), (0, 1, 2)))
     text = backward.trace(q, k, k).lower(lowering_platforms=("tpu",)).as_text()
     assert {int(n) for n in re.findall(rf"tensor<1x(\d+)x28x{tokens}x128xbf16>", text)} == {copies} - {0}
-    demand = replace(demand_of(job, Supervised(job), BF16), largest=Bucket(tokens, 128, 256))
+    demand = replace(demand_of(job, SupervisedObjective(job), BF16), largest=Bucket(tokens, 128, 256))
     on_tpu, on_gpu = (demand.estimate(sharding.MeshShape(1, 1, 1), "full", kind).step for kind in ("tpu", "gpu"))
     assert on_tpu - on_gpu == copies * tokens * 28 * 128 * 2
 
 
 def chosen(job, card, count, **changes):
     config = job.config.model_copy(update=changes)
-    demand = replace(demand_of(job, Supervised(job), BF16), train=config.model.train)
+    demand = replace(demand_of(job, SupervisedObjective(job), BF16), train=config.model.train)
     return memory.fitting_layouts(config, demand, capacity(card, count))[0][:2]
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxstream.model import cache
+from jaxstream.model import kv_cache
 from jaxstream.model.attention import attention, choose_kernel
 from tests.closeness import attention_errors
 
@@ -46,7 +46,7 @@ def test_cudnn_over_the_cache_agrees_with_plain_attention_at_large_logits(cudnn,
     shapes = (rows, length, 28, 128), (rows, 512, 4, 128), (rows, 512, 4, 128)
     q, k, v = (jax.random.normal(key, shape, jnp.bfloat16) for key, shape in zip(keys, shapes, strict=True))
     visible = jnp.arange(512) <= 2 * jnp.arange(length)[:, None] + jnp.arange(rows)[:, None, None]
-    fused, plain = (kernel(q + offset, k + offset, v, visible) for kernel in (cache._fused, cache._plain))
+    fused, plain = (kernel(q + offset, k + offset, v, visible) for kernel in (kv_cache._fused, kv_cache._plain))
     assert jnp.abs(fused.weighted - plain.weighted / plain.total).max() < 5e-2
     assert jnp.abs(fused.peak - plain.peak - jnp.log(plain.total)).max() < 1e-2
 

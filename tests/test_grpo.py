@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from jaxstream import recipes, sharding
-from jaxstream.config import Grpo, ModelSettings
+from jaxstream.config import GrpoSettings, ModelSettings
 from jaxstream.convert import convert
-from jaxstream.data import countdown
+from jaxstream.demo import countdown
+from jaxstream.demo.random_model import write_random_base
 from jaxstream.errors import UserError
 from jaxstream.model.spec import SHAPES
 from jaxstream.train import train
@@ -19,10 +20,10 @@ from jaxstream.training.forward import Execution
 from jaxstream.training.grpo import rewards
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
 from jaxstream.training.grpo.rewards import Answer, Rollout, Utterance
-from jaxstream.weights.initial import with_new_parts, write_random_base
+from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.names import LMMS, to_files
 from jaxstream.weights.opening import open_model
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 from tests import small_runs
 from tests.small_runs import history
 
@@ -90,14 +91,16 @@ def test_advantages_are_standardised_and_equal_rewards_give_none():
     np.testing.assert_allclose(rewards.advantages([1, 2, 3]), [-1, 0, 1], atol=2e-4)
     advantage = rewards.advantages([0.1] * 3)
     batch = {"taken": np.ones((3, 2), bool), "sampled": np.zeros((3, 2)), "reference": np.zeros((3, 2))}
-    slope = jax.grad(lambda x: policy_loss(Grpo(), x, batch | {"advantage": advantage})[0].sum())(jnp.zeros((3, 2)))
+    slope = jax.grad(lambda x: policy_loss(GrpoSettings(), x, batch | {"advantage": advantage})[0].sum())(
+        jnp.zeros((3, 2))
+    )
     assert not advantage.any() and not slope.any()
 
 
 @pytest.mark.parametrize(("body", "message"), [("1 / 0", "raised ZeroDivisionError"), ("float('nan')", "returned nan")])
 def test_a_bad_reward_is_named_with_its_input(tmp_path, body, message):
     (tmp_path / "mine.py").write_text(f"def reward(rollout):\n    return {body}\n")
-    mine = rewards.Rewards(Grpo(functions={"mine": f"{tmp_path / 'mine.py'}:reward"}))
+    mine = rewards.Rewards(GrpoSettings(functions={"mine": f"{tmp_path / 'mine.py'}:reward"}))
     with pytest.raises(UserError, match=f"(?s)reward mine {message}.*set one.*Narrate.*hello"):
         mine(rollout((1, "hello")))
 
@@ -108,7 +111,7 @@ def test_loss_and_gradient_agree_with_trl(tmp_path):
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
     write_random_base(tmp_path, TEXT_ONLY, ["text"])
-    random, settings = np.random.default_rng(0), Grpo(group=4, temperature=0.7, kl=0.3)
+    random, settings = np.random.default_rng(0), GrpoSettings(group=4, temperature=0.7, kl=0.3)
     tokens, taken = random.integers(2, 200, (4, 16)), np.arange(10) < np.array([[10], [1], [6], [3]])
     source = with_new_parts(open_model(tmp_path), ModelSettings(train=("decoder",)), 0)
     weights = {name: jnp.asarray(tensor.read(())) for name, tensor in source.tensors.items()}
@@ -152,7 +155,7 @@ def test_loss_and_gradient_agree_with_trl(tmp_path):
     theirs = trainer.compute_loss(model.train(), {name: torch.tensor(x) for name, x in inputs.items()})
     theirs.backward()
     assert float(loss) == pytest.approx(theirs.item(), rel=1e-4)
-    ours = to_files({name: Stored.of(np.asarray(x)) for name, x in gradients.items()}, LMMS)
+    ours = to_files({name: LazyTensor.of(np.asarray(x)) for name, x in gradients.items()}, LMMS)
     for name, parameter in model.named_parameters():
         wanted = parameter.grad.numpy()
         assert np.abs(ours[name].read(()) - wanted).max() <= 1e-4 * np.abs(wanted).max(), name
@@ -170,7 +173,7 @@ def streams(small, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def finished(streams, tmp_path_factory):
-    return train(*streams, "examples_per_device=2", f"run_dir={tmp_path_factory.mktemp('grpo')}")
+    return train(*streams, "examples_per_device=2", f"run_dir={tmp_path_factory.mktemp('grpo')}").folder
 
 
 def test_sampler_and_trainer_agree_and_the_policy_leaves_its_start(finished):
@@ -187,7 +190,9 @@ def test_the_policy_learns_to_do_what_pays(streams, tmp_path):
     replies = [
         np.array(
             history(
-                train(*streams, *only_talk, *quiet, f"grpo.rewards.talk={sign}", f"run_dir={tmp_path / str(sign)}"),
+                train(
+                    *streams, *only_talk, *quiet, f"grpo.rewards.talk={sign}", f"run_dir={tmp_path / str(sign)}"
+                ).folder,
                 "replies",
             )
         )
@@ -229,7 +234,7 @@ def test_a_stopped_run_resumes_to_the_same_bits_and_exports(streams, finished, t
     with monkeypatch.context() as patch, pytest.raises(UserError, match="saved at step 3"):
         patch.setattr(BatchSource, "training", stop_at_four)
         train(*command)
-    small_runs.assert_same_arrays(train(*command), finished)
+    small_runs.assert_same_arrays(train(*command).folder, finished)
     convert(finished, tmp_path / "adapter", to="peft")
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
@@ -250,7 +255,7 @@ def test_the_countdown_recipe_runs_on_a_model_without_a_tower(tmp_path):
     write_random_base(tmp_path / "base", TEXT_ONLY, texts)
     small = ["steps=2", "grpo.group=2", "grpo.max_reply_tokens=5", "validation.max_examples=8", "loader.workers=0"]
     mesh = ["mesh.data=4", "mesh.tensor=2", "examples_per_device=2"]
-    run_dir = train("countdown", f"model.base={tmp_path / 'base'}", f"run_dir={tmp_path / 'run'}", *small, *mesh)
+    run_dir = train("countdown", f"model.base={tmp_path / 'base'}", f"run_dir={tmp_path / 'run'}", *small, *mesh).folder
     assert [tokens for _, tokens in history(run_dir, "reply_tokens")] == pytest.approx([5, 5], abs=0.5)
     assert max(gap for _, gap in history(run_dir, "sampler_gap")) < 1e-5
     assert [step for step, _ in history(run_dir, "eval_reward_form")] == [0, 2]

@@ -13,9 +13,9 @@ import pytest
 
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
-from jaxstream.metrics import endpoint, judge
-from jaxstream.metrics.judge import Judge
-from jaxstream.metrics.rating import rating_in
+from jaxstream.evaluation import endpoint, judge
+from jaxstream.evaluation.judge import Judge
+from jaxstream.evaluation.rating import rating_in
 
 
 def says(text):

@@ -13,10 +13,10 @@ import cv2
 import numpy as np
 import pytest
 
-from jaxstream.data import connection, live
-from jaxstream.data.container import VideoError
-from jaxstream.data.live import LiveSource, is_live, shown
-from jaxstream.data.writing import write_video
+from jaxstream.data.video import connection, live
+from jaxstream.data.video.container import VideoError
+from jaxstream.data.video.live import LiveSource, is_live, shown
+from jaxstream.data.video.write import write_video
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.watch import watch
 from tests.test_display import square, white_size, write_frames

@@ -11,11 +11,9 @@ import psutil
 import pytest
 
 from jaxstream.data import loader
-from jaxstream.data.clip_table import ClipTable
-from jaxstream.data.conversation import Clip, Degradation
-from jaxstream.data.plan import Bucket
-from jaxstream.data.rows import Row
-from jaxstream.data.schedule import SPARE, cut
+from jaxstream.data.clip_reader import ClipTable, LoadedClip
+from jaxstream.data.example import Clip, Degradation
+from jaxstream.data.plan import SPARE, Bucket, micro_batches
 from jaxstream.errors import UserError
 from jaxstream.training import batches
 
@@ -26,7 +24,7 @@ def crash_on_one(position):
     if position == 1:
         os._exit(1)
     error = "a backend started" if bridge.backends_are_initialized() else None
-    return Row(missing=np.full(3, position), error=error)
+    return LoadedClip(missing=np.full(3, position), error=error)
 
 
 def test_a_row_that_kills_its_worker_fails_alone(monkeypatch):
@@ -66,12 +64,12 @@ def test_the_default_workers_grow_with_the_cards(cores, cards, workers, monkeypa
 
 def test_two_whole_batches_wait_in_the_queue():
     read = threading.Semaphore(0)
-    with closing(loader.Loader(lambda _: read.release() or Row(), 100, 0, 300, batch=8)):
+    with closing(loader.Loader(lambda _: read.release() or LoadedClip(), 100, 0, 300, batch=8)):
         assert all(read.acquire(timeout=300) for _ in range(2 * 8 + 1))
 
 
 def large_row(position):
-    return Row(missing=np.arange(4), frames=np.full((4, 2**16), position, np.uint8))
+    return LoadedClip(missing=np.arange(4), frames=np.full((4, 2**16), position, np.uint8))
 
 
 def test_rows_are_copied_out_of_shared_memory_that_could_not_hold_them():
@@ -104,7 +102,7 @@ def test_the_table_gives_each_position_its_clip_exactly(tmp_path):
 def test_batches_hold_each_steps_examples_in_the_least_bucket(rows):
     random = np.random.default_rng(rows)
     lengths, order = random.integers(1, 97, 50), random.integers(0, 50, (20, 8))
-    planned = cut(order, lengths, [Bucket(tokens, 0, 0) for tokens in (32, 64, 96)], rows)
+    planned = micro_batches(order, lengths, [Bucket(tokens, 0, 0) for tokens in (32, 64, 96)], rows)
     for step, examples in enumerate(order):
         held = np.concatenate([numbers for numbers, _ in planned.of(step)])
         assert sorted(held[held != SPARE]) == sorted(examples) and len(held) - 8 < rows

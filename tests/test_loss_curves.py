@@ -11,9 +11,9 @@ import cv2
 import numpy as np
 import pytest
 
+from jaxstream.demo.random_model import write_random_base
 from jaxstream.model.spec import SHAPES
 from jaxstream.train import train
-from jaxstream.weights.initial import write_random_base
 from tests.annotations import lines
 from tests.small_runs import history
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from jaxstream.data.readers import read_items
+from jaxstream.data.annotations import read_items
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
 from tests.annotations import LENIENT, assistant, examples, folder, lines, load, marks, outline, written  # noqa: F401

@@ -6,11 +6,11 @@ from scipy.stats import spearmanr
 from sklearn.metrics import average_precision_score
 
 from jaxstream.config import Usage
-from jaxstream.metrics.frames import frame_metric_names, frame_metrics
-from jaxstream.metrics.ranking import average_precision, interpolated_ap, spearman
-from jaxstream.metrics.scores import Trigger, highlight_score, smooth
-from jaxstream.metrics.summaries import top5_ap
-from jaxstream.metrics.text import cider, meteor, words
+from jaxstream.evaluation.metrics.frames import frame_metric_names, frame_metrics
+from jaxstream.evaluation.metrics.ranking import average_precision, interpolated_ap, spearman
+from jaxstream.evaluation.metrics.summaries import top5_ap
+from jaxstream.evaluation.metrics.text import cider, meteor, words
+from jaxstream.inference.policy import Trigger, highlight_score, smooth
 
 
 @pytest.mark.parametrize("levels", [3, 10**9])

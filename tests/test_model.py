@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from jaxstream import runtime
-from jaxstream.config import Loss, Optimizer
+from jaxstream.config import LossSettings, OptimizerSettings
+from jaxstream.demo.random_model import random_tensors
 from jaxstream.errors import UserError
 from jaxstream.model import attention as kernels
 from jaxstream.model.lora import Dropout
@@ -19,20 +20,20 @@ from jaxstream.model.spec import SHAPES
 from jaxstream.recipes import load_config
 from jaxstream.training import loss
 from jaxstream.training.step import learning_rate
-from jaxstream.weights.initial import random_tensors, with_new_parts
+from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.names import part_of
-from jaxstream.weights.source import Source
+from jaxstream.weights.source import ModelSource
 from tests.closeness import attention_errors
 
 NAN = math.nan
 
 
 @pytest.mark.parametrize(
-    ("length", "heads", "key_heads"), [(1, 2, 2), (37, 4, 4), (275, 14, 2), (601, 14, 2), (733, 2, 2)]
+    ("length", "heads", "num_kv_heads"), [(1, 2, 2), (37, 4, 4), (275, 14, 2), (601, 14, 2), (733, 2, 2)]
 )
-def test_blocked_causal_attention(length, heads, key_heads):
+def test_blocked_causal_attention(length, heads, num_kv_heads):
     kernel = functools.partial(kernels.attention, kernel="blocked")
-    assert max(attention_errors(kernel, (2, length, heads, 8), (2, length, key_heads, 8), causal=True)) < 1e-5
+    assert max(attention_errors(kernel, (2, length, heads, 8), (2, length, num_kv_heads, 8), causal=True)) < 1e-5
 
 
 def test_blocked_full_attention_with_fewer_queries_than_keys():
@@ -134,7 +135,7 @@ def test_dropout_is_unchanged_by_padding_and_by_other_rows():
 
 def test_trained_values_of_the_7b_recipe():
     settings = load_config("aha").model
-    source = with_new_parts(Source(SHAPES["7b"], random_tensors(SHAPES["7b"]), None), settings, 0)
+    source = with_new_parts(ModelSource(SHAPES["7b"], random_tensors(SHAPES["7b"]), None), settings, 0)
     shapes = parameter_shapes(source.spec)
     assert sum(math.prod(shapes[name]) for name in shapes if part_of(name) in settings.train) == 570_479_616
     assert (source.spec.tokens_per_frame, source.spec.feature_shape) == (49, (169, 1152))
@@ -149,7 +150,7 @@ def test_learning_rates_of_the_reference_run(shared):
 
 
 def test_linear_schedule():
-    settings = Optimizer(learning_rate=1, schedule="linear", warmup_share=0.3)
+    settings = OptimizerSettings(learning_rate=1, schedule="linear", warmup_share=0.3)
     assert [learning_rate(settings, done, 6) for done in range(6)] == [0, 0.5, 1, 0.75, 0.5, 0.25]
 
 
@@ -157,7 +158,7 @@ def terms(values, labels, settings):
     """Every term of an example in which each head, and the text, has the same values and labels."""
     labelled = ~jnp.isnan(labels)
     heads = ("informative", "relevance", "uncertainty")
-    example = loss.Example(
+    example = loss.LossInputs(
         values=dict.fromkeys(heads, values),
         scores=dict.fromkeys(heads, jax.nn.sigmoid(values)),
         labels=dict.fromkeys(heads, jnp.where(labelled, labels, 0)),
@@ -173,7 +174,7 @@ def nll(residual, variance):
 
 
 LN3 = math.log(3)  # a score of 3/4, and a variance of 3
-SETTINGS = Loss(spread_bonus=0.1, log_variance_range=(-4, 1.5))
+SETTINGS = LossSettings(spread_bonus=0.1, log_variance_range=(-4, 1.5))
 CASES = {
     "many": (
         [LN3, 50, 0, -LN3, -50],
@@ -215,7 +216,7 @@ def test_loss_terms_on_worked_cases(values, labels, expected):
 
 
 def test_smoothness_is_weighted_within_relevance():
-    chosen = loss.weighted_terms(Loss(), ("informative", "relevance", "uncertainty"))
+    chosen = loss.weighted_terms(LossSettings(), ("informative", "relevance", "uncertainty"))
     assert chosen["smoothness"][1] == pytest.approx(6 * 0.05)
 
 
@@ -225,4 +226,4 @@ def test_smoothness_is_weighted_within_relevance():
 )
 def test_bad_loss_weights(weights, message):
     with pytest.raises(UserError, match=message):
-        loss.weighted_terms(Loss(weights=weights), ("relevance",))
+        loss.weighted_terms(LossSettings(weights=weights), ("relevance",))

@@ -103,7 +103,7 @@ def test_a_revision_of_the_base_is_not_taken_for_the_newest(lmms, adapter):
 
 @pytest.mark.parametrize("rows", [None, 290, 410], ids=["spare row", "cut", "grown"])
 def test_an_adapters_new_token(tmp_path, rows):
-    base, _ = hf_models.save(hf_models.random_model(vocabulary=400), tmp_path / "base", "separate", texts=["a b"])
+    base, _ = hf_models.save(hf_models.random_model(vocab_size=400), tmp_path / "base", "separate", texts=["a b"])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(base / "tokenizer.json"))
     tokenizer.save_pretrained(base)
     tokenizer.add_tokens(["<goal>"])
@@ -178,7 +178,7 @@ def test_the_real_vocabulary_in_an_lmms_folder(shared, lmms):
 
 @pytest.mark.parametrize("layout", ["lmms", "transformers", "separate"])
 def test_a_missing_vocabulary_size_is_that_of_the_embeddings(layout, tmp_path):
-    base, _ = hf_models.save(hf_models.random_model(vocabulary=400), tmp_path, layout)
+    base, _ = hf_models.save(hf_models.random_model(vocab_size=400), tmp_path, layout)
     spec, config = open_base(base).spec, json.loads((base / "config.json").read_text())
     del config.get("text_config", config)["vocab_size"]
     write_json(base / "config.json", config)

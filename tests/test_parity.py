@@ -13,24 +13,24 @@ pytest.importorskip("torch")
 import torch
 
 from jaxstream import sharding
-from jaxstream.data import made
 from jaxstream.data.video import read_clip
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
+from jaxstream.demo import shapes
 from jaxstream.model.layers import bind
-from jaxstream.model.network import TOWER, Model
+from jaxstream.model.network import TOWER, StreamingModel
 from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.training.job import prepare
-from jaxstream.training.supervised import Supervised
+from jaxstream.training.supervised import SupervisedObjective
 from jaxstream.weights.base import open_base
 from jaxstream.weights.names import LMMS, to_files
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 from tests import hf_models
 from tests.closeness import assert_close, error
 from tools.reference.loss import example_loss, loss_terms, probability
-from tools.reference.model import StreamingModel
+from tools.reference.model import TorchModel
 from tools.reference.trainer import Trainer, as_example, planned_examples, set_trained
 from tools.reference.tuned import TunedModel
 
@@ -41,18 +41,18 @@ def data(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
     for name, frames in {"long": 6, "short": 4, "instant": 1}.items():
         pictures = random.integers(0, 256, (frames, 6, 8, 3), np.uint8).repeat(8, 1).repeat(8, 2)
-        write_video(folder / made.VIDEO_FOLDER / f"{name}.mp4", pictures, 1)
+        write_video(folder / shapes.VIDEO_FOLDER / f"{name}.mp4", pictures, 1)
     events = {
-        "long.mp4": [made.Event(0, 2, "the red ball", "A ball."), made.Event(3, 6, None, "It goes.")],
-        "short.mp4": [made.Event(1, 4, "a blue square", "A blue square comes.")],
+        "long.mp4": [shapes.Event(0, 2, "the red ball", "A ball."), shapes.Event(3, 6, None, "It goes.")],
+        "short.mp4": [shapes.Event(1, 4, "a blue square", "A blue square comes.")],
     }
-    made.write_split(folder, "train", 1, events, random)
+    shapes.write_split(folder, "train", 1, events, random)
     with (folder / "scores.csv").open("w", newline="") as file:
         rows = csv.writer(file)
         rows.writerow(["youtube_id", "query", "duration", "scores", "quality_dropout", "training_split"])
         rows.writerow(["short", "the red ball", 4, [0.1, 0.9, 0.4, 0.7], [], "train"])
         rows.writerow(["instant", "a square", 1, [0.3], [], "train"])
-    binary = made.entries(folder, "train", 1)
+    binary = shapes.data_sets(folder, "train", 1)
     scores = binary[0] | {"name": "scores", "dataset_cls": "HIHD", "anno_file": str(folder / "scores.csv")}
     (folder / "graded.json").write_text(json.dumps([*binary, scores]))
     return {"mmduet": folder / "train.json"} | dict.fromkeys(("aha", "aha-paper"), folder / "graded.json")
@@ -72,7 +72,7 @@ def arguments(recipe, data, saved):
 
 
 def by_file_name(arrays):
-    stored = {name: Stored.of(np.asarray(array)) for name, array in arrays.items()}
+    stored = {name: LazyTensor.of(np.asarray(array)) for name, array in arrays.items()}
     return {name: tensor.read(()) for name, tensor in to_files(stored, LMMS).items()}
 
 
@@ -83,7 +83,7 @@ def new_parts(job, saved):
 
 
 def reference_for(base, config, start):
-    model = StreamingModel(base.float(), config.model)
+    model = TorchModel(base.float(), config.model)
     model.adapt()
     set_trained(model, by_file_name(start))
     return model
@@ -134,11 +134,11 @@ def test_outputs_losses_and_gradients(case, data, tmp_path):
     mesh = sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1])
     execution = Execution(mesh, np.dtype("float32"), "blocked", config.recompute.replace("auto", "named"))
     with closing(BatchSource(job, execution, None, 0, False)) as source:
-        (batch,) = (Supervised(job).batch(loaded, 1, mesh) for loaded in source.training(1))
+        (batch,) = (SupervisedObjective(job).batch(loaded, 1, mesh) for loaded in source.training(1))
 
     def compute(trained, frozen, arrays):
-        losses, report = Supervised(job).loss(frozen | trained, arrays, execution, training=False)
-        model = bind(Model(job.source.spec), frozen | trained)
+        losses, report = SupervisedObjective(job).loss(frozen | trained, arrays, execution, training=False)
+        model = bind(StreamingModel(job.source.spec), frozen | trained)
         hidden = hidden_states(model, execution, arrays["tokens"], arrays["features"])
         return losses.sum(), report | {"losses": losses, "hidden": hidden}
 
@@ -193,7 +193,7 @@ def test_ten_optimiser_steps(recipe, settings, data, tmp_path):
     settings = [*settings, f"data={tmp_path / 'data.json'}", "model.pool_stride=14"]
     run = [f"run_dir={tmp_path / 'run'}", "steps=10", "examples_per_step=8", "optimizer.learning_rate=1e-3"]
     everything = [*arguments(recipe, data, saved), *run, *settings, "optimizer.warmup_share=0.15"]
-    history = json.loads((train(*everything) / "trainer_state.json").read_text())["log_history"]
+    history = json.loads((train(*everything).folder / "trainer_state.json").read_text())["log_history"]
 
     config = load_config(*everything)
     model = reference_for(base, config, new_parts(prepare(config, tmp_path), saved))
@@ -213,7 +213,7 @@ def test_tuned_pytorch_computes_what_the_reference_does(dtype, tolerance, data, 
     config = load_config(*arguments("aha", data, saved), "examples_per_step=6")
     start, (conversations, encoder) = (new_parts(prepare(config, tmp_path), saved), planned_examples(config, 49))
     results = []
-    for kind, precision in ((StreamingModel, torch.float32), (TunedModel, dtype)):
+    for kind, precision in ((TorchModel, torch.float32), (TunedModel, dtype)):
         model = kind.load(saved.base, config.model, precision)
         model.adapt()
         set_trained(model, by_file_name(start))

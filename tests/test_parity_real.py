@@ -14,7 +14,7 @@ import transformers
 from jaxstream import sharding
 from jaxstream.errors import UserError
 from jaxstream.model.layers import bind
-from jaxstream.model.network import TOWER, Model, encode_frames
+from jaxstream.model.network import TOWER, StreamingModel, encode_frames
 from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.weights import hf_config
 from jaxstream.weights.base import open_base
@@ -59,7 +59,7 @@ def test_smollm2():
 
     @jax.jit
     def logits(weights):
-        model = bind(Model(source.spec), weights)
+        model = bind(StreamingModel(source.spec), weights)
         return model.logits(hidden_states(model, execution, tokens, None))
 
     with torch.no_grad():

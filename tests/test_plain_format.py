@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from jaxstream.config import Config
-from jaxstream.data.conversation import Stream
+from jaxstream.data.annotations import read_items
 from jaxstream.data.corpus import load_corpus
-from jaxstream.data.readers import read_items
+from jaxstream.data.example import StreamTurn
 from jaxstream.data.video import read_clip
 from jaxstream.errors import UserError
 from jaxstream.files import read_json
@@ -134,7 +134,7 @@ def test_scores_graded_spans_and_another_head(folder):
     corpus = load(entry)
     scored, graded = corpus.train
     np.testing.assert_array_equal(scored.labels["relevance"], [0, 0.5, np.nan, 0.25])
-    assert scored.turns[-1] == Stream(4, per_frame=True)
+    assert scored.turns[-1] == StreamTurn(4, per_frame=True)
     assert graded.labels["relevance"].tolist() == [0.5, 0.5, 0.25, 0]
     assert marks(graded, "blur") == "0001"
     assert "no such head: blur" in "".join(corpus.summary)
@@ -175,7 +175,7 @@ def test_timed_messages_and_text_alone(folder):
     assert (outline(narrated), marks(narrated)) == (["Narrate.", 3, "Cut"], "011")
     assert (text.clip, outline(text)) == (None, ["2+2?", "4"])
     items = read_items(folder.path / "rows.csv").items
-    assert [said.content for said in items[0].prompt()] == ["Who?"]
+    assert [said.text for said in items[0].prompt()] == ["Who?"]
     assert (items[2].path, items[2].label()) == (None, "4")
 
 

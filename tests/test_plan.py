@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jaxstream.config import Config
-from jaxstream.data.conversation import Conversation
 from jaxstream.data.corpus import Corpus
+from jaxstream.data.example import Example
 from jaxstream.data.plan import Bucket, fit_buckets, make_plan
 from jaxstream.errors import UserError
 
@@ -16,7 +16,7 @@ def sizes_of(tokens):
 
 
 def plan(counts, weights=None, sizes=None, **settings):
-    train = [Conversation(str(n), name, None, ()) for name, count in counts.items() for n in range(count)]
+    train = [Example(str(n), name, None, ()) for name, count in counts.items() for n in range(count)]
     corpus = Corpus(train, [], dict.fromkeys(counts, 1.0) | (weights or {}))
     return make_plan(corpus, sizes_of([100] * len(train)) if sizes is None else sizes, Config(**settings))
 

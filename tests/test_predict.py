@@ -14,21 +14,22 @@ import numpy as np
 import pytest
 
 from jaxstream import predict as command
-from jaxstream.data.readers.predictions import PREDICTIONS, SUMMARY
-from jaxstream.data.writing import write_video
+from jaxstream.data.example import Message
+from jaxstream.data.video.write import write_video
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
-from jaxstream.inference import passes
+from jaxstream.evaluation import passes
+from jaxstream.evaluation.journal import UNFINISHED
+from jaxstream.evaluation.passes import suited_rows
+from jaxstream.evaluation.prediction_files import PREDICTIONS, SUMMARY
+from jaxstream.files import Lease
 from jaxstream.inference.engine import Engine
-from jaxstream.inference.journal import UNFINISHED
 from jaxstream.inference.loading import LoadedModel
-from jaxstream.inference.replicas import suited_rows
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.owner import Owner
 from jaxstream.watch import watch
 from jaxstream.weights import converted
 from jaxstream.weights.names import EMBEDDINGS
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 from tests.small_runs import finish, free_port
 from tests.test_session import HEADS, tiny_source
 
@@ -156,7 +157,7 @@ def test_the_default_batch_size(queries, platform, rows):
 
 def test_a_text_prompt_keeps_its_history(folder):
     model = LoadedModel.load(folder / "model", WatchSettings(**OPTIONS))
-    item = passes.Item(None, messages=[passes.Said(**message) for message in HISTORY])
+    item = passes.Item(None, messages=[Message(message["role"], message["content"]) for message in HISTORY])
     dialogue = Engine(model).dialogue(passes._messages(item))
     dialogue.ask()
     turns = [id for message in HISTORY[:3] for id in model.encoder.message(message["role"], "red")]
@@ -248,7 +249,7 @@ def test_scores_that_are_not_finite_fail_one_item_and_spoil_no_other(folder, exp
     embeddings = source.tensors[EMBEDDINGS].read(()).copy()
     embeddings[source.tokenizer.encode("#")] = np.nan
     model = write_model(
-        tmp_path / "model", replace(source, tensors=source.tensors | {EMBEDDINGS: Stored.of(embeddings)})
+        tmp_path / "model", replace(source, tensors=source.tensors | {EMBEDDINGS: LazyTensor.of(embeddings)})
     )
     data = write_rows(tmp_path / "data.jsonl", [{"video": "0.mp4", "query": "#" * 30}, *ROWS[:8]])
     summary = predict(folder, tmp_path / "out", data, model, videos=folder)
@@ -269,7 +270,7 @@ def test_narration_is_asked_for_as_the_model_learned(folder, tmp_path):
 
 
 def test_a_folder_that_is_not_free_is_left_alone(folder, tmp_path):
-    with Owner(tmp_path), pytest.raises(UserError, match=r"in use by process .* another --out"):
+    with Lease(tmp_path), pytest.raises(UserError, match=r"in use by process .* another --out"):
         predict(folder, tmp_path)
     (tmp_path / PREDICTIONS).write_text("theirs")
     with pytest.raises(UserError, match=r"has no inputs\.json"):

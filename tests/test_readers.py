@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from jaxstream.data.conversation import Degradation, Stream
+from jaxstream.data.example import Degradation, StreamTurn
 from jaxstream.errors import UserError
 from tests.annotations import (  # noqa: F401
     CAPTIONS,
@@ -156,7 +156,7 @@ def test_scores_follow_the_frame_rate(folder, fps, seconds):
     scores = np.array([0.1, 0.2, 0.3, 0.4], np.float32)
     entry = folder.hisum({"video_1": scores}, "video_id,youtube_id,title\nvideo_1,yt,T\n", frame_fps=fps)
     (example,) = load(entry, prompts=PLAIN).train
-    assert example.turns[1:] == (Stream(len(seconds), per_frame=True),)
+    assert example.turns[1:] == (StreamTurn(len(seconds), per_frame=True),)
     np.testing.assert_array_equal(example.labels["relevance"], scores[seconds])
 
 
@@ -269,13 +269,13 @@ def test_random_annotations_keep_frames_and_labels_in_step(folder, seed):
     assert len(corpus.train) + len(corpus.left_out) == 60
     for example in corpus.train:
         (labels,) = example.labels.values()
-        counts = [turn.frames for turn in example.turns if isinstance(turn, Stream)]
+        counts = [turn.frames for turn in example.turns if isinstance(turn, StreamTurn)]
         assert 0 < min(counts) <= sum(counts) == example.clip.count == len(labels) <= limit
         assert 0 <= example.clip.first < example.clip.indices.stop <= duration * Fraction(str(fps))
         assert labels.dtype == np.float32
         seen = 0
         for turn, after in zip(example.turns, [*example.turns[1:], None], strict=True):
-            if isinstance(turn, Stream) and "informative" in example.labels:
+            if isinstance(turn, StreamTurn) and "informative" in example.labels:
                 own = np.nan_to_num(labels[seen : seen + turn.frames]).tolist()
                 assert own == sorted(own)
                 assert not any(own) or after.role == "assistant"

@@ -10,9 +10,9 @@ import pytest
 
 from jaxstream.config import Usage
 from jaxstream.data.video import probe, read_frames
-from jaxstream.inference.dialogue import Moment
-from jaxstream.inference.highlights import best_spans, peaks
-from jaxstream.inference.reel import is_reel, write_reel
+from jaxstream.data.video.reel import is_reel, write_reel
+from jaxstream.inference.dialogue import FrameResult
+from jaxstream.inference.moments import best_spans, peaks
 from jaxstream.inference.timeline import Thumbnails, Timeline
 from tests.test_display import COLOURS, hdr_signal, patch_colours, patches, square, white_size, write_frames
 from tests.test_video import encode, number_of
@@ -191,7 +191,7 @@ def test_peaks_are_apart_and_not_on_a_slope():
 def test_smoothing_applies_to_curves():
     timeline = Timeline(Usage(smoothing=1))
     for time, score in enumerate([0, 3, 0, 0]):
-        timeline.add(Moment(time, {"score": score}))
+        timeline.add(FrameResult(time, {"score": score}))
     assert timeline.curves()["score"].tolist() == [1.5, 1, 1, 0]
 
 

@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 import pytest
 
-from jaxstream.data.conversation import Message
-from jaxstream.data.readers import read_items
+from jaxstream.data.annotations import read_items
+from jaxstream.data.example import Message
 from jaxstream.errors import UserError
 from tests.annotations import folder, load, marks, outline, user  # noqa: F401
 

@@ -11,23 +11,22 @@ import pytest
 
 from jaxstream import sharding
 from jaxstream.config import Lora, Usage
-from jaxstream.data.conversation import Conversation, Message, Stream
+from jaxstream.data.example import Example, Message, StreamTurn
+from jaxstream.demo.random_model import learn_tokenizer, random_tensors
 from jaxstream.errors import UserError
-from jaxstream.inference import programs
+from jaxstream.inference import steps
 from jaxstream.inference.batch import Ended, Seen, Task, run_tasks
 from jaxstream.inference.engine import Engine
-from jaxstream.inference.fusing import read_weights
-from jaxstream.inference.loading import LoadedModel
+from jaxstream.inference.loading import LoadedModel, read_weights
+from jaxstream.inference.policy import Trigger
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.metrics.scores import Trigger
 from jaxstream.model.layers import bind
-from jaxstream.model.network import Model, tower_weights
+from jaxstream.model.network import StreamingModel, tower_weights
 from jaxstream.model.spec import SHAPES
 from jaxstream.training.forward import Execution, hidden_states
-from jaxstream.weights.initial import learn_tokenizer, random_tensors
-from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.source import ModelSource
+from jaxstream.weights.tensors import LazyTensor
 from tests.test_cache import plain_attention
 
 HEADS = {"informative": "softmax", "relevance": "sigmoid", "uncertainty": "log_variance"}
@@ -44,8 +43,8 @@ def tiny_source(heads=tuple(HEADS)):
     tokenizer, tensors = learn_tokenizer([QUERY, "Watch."], 512), random_tensors(spec)
     lm_head = tensors["lm_head.weight"].read(()).copy()
     lm_head[tokenizer.end] *= 4
-    tensors["lm_head.weight"] = Stored.of(lm_head)
-    return Source(spec, tensors, tokenizer, Usage(system="Watch.", heads=heads))
+    tensors["lm_head.weight"] = LazyTensor.of(lm_head)
+    return ModelSource(spec, tensors, tokenizer, Usage(system="Watch.", heads=heads))
 
 
 def load(source=None, device=None, **settings):
@@ -85,13 +84,22 @@ def test_scores_equal_the_training_pass(layout):
     model = load(layout=layout, window=512, replies=False, alpha=0.7, epsilon=-2.9)
     moments = watched(model, FRAMES[:12], [(0, QUERY), (2.2, "and <|im_end|> blue")])
     per_frame = layout == "per-frame"
-    turns = (Message("user", QUERY), Stream(5, per_frame), Message("user", "and <|im_end|> blue"), Stream(7, per_frame))
-    encoded = model.encoder.encode(Conversation("", "", None, turns))
+    turns = (
+        Message("user", QUERY),
+        StreamTurn(5, per_frame),
+        Message("user", "and <|im_end|> blue"),
+        StreamTurn(7, per_frame),
+    )
+    encoded = model.encoder.encode(Example("", "", None, turns))
     execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), [model.device]), jnp.float32, "blocked")
     features = jnp.stack(model.features(FRAMES[:12], 4))[None]
-    forward = jax.jit(lambda w: hidden_states(bind(Model(model.spec), w), execution, encoded.tokens[None], features))
+    forward = jax.jit(
+        lambda w: hidden_states(bind(StreamingModel(model.spec), w), execution, encoded.tokens[None], features)
+    )
     hidden = forward(stacked())[0, encoded.frame_ends]
-    np.testing.assert_allclose(table(moments), scores_of(bind(Model(model.spec), stacked()), hidden), atol=1e-4)
+    np.testing.assert_allclose(
+        table(moments), scores_of(bind(StreamingModel(model.spec), stacked()), hidden), atol=1e-4
+    )
     informative, relevance, uncertainty = table(moments).T
     wanted = 0.7 * informative + relevance + 2.9 * np.maximum(0, uncertainty - 0.3)
     np.testing.assert_allclose([moment.scores["score"] for moment in moments], wanted)
@@ -101,7 +109,7 @@ def test_scores_equal_the_training_pass(layout):
 def test_merging_lora_keeps_bfloat16_as_near_to_float32(stored_as):
     """Compared on the final states, which the heads read. Three scores are too few to tell a bias from chance."""
     source = tiny_source().cast(stored_as)
-    small_lora = {name: Stored.of(x.read(()) / 32) for name, x in source.tensors.items() if name.endswith("lora_B")}
+    small_lora = {name: LazyTensor.of(x.read(()) / 32) for name, x in source.tensors.items() if name.endswith("lora_B")}
     source = replace(source, tensors=source.tensors | small_lora)
     merged = load(source, dtype="bfloat16")
     assert merged.fused and not [name for name in merged.weights if "lora" in name]
@@ -111,7 +119,7 @@ def test_merging_lora_keeps_bfloat16_as_near_to_float32(stored_as):
     def states(dtype, weights=None):
         apart = read_weights(source, source.tensors, dtype, merged.device)
         execution = Execution(mesh, dtype, "blocked", unrolled=True)
-        network = bind(Model(source.spec, fused=bool(weights)), weights or apart)
+        network = bind(StreamingModel(source.spec, fused=bool(weights)), weights or apart)
         return np.float32(jax.jit(lambda network: hidden_states(network, execution, tokens, None))(network))
 
     wanted = states(jnp.float32)
@@ -141,7 +149,7 @@ def test_an_unrolled_tower_gives_the_same_features():
 
 
 def test_a_lone_bfloat16_row_gets_the_logits_that_it_would_get_among_others():
-    network = bind(Model(tiny_source().spec), jax.tree.map(lambda x: x.astype(jnp.bfloat16), stacked()))
+    network = bind(StreamingModel(tiny_source().spec), jax.tree.map(lambda x: x.astype(jnp.bfloat16), stacked()))
     hidden = jax.random.normal(jax.random.key(0), (3, 96), jnp.bfloat16)
     alone = network.logits(hidden[1:2])
     assert alone.dtype == jnp.float32
@@ -151,7 +159,7 @@ def test_a_lone_bfloat16_row_gets_the_logits_that_it_would_get_among_others():
 @pytest.mark.parametrize("memory", ["sink", "window", "unbounded"])
 def test_past_the_window_scores_equal_a_plain_cache(memory):
     model = load(memory=memory, replies=False, window=128 if memory == "unbounded" else 32)
-    encoded = model.encoder.encode(Conversation("", "", None, (Message("user", QUERY), Stream(len(FRAMES)))))
+    encoded = model.encoder.encode(Example("", "", None, (Message("user", QUERY), StreamTurn(len(FRAMES)))))
     sink = int(np.argmax(encoded.tokens < 0)) if memory == "sink" else 0
     rule = functools.partial(plain_attention, sink=sink, window=10**6 if memory == "unbounded" else 32)
 
@@ -163,11 +171,11 @@ def test_past_the_window_scores_equal_a_plain_cache(memory):
 
     @jax.jit
     def forward(weights, features):
-        network = bind(Model(model.spec), weights)
+        network = bind(StreamingModel(model.spec), weights)
         return network.decoder(network.embed(encoded.tokens[None], features, jnp.float32), attend)[0]
 
     hidden = forward(stacked(), jnp.stack(model.features(FRAMES, 4))[None])[0, encoded.frame_ends]
-    wanted = scores_of(bind(Model(model.spec), stacked()), hidden)
+    wanted = scores_of(bind(StreamingModel(model.spec), stacked()), hidden)
     np.testing.assert_allclose(table(watched(model)), wanted, atol=1e-4)
 
 
@@ -216,12 +224,12 @@ def test_a_batch_gives_what_each_gives_alone(monkeypatch, tmp_path):
 def test_nothing_compiles_or_grows_as_a_stream_goes_on():
     session = Session(load(**TALKATIVE), QUERY)
     session.compile()
-    compiled = [program._cache_size() for program in (programs.see, programs.advance, programs.generate)]
+    compiled = [program._cache_size() for program in (steps.see, steps.advance, steps.generate)]
     first = session.engine.cache
     places = {x.unsafe_buffer_pointer() for x in first}
     session.say("a message", 5)
     assert any([session.push(frame)[0].reply for frame in FRAMES])  # noqa: C419
-    assert [p._cache_size() for p in (programs.see, programs.advance, programs.generate)] == compiled
+    assert [p._cache_size() for p in (steps.see, steps.advance, steps.generate)] == compiled
     assert first.keys.is_deleted() and {x.unsafe_buffer_pointer() for x in session.engine.cache} == places
 
 

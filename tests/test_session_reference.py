@@ -13,10 +13,10 @@ from jaxstream.inference.settings import WatchSettings
 from jaxstream.weights.base import open_base
 from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.names import LMMS, part_of, to_files
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 from tests import hf_models
 from tests.test_session import HEADS, table, watched
-from tools.reference.model import StreamingModel
+from tools.reference.model import TorchModel
 from tools.reference.stream import Stream
 from tools.reference.trainer import set_trained
 
@@ -31,11 +31,11 @@ def pair(tmp_path_factory):
     source = with_new_parts(open_base(folder), ModelSettings(), seed=0)
     random = np.random.default_rng(0)
     added = {
-        name: Stored.of(random.normal(0, 0.1, tensor.shape).astype(np.float32))
+        name: LazyTensor.of(random.normal(0, 0.1, tensor.shape).astype(np.float32))
         for name, tensor in source.tensors.items()
         if part_of(name) in ("lora", "heads")
     }
-    reference = StreamingModel.load(folder, ModelSettings())
+    reference = TorchModel.load(folder, ModelSettings())
     reference.adapt()
     set_trained(reference, {name: tensor.read(()) for name, tensor in to_files(added, LMMS).items()})
     usage = Usage(system="Watch.", heads=tuple(HEADS), trigger="total", threshold=1.2)

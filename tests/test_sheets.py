@@ -7,9 +7,9 @@ import numpy as np
 import openpyxl
 import pytest
 
-from jaxstream.data.readers import read_items
-from jaxstream.data.times import parse_time
-from jaxstream.data.writing import write_video
+from jaxstream.data.annotations import read_items
+from jaxstream.data.annotations.times import parse_time
+from jaxstream.data.video.write import write_video
 from jaxstream.errors import UserError
 from tests.annotations import lines, written
 

@@ -13,11 +13,12 @@ import peft
 import torch
 import transformers
 
-from jaxstream.config import Grpo
+from jaxstream.config import GrpoSettings
 from jaxstream.convert import convert
-from jaxstream.data.conversation import Clip, Conversation, Message, Stream
-from jaxstream.data.encoding import Encoder
+from jaxstream.data.chat_template import ChatTemplate
+from jaxstream.data.example import Clip, Example, Message, StreamTurn
 from jaxstream.data.tokenizer import END, Tokenizer
+from jaxstream.demo.random_model import write_random_base
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.inference.engine import Engine
@@ -26,7 +27,6 @@ from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.spec import SHAPES
 from jaxstream.train import train
 from jaxstream.training.grpo.rollouts import Episode, SamplingEngine
-from jaxstream.weights.initial import write_random_base
 from jaxstream.weights.opening import open_model
 from tests import test_session
 from tests.test_convert import edit_json
@@ -61,7 +61,7 @@ def generated(model, ids):
 
 
 def prompt(source, query):
-    encoder = Encoder(source.tokenizer, source.usage.system, 1)
+    encoder = ChatTemplate(source.tokenizer, source.usage.system, 1)
     return encoder.system_turn() + encoder.message("user", query) + encoder.open_turn("assistant")
 
 
@@ -99,7 +99,7 @@ def test_a_tuned_base_stops_in_transformers_and_peft(base, tmp_path):
     write_json(tmp_path / "recipe.yaml", {"extends": "finetune", "prompts": {"system": SYSTEM}})
     settings = [f"data={data}", f"model.base={base}", "steps=20", "optimizer.learning_rate=0.02", "loader.workers=0"]
     settings += ["model.train=[lora,lm_head]", "validation.share=0", "validation.at_start=false"]
-    run = train(str(tmp_path / "recipe.yaml"), f"run_dir={tmp_path / 'run'}", *settings)
+    run = train(str(tmp_path / "recipe.yaml"), f"run_dir={tmp_path / 'run'}", *settings).folder
     source = open_model(run)
     wanted = (*source.tokenizer.encode("yes"), source.tokenizer.end)
 
@@ -134,10 +134,10 @@ def test_a_rollout_stops_and_closes_its_turn(sampled):
     stops = range(2, 512, 2)
     source = replace(source, tokenizer=Tokenizer(source.tokenizer._backend, stops))
     model = test_session.load(source, memory="unbounded", window=512, keep_replies=True)
-    turns = Message("user", "say"), Stream(12), Message("assistant", "yes")
-    example = Conversation("set", "one", Clip("a.mp4", "a.mp4", Fraction(2), 0, 12), turns)
+    turns = Message("user", "say"), StreamTurn(12), Message("assistant", "yes")
+    example = Example("set", "one", Clip("a.mp4", "a.mp4", Fraction(2), 0, 12), turns)
     features = model.features(test_session.FRAMES[:12], 4)
-    episode = Episode(model, Grpo(), example, features, np.random.default_rng(0) if sampled else None)
+    episode = Episode(model, GrpoSettings(), example, features, np.random.default_rng(0) if sampled else None)
     engine, replies = SamplingEngine(model, 1, 4), []
     engine.rows = [episode]
     while engine.is_busy:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxstream.data.readers import item, merging
+from jaxstream.data.annotations import item, merging
 from jaxstream.errors import UserError
 from jaxstream.train import train
 from tests.annotations import lines
@@ -30,7 +30,7 @@ def test_a_run_with_wrong_labels_says_how_to_continue(small, tmp_path, monkeypat
         train(*settings)
     command = shlex.split(str(caught.value).splitlines()[-1])
     assert command[:3] == ["python", "-m", "jaxstream.train"] and f"model.adapter={run_dir}" in command
-    assert len(history(train(*command[3:]))) == 1
+    assert len(history(train(*command[3:]).folder)) == 1
 
     sheet.write_text(lines(row, {"video": row["video"], "query": "other", "events": [[1, 2]]}))
     with pytest.raises(UserError, match=r"(?s)line 2: events holds times.*labels were wrong.*model\.adapter="):

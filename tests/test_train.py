@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import yaml
 
-from jaxstream.data import rows
+from jaxstream.data import clip_reader
 from jaxstream.errors import UserError
 from jaxstream.train import train
 from jaxstream.training import dry_run, supervised
 from jaxstream.training.job import prepare
-from jaxstream.training.loop import Loop
+from jaxstream.training.trainer import Loop
 from jaxstream.weights import checkpoints
 from jaxstream.weights.opening import open_model
 from tests import small_runs
@@ -24,7 +24,7 @@ VALIDATED = ["validation.share=0.2", "validation.every_steps=2", "checkpoint.eve
 
 @pytest.fixture(scope="module")
 def finished(small, tmp_path_factory):
-    return train(*small, *VALIDATED, "profile_steps=[2,3]", f"run_dir={tmp_path_factory.mktemp('run')}")
+    return train(*small, *VALIDATED, "profile_steps=[2,3]", f"run_dir={tmp_path_factory.mktemp('run')}").folder
 
 
 def test_the_run_folder_describes_the_run(finished):
@@ -98,15 +98,15 @@ def test_a_folder_of_other_work_is_not_overwritten(small, tmp_path):
 
 def test_the_cache_changes_no_bit_and_spares_all_decoding(small, finished, tmp_path, monkeypatch, capsys):
     cached = [*small, *VALIDATED, f"cache.dir={tmp_path / 'cache'}", "cache.gigabytes=1"]
-    small_runs.assert_same_arrays(finished, train(*cached, f"run_dir={tmp_path / 'filling'}"))
+    small_runs.assert_same_arrays(finished, train(*cached, f"run_dir={tmp_path / 'filling'}").folder)
     assert f"Feature cache: {tmp_path / 'cache'}" in capsys.readouterr().err
-    monkeypatch.delattr(rows, "read_clip")
-    small_runs.assert_same_arrays(finished, train(*cached, f"run_dir={tmp_path / 'full'}"))
+    monkeypatch.delattr(clip_reader, "read_clip")
+    small_runs.assert_same_arrays(finished, train(*cached, f"run_dir={tmp_path / 'full'}").folder)
 
 
 def remove_videos_once_running(monkeypatch, paths):
     run = Loop.run
-    monkeypatch.setattr(rows, "_RETRY_SECONDS", ())
+    monkeypatch.setattr(clip_reader, "_RETRY_SECONDS", ())
     monkeypatch.setattr(Loop, "run", lambda *arguments: ([path.unlink() for path in paths], run(*arguments)))
 
 
@@ -115,7 +115,7 @@ def test_a_video_that_fails_in_mid_run_is_listed_and_too_many_stop_the_run(tmp_p
     video = tmp_path / "videos" / "4.mp4"
     shutil.copy(video, tmp_path / "kept.mp4")
     remove_videos_once_running(monkeypatch, [video])
-    run_dir = train(*settings, "loader.max_failed_share=0.2", f"run_dir={tmp_path / 'tolerant'}")
+    run_dir = train(*settings, "loader.max_failed_share=0.2", f"run_dir={tmp_path / 'tolerant'}").folder
     listed = [json.loads(line) for line in (run_dir / "failed-examples-0.jsonl").read_text().splitlines()]
     assert len(listed) == history(run_dir, "failed_examples")[-1][1] > 1
     assert all("4.mp4" in entry["cause"] for entry in listed)
@@ -136,15 +136,15 @@ def test_an_outage_stops_the_run_and_is_never_logged_as_loss_0(tmp_path, monkeyp
 
 def test_a_read_that_fails_once_is_tried_again(small, monkeypatch):
     job = prepare(small_runs.config(small), small_runs.config(small).run_dir)
-    read_clip, failures = rows.read_clip, [OSError(5, "Input/output error")]
+    read_clip, failures = clip_reader.read_clip, [OSError(5, "Input/output error")]
 
     def flaky(*arguments):
         if failures:
             raise failures.pop()
         return read_clip(*arguments)
 
-    monkeypatch.setattr(rows, "read_clip", flaky)
-    row = rows.RowReader([example.clip for example in job.examples], 32, (4, 48), np.dtype("u4"), None)(1)
+    monkeypatch.setattr(clip_reader, "read_clip", flaky)
+    row = clip_reader.ClipReader([example.clip for example in job.examples], 32, (4, 48), np.dtype("u4"), None)(1)
     assert not failures and row.error is None and len(row.frames) == 4
 
 
@@ -165,7 +165,7 @@ def test_a_head_without_labels_counts_as_untrained(small):
     entries = json.loads(small_runs.config(small).data.read_text())
     for chosen, heads in ((0, {"relevance", "uncertainty"}), (1, {"informative"})):
         config = small_runs.config(small, f"data={json.dumps([entries[chosen]])}")
-        assert supervised.Supervised(prepare(config, config.run_dir)).trained_heads == heads
+        assert supervised.SupervisedObjective(prepare(config, config.run_dir)).trained_heads == heads
 
 
 def test_a_dry_run_reports_and_writes_nothing(small, tmp_path):

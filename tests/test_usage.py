@@ -9,16 +9,16 @@ import pytest
 
 from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Fitted, Usage
 from jaxstream.convert import convert
-from jaxstream.data.conversation import Stream
+from jaxstream.data.example import StreamTurn
 from jaxstream.errors import UserError
+from jaxstream.evaluation.score_weights import Scored, fit_score_weights
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.metrics.score_weights import Scored, fit_score_weights
 from jaxstream.train import train
 from jaxstream.training import supervised
 from jaxstream.training.job import prepare
-from jaxstream.training.usage import usage_of
+from jaxstream.training.watch_defaults import usage_of
 from jaxstream.weights.opening import open_model
 from tests.small_runs import SYSTEM, config
 from tests.test_session import FRAMES, HEADS, QUERY, TALKATIVE, tiny_source, watched
@@ -48,7 +48,7 @@ def test_the_window_is_the_context_that_every_head_was_trained_for(job):
     rare = [x for x in job.corpus.train if x.clip.count == 4] * 5 + [job.corpus.train[2]]
     assert rare[-1].clip.count == 6
     assert usage_of(replace(job, corpus=replace(job.corpus, train=rare)), {"relevance"}).window == 4 * tokens
-    endless = [replace(x, turns=(x.turns[0], Stream(5000))) for x in job.corpus.train]
+    endless = [replace(x, turns=(x.turns[0], StreamTurn(5000))) for x in job.corpus.train]
     assert usage_of(replace(job, corpus=replace(job.corpus, train=endless)), set(HEADS)).window == DEFAULT_WINDOW
 
 
@@ -130,7 +130,7 @@ def test_a_checkpoint_has_the_score_of_its_own_validation(small, tmp_path, monke
     found = iter([AHA_SCORE | {"alpha": 5}, None])
     monkeypatch.setattr(supervised, "fit_score_weights", lambda scored: next(found) if scored else 1 / 0)
     more = ["steps=2", "validation.share=0.3", "validation.every_steps=1", "validation.pictures=0"]
-    run_dir = train(*small, *more, f"run_dir={tmp_path / 'run'}", "checkpoint.every_steps=1")
+    run_dir = train(*small, *more, f"run_dir={tmp_path / 'run'}", "checkpoint.every_steps=1").folder
     first, last = open_model(run_dir, "1").usage, open_model(run_dir).usage
     assert (first.alpha, first.fitted[0].settings) == (5, tuple(AHA_SCORE))
     assert (score_weights(last), last.fitted) == (PLAIN_SCORE, ())

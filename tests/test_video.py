@@ -17,14 +17,12 @@ import cv2
 import numpy as np
 import pytest
 
-from jaxstream.data import ahead
-from jaxstream.data.container import VideoError
-from jaxstream.data.conversation import Clip, Degradation
-from jaxstream.data.decoder import Decoder
-from jaxstream.data.frames import degrade, letterbox
-from jaxstream.data.published import frames_differ
-from jaxstream.data.video import VideoInfo, probe, read_clip, read_frames
-from jaxstream.data.writing import write_video
+from jaxstream.data.example import Clip, Degradation
+from jaxstream.data.video import VideoInfo, frames_differ, prefetch, probe, read_clip, read_frames
+from jaxstream.data.video.container import VideoError
+from jaxstream.data.video.sampler import FrameSampler
+from jaxstream.data.video.transforms import degrade, letterbox
+from jaxstream.data.video.write import write_video
 
 SIDE = 48
 BITS = 12
@@ -101,8 +99,8 @@ def check_sampling(path, times):
         published = [number_of(rgb) for rgb in read_frames(path, fps, published=True)]
         assert published == expected(times, fps, range(count), published=True)
         assert frames_differ(path, fps) == (published != expected(times, fps, range(count)))
-        with mock.patch.multiple(ahead, STRIPE_FRAMES=len(whole) // 7 + 1, LEAST_STRIPE_SECONDS=0):
-            np.testing.assert_array_equal(list(ahead.read_in_stripes(path, fps, np.copy, cores=3)), whole)
+        with mock.patch.multiple(prefetch, STRIPE_FRAMES=len(whole) // 7 + 1, LEAST_STRIPE_SECONDS=0):
+            np.testing.assert_array_equal(list(prefetch.read_in_stripes(path, fps, np.copy, cores=3)), whole)
         scattered = [sorted(random.choice(count, 3, replace=False)) for _ in range(5)]
         for indices in [range(count // 2, count // 2 + 3), [0, count - 1], [count - 1], *scattered]:
             part = list(read_clip(clip_of(path, fps), SIDE, indices))
@@ -164,26 +162,26 @@ def frames_until_error(frames):
 def test_stripes_break_where_one_reader_does_and_leave_no_thread(tmp_path, kept):
     path = encode(tmp_path / "video.mkv", range(600), rate=4)
     threads = set(threading.enumerate())
-    stripes = ahead.read_in_stripes(path, Fraction(2), np.copy, cores=4)
+    stripes = prefetch.read_in_stripes(path, Fraction(2), np.copy, cores=4)
     assert number_of(next(stripes)) == 0 and len(set(threading.enumerate()) - threads) > 1
     stripes.close()
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     alone = frames_until_error(read_frames(path, Fraction(2)))
-    assert len(alone[0]) > ahead.STRIPE_FRAMES
-    assert frames_until_error(ahead.read_in_stripes(path, Fraction(2), np.copy, cores=4)) == alone
+    assert len(alone[0]) > prefetch.STRIPE_FRAMES
+    assert frames_until_error(prefetch.read_in_stripes(path, Fraction(2), np.copy, cores=4)) == alone
     assert set(threading.enumerate()) <= threads
 
 
 def test_only_what_is_needed_is_decoded(tmp_path, monkeypatch):
     path = encode(tmp_path / "video.mp4", range(1500), *ENCODINGS["h264.mp4"])
     decoded = set()
-    decode_next = Decoder._decode_next
+    decode_next = FrameSampler._decode_next
 
     def watched(self, target):
         decode_next(self, target)
         decoded.update(frame.pts for frame in self._ready)
 
-    monkeypatch.setattr(Decoder, "_decode_next", watched)
+    monkeypatch.setattr(FrameSampler, "_decode_next", watched)
     assert len(list(read_clip(clip_of(path, 1), SIDE, [30, 55]))) == 2
     assert len(decoded) < 40
     assert len(list(read_clip(clip_of(path, 2, 120), SIDE))) == 120

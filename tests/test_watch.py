@@ -13,7 +13,7 @@ import pytest
 
 from jaxstream import watch
 from jaxstream.data.video import probe
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.weights import converted
 from tests.test_session import HEADS, QUERY, tiny_source

@@ -10,9 +10,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from jaxstream.data.made import VIDEO_FOLDER, Event, Split, write_split
 from jaxstream.data.video import probe, read_frames
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
+from jaxstream.demo.shapes import VIDEO_FOLDER, Event, Split, write_split
 from jaxstream.errors import UserError
 
 QUERY_AND_CAPTION = {

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from jaxstream import console
-from jaxstream.data.container import VideoError
 from jaxstream.data.video import probe
+from jaxstream.data.video.container import VideoError
 from jaxstream.errors import UserError, listing
 from jaxstream.files import cache_home, replacing
 

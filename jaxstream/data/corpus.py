@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxstream.config import Config
+from jaxstream.data.annotations import raise_problems, read_list
+from jaxstream.data.annotations.source import VALIDATION
 from jaxstream.data.catalog import stored
-from jaxstream.data.conversation import Conversation
 from jaxstream.data.dataset import Dataset
-from jaxstream.data.measures import REPLIES, targets, unmeasured
+from jaxstream.data.example import Example
 from jaxstream.data.prompts import draw
-from jaxstream.data.readers import raise_problems, read_list
-from jaxstream.data.readers.source import VALIDATION
-from jaxstream.data.split import capped, real_paths, split_by_video
+from jaxstream.data.validation import REPLIES, capped, real_paths, split_by_video, targets, unmeasured
 from jaxstream.errors import UserError, counted
 
 VIDEOS_FORMAT = 2
@@ -27,8 +26,8 @@ FIRST_VIDEOS_FORMAT = 1
 
 @dataclass(frozen=True)
 class Corpus:
-    train: list[Conversation]
-    validation: list[Conversation]
+    train: list[Example]
+    validation: list[Example]
     weights: dict[str, float]
     """By data set name, in the order of the list."""
     left_out: list[dict[str, str]] = field(default_factory=list)
@@ -161,11 +160,11 @@ def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[li
     return train, validation
 
 
-def _members(dataset: Dataset, examples: Sequence[Conversation]) -> list[Conversation]:
+def _members(dataset: Dataset, examples: Sequence[Example]) -> list[Example]:
     return [example for example in examples if example.dataset == dataset.name]
 
 
-def _section(title: str, examples: Sequence[Conversation], notes: Sequence[str]) -> list[str]:
+def _section(title: str, examples: Sequence[Example], notes: Sequence[str]) -> list[str]:
     frames = sum(example.clip.count for example in examples if example.clip)
     return [
         f"{title}: {counted(len(examples), 'example')}, {counted(frames, 'frame')}",
@@ -173,6 +172,6 @@ def _section(title: str, examples: Sequence[Conversation], notes: Sequence[str])
     ]
 
 
-def _fingerprint(sets: Sequence[Dataset], examples: Sequence[Conversation], *settings: object) -> str:
+def _fingerprint(sets: Sequence[Dataset], examples: Sequence[Example], *settings: object) -> str:
     parts = [dataset.fingerprint(members) for dataset in sets if (members := _members(dataset, examples))]
     return hashlib.sha256(ascii(settings).encode() + b"".join(parts)).hexdigest()

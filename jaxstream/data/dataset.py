@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxstream.config import Config, exact
+from jaxstream.data.annotations import Annotations
+from jaxstream.data.annotations.item import Item
+from jaxstream.data.annotations.plain_layout import ALSO_AS_HOURS, AS_HOURS
+from jaxstream.data.annotations.timeline import INFORMATIVE, RELEVANCE, Cut, Timeline, Unusable
 from jaxstream.data.catalog import Finding, survey
-from jaxstream.data.conversation import Clip, Conversation, Message, Stream
+from jaxstream.data.example import Clip, Example, Message, StreamTurn
 from jaxstream.data.losses import ROWS_ON_SCREEN, Loss, by_cause, rows_named
 from jaxstream.data.prompts import Wordings, draw
-from jaxstream.data.readers import Annotations
-from jaxstream.data.readers.item import Item
-from jaxstream.data.readers.plain_layout import ALSO_AS_HOURS, AS_HOURS
-from jaxstream.data.readers.timeline import INFORMATIVE, RELEVANCE, Cut, Timeline, Unusable
 from jaxstream.errors import listing
 
 MIN_SAMPLE = 256
@@ -39,13 +39,13 @@ class Dataset:
         self._used = self._windowed = 0
         self.examples = self._build(items, pinned)
 
-    def _build(self, items: Sequence[Item], pinned: Mapping[str, Any]) -> list[Conversation]:
+    def _build(self, items: Sequence[Item], pinned: Mapping[str, Any]) -> list[Example]:
         ids = _ids(items)
         wanted = self.entry.max_examples or len(items)
         waiting = list(range(len(items)))
         if wanted < len(items):
             waiting.sort(key=lambda index: draw(self._config.seed, self.name, ids[index], "sample"))
-        built: dict[int, list[Conversation]] = {}
+        built: dict[int, list[Example]] = {}
         # In rounds, so that a sample of a large set probes few more videos than it uses.
         while waiting and len(built) < wanted:
             count = max(wanted - len(built), MIN_SAMPLE, len(self.videos) // 4)
@@ -63,21 +63,21 @@ class Dataset:
         self._used = len(built)
         return [example for index in sorted(built) for example in built[index]]
 
-    def _examples(self, id: str, item: Item) -> list[Conversation]:
+    def _examples(self, id: str, item: Item) -> list[Example]:
         try:
             return self._watched(id, item, item.video) if item.video else [self._text(id, item)]
         except Unusable as cause:
             self._dropped.append(Loss(item.video or "", id, str(cause), cause.places or list(item.places.values())))
             return []
 
-    def _text(self, id: str, item: Item) -> Conversation:
+    def _text(self, id: str, item: Item) -> Example:
         if not item.replies:
             raise Unusable("a row of text has no reply to learn")
         opening = [Message("user", item.query)] if item.query else []
-        turns = [Message(said.role, said.content, said.learn) for said in item.messages]
-        return Conversation(id, self.name, None, (*opening, *turns))
+        turns = [Message(said.role, said.text, learn=said.learn) for said in item.messages]
+        return Example(id, self.name, None, (*opening, *turns))
 
-    def _watched(self, id: str, item: Item, name: str) -> list[Conversation]:
+    def _watched(self, id: str, item: Item, name: str) -> list[Example]:
         video = self.videos[name]
         if isinstance(video, str):
             self._rows_of_missing[name] += item.places.values()
@@ -167,7 +167,7 @@ class Dataset:
             cause = f"unless the {'adapter' if model.adapter else 'base'} has their head"
         return [f"labels unused, {cause}: {', '.join(unknown)}"] if unknown else []
 
-    def fingerprint(self, examples: Sequence[Conversation]) -> bytes:
+    def fingerprint(self, examples: Sequence[Example]) -> bytes:
         """A hash of some of this set's examples and of their videos, with no folder in it."""
         digest = hashlib.sha256()
         for example in examples:
@@ -182,9 +182,9 @@ class Dataset:
         return digest.digest()
 
 
-def _facts(turn: Message | Stream) -> tuple[object, ...]:
+def _facts(turn: Message | StreamTurn) -> tuple[object, ...]:
     """Spelled out, so that a field added later does not stop earlier runs from resuming."""
-    if isinstance(turn, Stream):
+    if isinstance(turn, StreamTurn):
         return turn.frames, turn.per_frame
     return turn.role, turn.text, turn.learn, turn.span
 

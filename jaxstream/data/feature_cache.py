@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from jaxstream.data.conversation import Clip
-from jaxstream.data.published import frames_differ
+from jaxstream.data.example import Clip
+from jaxstream.data.video import frames_differ
 from jaxstream.files import PARTIAL_SUFFIX, replacing
 
 FORMAT = 2

@@ -22,7 +22,7 @@ import psutil
 from absl import flags
 
 from jaxstream import console
-from jaxstream.data.rows import Row
+from jaxstream.data.clip_reader import LoadedClip
 from jaxstream.errors import UserError
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
@@ -64,9 +64,11 @@ def _start_tracker() -> None:
 class _Feed:
     """One set of workers, drained by a thread so that the reader can give up on them."""
 
-    def __init__(self, read: Callable[[int], Row], positions: range, workers: int, batch: int, copies: bool) -> None:
+    def __init__(
+        self, read: Callable[[int], LoadedClip], positions: range, workers: int, batch: int, copies: bool
+    ) -> None:
         self.positions, self._copies = positions, copies
-        self.rows: queue.Queue[Row | Exception] = queue.Queue(maxsize=_BATCHES_QUEUED * batch)
+        self.rows: queue.Queue[LoadedClip | Exception] = queue.Queue(maxsize=_BATCHES_QUEUED * batch)
         self._closing = threading.Event()
         self._others = set(multiprocessing.active_children())
         dataset = grain.MapDataset.range(positions.start, positions.stop).map(read)
@@ -90,7 +92,7 @@ class _Feed:
         except Exception as error:
             self._offer(error)
 
-    def _offer(self, item: Row | Exception) -> bool:
+    def _offer(self, item: LoadedClip | Exception) -> bool:
         while not self._closing.is_set():
             with contextlib.suppress(queue.Full):
                 self.rows.put(item, timeout=0.05)
@@ -106,8 +108,8 @@ class _Feed:
         self._thread.join(timeout=2)
 
 
-def _copied(row: Row) -> Row:
-    return Row._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
+def _copied(row: LoadedClip) -> LoadedClip:
+    return LoadedClip._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
 
 
 def _free_shared_memory() -> float:
@@ -143,7 +145,13 @@ class Loader:
     """
 
     def __init__(
-        self, read: Callable[[int], Row], count: int, workers: int, timeout: float, batch: int = 1, row_bytes: int = 0
+        self,
+        read: Callable[[int], LoadedClip],
+        count: int,
+        workers: int,
+        timeout: float,
+        batch: int = 1,
+        row_bytes: int = 0,
     ) -> None:
         if not flags.FLAGS.is_parsed():
             flags.FLAGS.mark_as_parsed()  # Grain keeps its settings in absl's flags
@@ -159,7 +167,7 @@ class Loader:
         self.waited = 0.0
         """Seconds spent waiting for rows."""
 
-    def next(self, while_waiting: Callable[[], None] = lambda: None) -> Row:
+    def next(self, while_waiting: Callable[[], None] = lambda: None) -> LoadedClip:
         """The next row. One that keeps killing or stalling its worker comes back as failed."""
         began = time.monotonic()
         if self._feed and self._position not in self._feed.positions:
@@ -169,7 +177,7 @@ class Loader:
             positions = range(self._position, self._position + 1 if attempt == _TRIES else self._count)
             self._feed = self._feed or self._start_feed(positions)
             outcome = self._wait(self._feed, while_waiting)
-            if isinstance(outcome, Row):
+            if isinstance(outcome, LoadedClip):
                 self._lost_last = False
                 break
             self.close()
@@ -181,12 +189,12 @@ class Loader:
                     '`if __name__ == "__main__":`, or set loader.workers=0'
                 )
             self._lost_last = True
-            outcome = Row(error=f"reading it stopped a data worker {_TRIES} times: {outcome}")
+            outcome = LoadedClip(error=f"reading it stopped a data worker {_TRIES} times: {outcome}")
         self._position += 1
         self.waited += time.monotonic() - began
         return outcome
 
-    def _wait(self, feed: _Feed, while_waiting: Callable[[], None]) -> Row | str:
+    def _wait(self, feed: _Feed, while_waiting: Callable[[], None]) -> LoadedClip | str:
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             try:
@@ -194,7 +202,7 @@ class Loader:
             except queue.Empty:
                 while_waiting()
             else:
-                return item if isinstance(item, Row) else f"{type(item).__name__}: {item}".split(". ")[0]
+                return item if isinstance(item, LoadedClip) else f"{type(item).__name__}: {item}".split(". ")[0]
         return f"no row came in {self._timeout:g} s (loader.timeout_seconds)"
 
     def close(self) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from fractions import Fraction
 
 from jaxstream.config import Prompts, exact
+from jaxstream.data.annotations.item import Item
+from jaxstream.data.annotations.plain_layout import ALSO_AS_HOURS, AS_HOURS, PAST_THE_END, check_times
+from jaxstream.data.annotations.timeline import Timeline, Unusable
 from jaxstream.data.losses import Loss
 from jaxstream.data.prompts import Wordings
-from jaxstream.data.readers.item import Item
-from jaxstream.data.readers.plain_layout import ALSO_AS_HOURS, AS_HOURS, PAST_THE_END, check_times
-from jaxstream.data.readers.timeline import Timeline, Unusable
 
 
 def overruns(watched: Mapping[Item, tuple[float, Fraction]]) -> dict[Item, Loss]:

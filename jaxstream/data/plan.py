@@ -1,5 +1,6 @@
 """Which examples form each step, and the few shapes that they are padded to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -113,3 +114,39 @@ def make_plan(corpus: "Corpus", sizes: np.ndarray, config: Config) -> Plan:
             rows = chosen.reshape(-1, width)
         order[first : first + steps_per_epoch] = rows[: steps - first]
     return Plan(order, steps_per_epoch, examples)
+
+
+SPARE = -1
+"""In place of an example's number: a slot that only fills out a batch."""
+
+
+@dataclass(frozen=True)
+class MicroBatches:
+    """Groups of examples, such as steps, each cut into equally many batches."""
+
+    examples: np.ndarray
+    """int[groups, batches, rows]: example numbers, or SPARE."""
+    bucket_numbers: np.ndarray
+    """int[groups, batches]"""
+    buckets: Sequence[Bucket]
+
+    def of(self, group: int) -> list[tuple[np.ndarray, Bucket]]:
+        pairs = zip(self.examples[group], self.bucket_numbers[group], strict=True)
+        return [(examples, self.buckets[number]) for examples, number in pairs]
+
+    def used_buckets(self) -> list[Bucket]:
+        return [self.buckets[number] for number in np.unique(self.bucket_numbers)]
+
+    def padding(self, lengths: np.ndarray) -> float:
+        """The share of the computed tokens that belong to no example."""
+        computed = np.array([bucket.tokens for bucket in self.buckets])[self.bucket_numbers].sum()
+        return 1 - lengths[self.examples[self.examples != SPARE]].sum() / (computed * self.examples.shape[-1])
+
+
+def micro_batches(groups: np.ndarray, lengths: np.ndarray, buckets: Sequence[Bucket], rows: int) -> MicroBatches:
+    """Cuts each row of `groups` into batches. Like lengths go together, as a batch is padded to its longest."""
+    longest_first = np.take_along_axis(groups, np.argsort(-lengths[groups], axis=1, kind="stable"), axis=1)
+    padded = np.pad(longest_first, ((0, 0), (0, -groups.shape[1] % rows)), constant_values=SPARE)
+    examples = padded.reshape(len(groups), padded.shape[1] // rows, rows)
+    numbers = np.searchsorted([bucket.tokens for bucket in buckets], lengths[examples[..., 0]])
+    return MicroBatches(examples, numbers, buckets)

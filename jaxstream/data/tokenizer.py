@@ -7,10 +7,114 @@ from typing import Any, Self
 
 import tokenizers
 
-from jaxstream.data import tokenizer_files
-from jaxstream.data.tokenizer_files import FILE, GENERATION, SETTINGS
 from jaxstream.errors import UserError
-from jaxstream.files import write_json, write_text
+from jaxstream.files import read_object, read_text, write_json, write_text
+
+FILE = "tokenizer.json"
+SETTINGS = "tokenizer_config.json"
+GENERATION = "generation_config.json"
+TEMPLATE = "chat_template.jinja"
+ADDED = "added_tokens.json"
+SPECIAL = "special_tokens_map.json"
+
+_FAMILIES = {"Qwen2Tokenizer": "qwen2", "GPT2Tokenizer": "gpt2"}
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_object(path) if path.exists() else {}
+
+
+def read_backend(folder: Path) -> tokenizers.Tokenizer | None:
+    """None if the folder has no vocabulary."""
+    whole = (folder / FILE).exists()
+    if not whole and not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
+        return None
+    text, family = (read_text(folder / FILE), None) if whole else (None, _family(folder))
+    try:
+        if text is not None:
+            return tokenizers.Tokenizer.from_str(text)
+        # Imported late because it takes seconds. Only it knows the splitting rules of each family.
+        from transformers import AutoTokenizer
+
+        options = {"tokenizer_type": family, "trust_remote_code": False, "local_files_only": True}
+        return AutoTokenizer.from_pretrained(folder, **options).backend_tokenizer
+    except Exception as error:  # tokenizers raises plain Exception.
+        raise UserError(f"{folder}: the tokenizer cannot be read: {error}") from None
+
+
+def _family(folder: Path) -> str | None:
+    """Left to itself, transformers takes an lmms-lab config for LLaVA 1.5, whose tokenizer is Llama's."""
+    named = str(_optional(folder / SETTINGS).get("tokenizer_class")).removesuffix("Fast")
+    is_llama = _optional(folder / "config.json").get("model_type") == "llama"
+    return _FAMILIES.get(named, None if is_llama else "qwen2")
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json with the files that add to it, and without what `tokenizer.json` holds."""
+    settings, special = _optional(folder / SETTINGS), _optional(folder / SPECIAL)
+    special = {key: [*map(_text, x)] if isinstance(x, list) else _text(x) for key, x in special.items()}
+    # As in transformers, the older file wins unless the newer one lists the added tokens.
+    settings = special | settings if "added_tokens_decoder" in settings else settings | special
+    if (folder / TEMPLATE).exists():
+        settings["chat_template"] = read_text(folder / TEMPLATE)
+    return {key: value for key, value in settings.items() if key not in ("added_tokens_decoder", "auto_map")}
+
+
+def _text(token: Any) -> Any:
+    """A token is stored as its text, or as an object that holds it."""
+    return token.get("content", token) if isinstance(token, dict) else token
+
+
+def special_texts(settings: Mapping[str, Any]) -> set[str]:
+    """The tokens that the settings call special."""
+    texts: list[Any] = []
+    for key, value in settings.items():
+        if key.endswith("_token"):
+            texts.append(value)
+        elif key.endswith("_special_tokens") and isinstance(value, list | dict):
+            texts += value.values() if isinstance(value, dict) else value
+    return {text for text in map(_text, texts) if isinstance(text, str)}
+
+
+def add_listed_tokens(backend: tokenizers.Tokenizer, folder: Path) -> None:
+    """Adds the tokens that tokenizer_config.json and added_tokens.json list, and `backend` lacks."""
+    special, listed = special_texts(read_settings(folder)), []
+    path = folder / SETTINGS
+    try:
+        for id, entry in (_optional(path).get("added_tokens_decoder") or {}).items():
+            flags = {flag: entry[flag] for flag in _FLAGS if flag in entry}
+            listed.append((int(id), tokenizers.AddedToken(entry["content"], **flags), path))
+        path = folder / ADDED
+        for text, id in _optional(path).items():
+            listed.append((int(id), tokenizers.AddedToken(text, special=text in special), path))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise UserError(f"{path}: each added token should have a text and a whole number as its id") from None
+    for id, token, path in sorted(listed, key=lambda entry: entry[0]):
+        if backend.token_to_id(token.content) is None:
+            backend.add_tokens([token])
+        # A tokenizer.json has the last word on ids, as in transformers.
+        if (found := backend.token_to_id(token.content)) != id and not (folder / FILE).exists():
+            raise UserError(
+                f"{path} gives {token.content} the id {id}, and the vocabulary gives it {found}; "
+                "save the tokenizer that the model was trained with into this folder"
+            )
+
+
+def read_stops(folder: Path, backend: tokenizers.Tokenizer) -> list[int]:
+    """The ids at which `generate` of transformers stops, and the tokenizer's own end token."""
+    path = folder / GENERATION
+    if (declared := _optional(path).get("eos_token_id")) is None:
+        config = _optional(path := folder / "config.json")
+        if (declared := config.get("eos_token_id")) is None:
+            declared = (config.get("text_config") or {}).get("eos_token_id")
+    stops = [] if declared is None else declared if isinstance(declared, list) else [declared]
+    if not all(type(stop) is int for stop in stops):
+        raise UserError(f"{path}: eos_token_id = {declared!r} should be a token's id, or a list of them")
+    end = _text(read_settings(folder).get("eos_token"))
+    own = backend.token_to_id(end) if isinstance(end, str) else None
+    return [stop for stop in (*stops, own) if stop is not None and 0 <= stop < 2**31]
+
 
 START = "<|im_start|>"
 END = "<|im_end|>"
@@ -35,7 +139,7 @@ class Tokenizer:
         self._plain = tokenizers.Tokenizer(backend.model)
         self._plain.normalizer = backend.normalizer
         self._plain.pre_tokenizer = backend.pre_tokenizer
-        special = tokenizer_files.special_texts(self.settings)
+        special = special_texts(self.settings)
         words = {
             id: token
             for id, token in backend.get_added_tokens_decoder().items()
@@ -55,17 +159,17 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        if (backend := tokenizer_files.read_backend(folder)) is None:
+        if (backend := read_backend(folder)) is None:
             raise UserError(f"{folder} has no tokenizer: expected {FILE}, or vocab.json with merges.txt")
-        tokenizer_files.add_listed_tokens(backend, folder)
+        add_listed_tokens(backend, folder)
         # A converted folder may have its settings and stop tokens only among the files of its base.
         is_described = (folder / SETTINGS).exists() or not (folder / "original" / "config.json").exists()
         return cls._described(backend, folder if is_described else folder / "original", (), {})
 
     def adapted(self, folder: Path) -> Self:
         """The tokenizer of an adapter for this one's model. What its folder leaves unsaid stays as it is here."""
-        backend = tokenizer_files.read_backend(folder) or tokenizers.Tokenizer.from_str(self._backend.to_str())
-        tokenizer_files.add_listed_tokens(backend, folder)
+        backend = read_backend(folder) or tokenizers.Tokenizer.from_str(self._backend.to_str())
+        add_listed_tokens(backend, folder)
         # Another layout of the same base may have more tokens, such as <video>.
         for id, token in sorted(self._backend.get_added_tokens_decoder().items()):
             if id == backend.get_vocab_size() and backend.token_to_id(token.content) is None:
@@ -77,8 +181,8 @@ class Tokenizer:
     def _described(
         cls, backend: tokenizers.Tokenizer, folder: Path, stops: Iterable[int], settings: Mapping[str, Any]
     ) -> Self:
-        stops = [*stops, *tokenizer_files.read_stops(folder, backend)]
-        settings = {**settings, **tokenizer_files.read_settings(folder)}
+        stops = [*stops, *read_stops(folder, backend)]
+        settings = {**settings, **read_settings(folder)}
         try:
             return cls(backend, stops, settings)
         except UserError as error:

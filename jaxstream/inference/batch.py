@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstream.data.ahead import Ahead
-from jaxstream.data.frames import letterbox
 from jaxstream.data.video import read_frames
+from jaxstream.data.video.prefetch import Prefetcher
+from jaxstream.data.video.transforms import letterbox
 from jaxstream.errors import UserError
-from jaxstream.inference.dialogue import Moment, TimedText
+from jaxstream.inference.dialogue import FrameResult, TimedText
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 
@@ -36,7 +36,7 @@ class Task:
 class Seen(NamedTuple):
     task: Task
     conversation: int
-    moment: Moment
+    moment: FrameResult
 
 
 class Failed(NamedTuple):
@@ -108,7 +108,7 @@ class _Running:
         self.dialogues = dict(enumerate(map(engine.dialogue, task.conversations)))
         """Those that have not failed, by their number in the task."""
         self._read_all = task.video is None
-        self._decoded: Ahead[np.ndarray] | None = None
+        self._decoded: Prefetcher[np.ndarray] | None = None
         fps = engine.model.usage.frame_rate
         self._times = (float(index / fps) for index in itertools.count())
         if task.video is None:
@@ -119,7 +119,7 @@ class _Running:
             if isinstance(frames, str | Path):
                 frames = read_frames(frames, fps, published=wants_published_frames(engine.model), fit=size)
             fitted = functools.partial(letterbox, size=size)
-            self._decoded = Ahead(frames, fitted, 2 * engine.chunk * len(self.dialogues))
+            self._decoded = Prefetcher(frames, fitted, 2 * engine.chunk * len(self.dialogues))
         self.rows = [place for place, row in enumerate(engine.rows) if row is None][: len(self.dialogues)]
         for row, dialogue in zip(self.rows, self.dialogues.values(), strict=True):
             engine.rows[row] = dialogue

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxstream.config import DEFAULT_WINDOW, Usage
-from jaxstream.data.encoding import Encoder
+from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.errors import UserError
-from jaxstream.inference.highlights import has_highlight_score
+from jaxstream.inference.moments import has_highlight_score
+from jaxstream.inference.policy import TIME_ROUNDING, Trigger, highlight_score
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.metrics.scores import TIME_ROUNDING, Trigger, highlight_score
 
 TimedText = tuple[float, str] | tuple[float, str, str]
 """A message's seconds and text, and its role if that is not the user's."""
@@ -27,7 +27,7 @@ class Reply:
 
 
 @dataclass
-class Moment:
+class FrameResult:
     """What one dialogue made of one frame. The answer to a text-only prompt has no scores."""
 
     time: float
@@ -50,7 +50,9 @@ class Offer(NamedTuple):
 class Dialogue:
     """A user's message, (seconds, text), enters before the first frame at or after its time."""
 
-    def __init__(self, encoder: Encoder, usage: Usage, settings: WatchSettings, messages: Iterable[TimedText]) -> None:
+    def __init__(
+        self, encoder: ChatTemplate, usage: Usage, settings: WatchSettings, messages: Iterable[TimedText]
+    ) -> None:
         self._encoder, self._usage, self._settings = encoder, usage, settings
         self.trigger: Callable[[float, Mapping[str, float]], object] = Trigger(usage)
         self.frames: deque[tuple[float, Any]] = deque()
@@ -63,7 +65,7 @@ class Dialogue:
         self._text = [] if usage.layout == "published" else encoder.system_turn()
         self._messages: list[tuple[float, list[int]]] = []
         self._started = self._in_stream = self._after_frame = False
-        self._replying: Moment | None = None
+        self._replying: FrameResult | None = None
         self.twin = Dialogue(encoder, usage.silent(), settings, ()) if usage.silent_heads else None
         """It reads the same frames and messages, and never speaks."""
         self.lent: deque[dict[str, float]] = deque()
@@ -92,7 +94,7 @@ class Dialogue:
         """Has all messages answered now, with no frame: a text-only prompt."""
         self._admit(math.inf)
         self._start()
-        self._replying = Moment(0.0)
+        self._replying = FrameResult(0.0)
 
     def _check_fits(self, tokens: int, is_opening: bool) -> None:
         """What comes before the first frame goes into the sink, which a short window does not limit."""
@@ -150,7 +152,7 @@ class Dialogue:
             ends.append(len(ids) - 1)
         return Offer(ids, features, ends)
 
-    def accept(self, offer: Offer, head_scores: Iterable[dict[str, float]]) -> list[Moment]:
+    def accept(self, offer: Offer, head_scores: Iterable[dict[str, float]]) -> list[FrameResult]:
         """Keeps what was read up to the first frame that calls for a reply, whose moment `finish` gives."""
         usage, moments, kept = self._usage, [], len(offer.ids)
         for end, scores in zip(offer.frame_ends, head_scores, strict=False):
@@ -163,7 +165,7 @@ class Dialogue:
                 break
             if has_highlight_score(usage):
                 scores["score"] = float(highlight_score(scores, usage.alpha, usage.beta, usage.epsilon, usage.tau))
-            moment = Moment(time, scores)
+            moment = FrameResult(time, scores)
             self._after_frame = True
             if self.trigger(time, scores):
                 self._replying, kept = moment, end + 1
@@ -180,7 +182,7 @@ class Dialogue:
         ids = self._text + self._closing() + self._encoder.open_turn("assistant")
         return ids if len(ids) <= room else []
 
-    def finish(self, prompt: Sequence[int], tokens: list[int], log_probabilities: list[float]) -> Moment:
+    def finish(self, prompt: Sequence[int], tokens: list[int], log_probabilities: list[float]) -> FrameResult:
         moment, self._replying = self._replying, None
         assert moment is not None
         closing = self._encoder.close_turn()
@@ -194,5 +196,5 @@ class Dialogue:
         return moment
 
 
-def between_frames(encoder: Encoder, usage: Usage) -> list[int]:
+def between_frames(encoder: ChatTemplate, usage: Usage) -> list[int]:
     return encoder.close_turn() + encoder.open_turn("stream") if usage.layout == "per-frame" else []

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstream.config import Usage
-from jaxstream.data.encoding import Encoder
+from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.plan import round_up
 from jaxstream.errors import UserError
-from jaxstream.inference import programs
-from jaxstream.inference.dialogue import Dialogue, Moment, Offer, TimedText, between_frames
+from jaxstream.inference import steps
+from jaxstream.inference.dialogue import Dialogue, FrameResult, Offer, TimedText, between_frames
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.model.attention import choose_kernel
-from jaxstream.model.cache import Cache, Cursor, Slots
+from jaxstream.model.kv_cache import Cursor, KVCache, Slots
 
 _TOKENS_A_STEP = 800
 """Enough that products, not reading the weights, take the time. More would only be wasted at each reply."""
@@ -36,14 +36,14 @@ class Room(NamedTuple):
     """By reading or by replying."""
 
     @classmethod
-    def of(cls, encoder: Encoder, usage: Usage, chunk: int, reply_tokens: int, multiple: int = 8) -> Self:
+    def of(cls, encoder: ChatTemplate, usage: Usage, chunk: int, reply_tokens: int, multiple: int = 8) -> Self:
         after_reply = len(encoder.close_turn() + encoder.open_turn("stream")) if usage.keep_replies else 0
         read = round_up(chunk * _frame_tokens(encoder, usage) + after_reply, multiple) if chunk else _TEXT_TOKENS_A_STEP
         prompt = len(encoder.close_turn() + encoder.open_turn("assistant"))
         return cls(read, prompt, max(read, prompt + reply_tokens))
 
 
-def _frame_tokens(encoder: Encoder, usage: Usage) -> int:
+def _frame_tokens(encoder: ChatTemplate, usage: Usage) -> int:
     return encoder.tokens_per_frame + len(between_frames(encoder, usage))
 
 
@@ -67,8 +67,8 @@ class Engine:
         # A reply that is not kept is taken back whole.
         spare = max(room.read, room.prompt) if model.usage.keep_replies else room.reach
         slots = Slots(0, window, round_up(window + spare, 16) - window)
-        self._setup = programs.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), model.fused)
-        self.cache = Cache(*(self._zeros(slots.shape(spec.decoder, rows)) for _ in Cache._fields))
+        self._setup = steps.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), model.fused)
+        self.cache = KVCache(*(self._zeros(slots.shape(spec.decoder, rows)) for _ in KVCache._fields))
         self._no_frame = self._zeros(spec.feature_shape)
         self._twins = None
         if model.usage.silent_heads:
@@ -90,7 +90,7 @@ class Engine:
             if row and row.error:
                 raise row.error
 
-    def step(self) -> list[tuple[int, Moment]]:
+    def step(self) -> list[tuple[int, FrameResult]]:
         """Reads a chunk in every row, and makes the replies that it calls for. Gives moments by row."""
         try:
             return self._step()
@@ -116,7 +116,7 @@ class Engine:
             if row and row.twin:
                 row.error = row.error or row.twin.error
 
-    def _step(self) -> list[tuple[int, Moment]]:
+    def _step(self) -> list[tuple[int, FrameResult]]:
         if self._twins:
             self._borrow_scores(self._twins)
         offers = [
@@ -131,7 +131,7 @@ class Engine:
                 moments += [(place, moment) for moment in (row.accept(offers[place], named) if row else ())]
                 if row and row.error and offers[place].ids:
                     # A masked value is multiplied by 0, so a NaN would spoil the row's next dialogue.
-                    self.cache = Cache._make(x.at[:, place].set(0) for x in self.cache)
+                    self.cache = KVCache._make(x.at[:, place].set(0) for x in self.cache)
         prompts = [row.prompt(self._room.prompt) if row else [] for row in self.rows]
         if any(prompts):
             ids, log_probabilities, counts = self._generate(prompts)
@@ -152,37 +152,35 @@ class Engine:
         if self.model.usage.trigger_heads or not self.model.usage.heads:  # without heads it can only answer text
             self._generate([[]] * len(self.rows))
 
-    def chooser(self) -> programs.Chooser:
+    def chooser(self) -> steps.Chooser:
         """How the rows' next replies pick their tokens. Override it to sample."""
         penalty = self.model.settings.repetition_penalty
         if penalty == 1:
-            return programs.Greedy()
-        penalties: Any = np.ones((len(self.rows), self.model.spec.decoder.vocabulary), np.float32)
+            return steps.Greedy()
+        penalties: Any = np.ones((len(self.rows), self.model.spec.decoder.vocab_size), np.float32)
         for place, row in enumerate(self.rows):
             penalties[place, list(row.spoken) if row else []] = penalty
-        return programs.Greedy(penalties)
+        return steps.Greedy(penalties)
 
     def _advance(self, offers: Sequence[Offer]) -> np.ndarray:
         tokens = self._tokens([offer.ids for offer in offers], self._room.read)
         features = [x for o in offers for x in (*o.features, *[self._no_frame] * self.chunk)[: self.chunk]]
         ends = _padded([offer.frame_ends for offer in offers], max(1, self.chunk))
-        self.cache, scores = programs.advance(self._setup, self.model.weights, self.cache, tokens, features, ends)
+        self.cache, scores = steps.advance(self._setup, self.model.weights, self.cache, tokens, features, ends)
         return np.asarray(scores)
 
-    def _generate(self, prompts: Sequence[Sequence[int]]) -> programs.Generated:
+    def _generate(self, prompts: Sequence[Sequence[int]]) -> steps.Generated:
         model, tokens = self.model, self._tokens(prompts, self._room.prompt)
         limits = model.settings.max_reply_tokens, model.encoder.tokenizer.stops
-        self.cache, generated = programs.generate(
-            self._setup, *limits, model.weights, self.cache, tokens, self.chooser()
-        )
+        self.cache, generated = steps.generate(self._setup, *limits, model.weights, self.cache, tokens, self.chooser())
         return jax.device_get(generated)
 
-    def _tokens(self, ids: Sequence[Sequence[int]], room: int) -> programs.Tokens:
+    def _tokens(self, ids: Sequence[Sequence[int]], room: int) -> steps.Tokens:
         lengths = [row.length if row else 0 for row in self.rows]
         sinks = [row.sink if row else 0 for row in self.rows]
         self._make_room(max(sinks), max(lengths) + self._room.reach)
         cursor = Cursor.at(lengths, sinks, self._setup.slots)
-        return programs.Tokens._make((_padded(ids, room), np.array(list(map(len, ids)), np.int32), cursor))
+        return steps.Tokens._make((_padded(ids, room), np.array(list(map(len, ids)), np.int32), cursor))
 
     def _make_room(self, sink: int, length: int) -> None:
         """The cache changes size only for a new query longer than any before, or if it is unbounded."""

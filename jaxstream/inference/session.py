@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxstream.data.frames import letterbox
+from jaxstream.data.video.transforms import letterbox
 from jaxstream.errors import UserError
-from jaxstream.inference.dialogue import Dialogue, Moment
+from jaxstream.inference.dialogue import Dialogue, FrameResult
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 
@@ -39,7 +39,7 @@ class Session:
         self.model.features([np.zeros((size, size, 3), np.uint8)], 1)
         self.engine.compile()
 
-    def push(self, rgb: np.ndarray, time: float | None = None) -> list[Moment]:
+    def push(self, rgb: np.ndarray, time: float | None = None) -> list[FrameResult]:
         """Watches a frame of any size, by default one step after the last. Gives a moment for each query."""
         if not isinstance(rgb, np.ndarray) or rgb.dtype != np.uint8 or rgb.shape[2:] != (3,) or not rgb.size:
             found = f"{rgb.dtype} {list(rgb.shape)}" if isinstance(rgb, np.ndarray) else type(rgb).__name__
@@ -50,7 +50,7 @@ class Session:
         (feature,) = self.model.features([letterbox(rgb, self.model.image_size)], 1)
         for row in range(len(self.engine.rows)):
             self._dialogue(row).frames.append((time, feature))
-        moments: dict[int, Moment] = {}
+        moments: dict[int, FrameResult] = {}
         while self.engine.is_busy:
             moments.update(self.engine.step())
         self.engine.check()

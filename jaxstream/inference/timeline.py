@@ -8,11 +8,11 @@ import cv2
 import numpy as np
 
 from jaxstream.config import Usage
-from jaxstream.data.frames import letterbox
-from jaxstream.inference.dialogue import Moment
-from jaxstream.inference.highlights import best_spans
-from jaxstream.inference.reel import write_reel
-from jaxstream.metrics.scores import smooth
+from jaxstream.data.video.reel import write_reel
+from jaxstream.data.video.transforms import letterbox
+from jaxstream.inference.dialogue import FrameResult
+from jaxstream.inference.moments import best_spans
+from jaxstream.inference.policy import smooth
 
 _THUMBNAIL_HEIGHT = 96
 _MOST_THUMBNAILS = 256
@@ -56,7 +56,7 @@ class Timeline:
     def __len__(self) -> int:
         return len(self._times)
 
-    def add(self, moment: Moment) -> None:
+    def add(self, moment: FrameResult) -> None:
         for name, value in moment.scores.items():
             self._scores[name].append(value)
         self._times.append(moment.time)
@@ -72,7 +72,7 @@ class Timeline:
         return {name: smooth(np.array(values[: len(self)]), reach) for name, values in self._scores.items()}
 
     def picture(self, title: str, thumbnails: Thumbnails) -> bytes:
-        from jaxstream import plots  # Matplotlib takes a second to import.
+        from jaxstream.inference import plots
 
         times = self.times()
         # By time and not by frame, since a live stream has gaps.

@@ -13,19 +13,19 @@ from typing import IO
 import numpy as np
 
 from jaxstream import console, runtime
-from jaxstream.data.ahead import read_in_stripes
-from jaxstream.data.display import Renderer
-from jaxstream.data.frames import letterbox
-from jaxstream.data.live import LiveSource
-from jaxstream.data.published import frames_differ
+from jaxstream.data.video import frames_differ
+from jaxstream.data.video.display import Renderer
+from jaxstream.data.video.live import LiveSource
+from jaxstream.data.video.prefetch import read_in_stripes
+from jaxstream.data.video.transforms import letterbox
 from jaxstream.errors import UserError, counted
 from jaxstream.files import replacing
 from jaxstream.hardware import usable_cores
 from jaxstream.inference.batch import Seen, Task, run_tasks, wants_published_frames
-from jaxstream.inference.dialogue import Moment
+from jaxstream.inference.dialogue import FrameResult
 from jaxstream.inference.engine import Engine
-from jaxstream.inference.highlights import has_highlight_score
 from jaxstream.inference.loading import LoadedModel
+from jaxstream.inference.moments import has_highlight_score
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings, check_can_score, describe, missing_head
 from jaxstream.inference.timeline import Thumbnails, Timeline, thumbnail
@@ -55,7 +55,7 @@ def recorded_moments(
     queries: Sequence[str],
     messages: Messages = (),
     thumbnails: Thumbnails | None = None,
-) -> Generator[tuple[int, Moment], None, None]:
+) -> Generator[tuple[int, FrameResult], None, None]:
     """Each query's number with its moments. If the video breaks, the error follows the last sound frame."""
     fps, size, published = model.usage.frame_rate, model.image_size, wants_published_frames(model)
     read = functools.partial(read_in_stripes, video, fps, cores=usable_cores(), fit=size)
@@ -88,7 +88,7 @@ def live_moments(
     queries: Sequence[str],
     messages: Messages = (),
     thumbnails: Thumbnails | None = None,
-) -> Generator[tuple[int, Moment], None, None]:
+) -> Generator[tuple[int, FrameResult], None, None]:
     session = Session(model, *queries)
     for row in range(len(queries)):
         for at, text in messages:

@@ -40,16 +40,16 @@ def choose_kernel(device: Any, dtype: DTypeLike) -> Kernel:
     return platform_kernel(device.platform, np.dtype(dtype).name == "bfloat16" and has_bfloat16(device))
 
 
-def backward_workspace(kernel: Kernel, length: int, query_bytes: float, key_heads: float) -> float:
+def backward_workspace(kernel: Kernel, length: int, query_bytes: float, num_kv_heads: float) -> float:
     """The bytes that causal attention's backward pass holds beside its inputs and gradients, for one row."""
     if kernel == "splash":
         copies = math.ceil(length / _splash_block(length, causal=True))
         return copies * query_bytes * (copies <= _MOST_DQ_COPIES)
     # Scores, weights and their gradients, in float32.
-    return 0 if kernel == "cudnn" else 16 * key_heads * min(_SCORES_PER_BLOCK[kernel], 8 * length**2)
+    return 0 if kernel == "cudnn" else 16 * num_kv_heads * min(_SCORES_PER_BLOCK[kernel], 8 * length**2)
 
 
-def keep_products() -> Callable[..., bool]:
+def save_matmuls() -> Callable[..., bool]:
     """The `jax.checkpoint` policy under which only elementwise work is done twice."""
     policies = jax.checkpoint_policies
     # cuDNN's log-sum-exp is out of reach of `checkpoint_name`, so its primitive is matched.
@@ -129,17 +129,17 @@ def _full(q: jax.Array, k: jax.Array, v: jax.Array, *, head_by_head: bool) -> ja
 
 def _causal_in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, scores_per_block: int) -> jax.Array:
     rows, length, heads, size = q.shape
-    key_heads = k.shape[2]
-    longest = math.isqrt(scores_per_block * key_heads // heads)
+    num_kv_heads = k.shape[2]
+    longest = math.isqrt(scores_per_block * num_kv_heads // heads)
     blocks = math.ceil(length / longest)
     block = math.ceil(length / blocks)
 
     def split(x: jax.Array) -> jax.Array:
         """To [blocks, rows × key heads, block × group, size]: a group's heads share one product."""
-        x = _pad_length(x, block * blocks).reshape(rows, blocks, block, key_heads, -1, size)
-        return x.transpose(1, 0, 3, 2, 4, 5).reshape(blocks, rows * key_heads, -1, size)
+        x = _pad_length(x, block * blocks).reshape(rows, blocks, block, num_kv_heads, -1, size)
+        return x.transpose(1, 0, 3, 2, 4, 5).reshape(blocks, rows * num_kv_heads, -1, size)
 
-    out = _flash(split(q), split(k), split(v)).reshape(blocks, rows, key_heads, block, -1, size)
+    out = _flash(split(q), split(k), split(v)).reshape(blocks, rows, num_kv_heads, block, -1, size)
     return out.transpose(1, 0, 3, 2, 4, 5).reshape(rows, -1, heads, size)[:, :length]
 
 

@@ -38,15 +38,15 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 def projection_sizes(spec: DecoderSpec) -> dict[str, tuple[int, int]]:
     """Each projection's (inputs, outputs)."""
-    queries, keys = spec.heads * spec.head_size, spec.key_heads * spec.head_size
+    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
     return {
-        "q_proj": (spec.width, queries),
-        "k_proj": (spec.width, keys),
-        "v_proj": (spec.width, keys),
-        "o_proj": (queries, spec.width),
-        "gate_proj": (spec.width, spec.mlp_width),
-        "up_proj": (spec.width, spec.mlp_width),
-        "down_proj": (spec.mlp_width, spec.width),
+        "q_proj": (spec.hidden_size, queries),
+        "k_proj": (spec.hidden_size, keys),
+        "v_proj": (spec.hidden_size, keys),
+        "o_proj": (queries, spec.hidden_size),
+        "gate_proj": (spec.hidden_size, spec.intermediate_size),
+        "up_proj": (spec.hidden_size, spec.intermediate_size),
+        "down_proj": (spec.intermediate_size, spec.hidden_size),
     }
 
 
@@ -58,11 +58,11 @@ class DecoderLayers(nnx.Module):
 
     def __init__(self, spec: DecoderSpec, lora: Lora | None, *, fused: bool = False) -> None:
         self.spec, self.fused = spec, fused
-        stack, sizes = (spec.layers,), projection_sizes(spec)
-        self.input_layernorm = RMSNorm(spec.width, spec.eps, stack)
-        self.post_attention_layernorm = RMSNorm(spec.width, spec.eps, stack)
+        stack, sizes = (spec.num_layers,), projection_sizes(spec)
+        self.input_layernorm = RMSNorm(spec.hidden_size, spec.eps, stack)
+        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.eps, stack)
         for parts, whole in FUSED.items() if fused else ():
-            sizes[whole] = spec.width, sum(sizes.pop(part)[1] for part in parts)
+            sizes[whole] = spec.hidden_size, sum(sizes.pop(part)[1] for part in parts)
         for name, (inputs, outputs) in sizes.items():
             bias = spec.qkv_bias and name in (*QKV, FUSED[QKV])
             adapted = lora if lora and name in lora.targets and not fused else None
@@ -91,7 +91,7 @@ class DecoderLayers(nnx.Module):
         # Tokens lie along one axis. Around a reshape for each matmul, a GPU's compiler would fuse less and copy more.
         tokens = x.reshape(-1, width)
         heads = projected(self.input_layernorm(tokens), *QKV)
-        q, k, v = (y.reshape(rows, length, -1, self.spec.head_size) for y in heads)
+        q, k, v = (y.reshape(rows, length, -1, self.spec.head_dim) for y in heads)
         attended, memory = attend(q, k, v, index, memory)
         if wanted is not None:
             tokens, attended, positions = select(x, wanted).reshape(-1, width), select(attended, wanted), wanted
@@ -105,9 +105,9 @@ class DecoderLayers(nnx.Module):
 class Decoder(nnx.Module):
     def __init__(self, spec: DecoderSpec, lora: Lora | None, *, fused: bool = False) -> None:
         self.spec = spec
-        self.embed_tokens = Embedding(spec.vocabulary, spec.width)
+        self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size)
         self.layers = DecoderLayers(spec, lora, fused=fused)
-        self.norm = RMSNorm(spec.width, spec.eps)
+        self.norm = RMSNorm(spec.hidden_size, spec.eps)
 
     def __call__(
         self,
@@ -128,7 +128,7 @@ class Decoder(nnx.Module):
         A scan over the layers compiles quickly, but needs every parameter stacked, and copies each layer's weights
         and saved activations out of their stacks. `unrolled` layers do not, and the last works only for `wanted`.
         """
-        layers, seeds = self.spec.layers, None
+        layers, seeds = self.spec.num_layers, None
         if dropout_keys is not None:
             shape = (layers, len(PROJECTIONS), 2)
             seeds = jax.vmap(lambda key: jax.random.bits(key, shape), out_axes=1)(dropout_keys)

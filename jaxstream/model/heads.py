@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxstream.config import HeadKind
-from jaxstream.model.layers import Linear, product
+from jaxstream.model.layers import Linear, matmul
 
 
 class Head(Linear):
@@ -14,7 +14,7 @@ class Head(Linear):
         super().__init__(width, outputs, bias=False)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return product(x, self.weight[...], jnp.float32)
+        return matmul(x, self.weight[...], jnp.float32)
 
 
 def logit_count(kind: HeadKind) -> int:

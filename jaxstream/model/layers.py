@@ -64,7 +64,7 @@ def select(states: jax.Array, positions: jax.Array) -> jax.Array:
     return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(states, positions)
 
 
-def product(x: jax.Array, weight: jax.Array, result: DTypeLike | None = None) -> jax.Array:
+def matmul(x: jax.Array, weight: jax.Array, result: DTypeLike | None = None) -> jax.Array:
     """`x @ weight.T` in the precision of `x`, which is also the result's unless `result` is given."""
     is_mixed = weight.dtype != x.dtype or (result is not None and result != x.dtype)
     return (_mixed_product if is_mixed else _plain_product)(x, weight, result)
@@ -92,7 +92,7 @@ class Linear(nnx.Module):
         self.bias = parameter(*stack, outputs) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = product(x, self.weight[...])
+        y = matmul(x, self.weight[...])
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 

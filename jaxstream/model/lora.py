@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxstream.config import Lora
 from jaxstream.model.attention import SAVED
-from jaxstream.model.layers import Linear, Shape, parameter, product
+from jaxstream.model.layers import Linear, Shape, matmul, parameter
 
 
 def _scramble(x: jax.Array) -> jax.Array:
@@ -52,8 +52,8 @@ class LoraLinear(Linear):
     def add_lora(self, y: jax.Array, x: jax.Array, scale: float) -> jax.Array:
         if self.lora is None:
             return y
-        low_rank = checkpoint_name(product(x, self.lora_A[...]), SAVED)
-        return y + product(low_rank, self.lora_B[...] * scale)
+        low_rank = checkpoint_name(matmul(x, self.lora_A[...]), SAVED)
+        return y + matmul(low_rank, self.lora_B[...] * scale)
 
 
 def project(x: jax.Array, linears: Sequence[LoraLinear], dropouts: Sequence[Dropout | None]) -> list[jax.Array]:

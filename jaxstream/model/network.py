@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxstream.model import heads
 from jaxstream.model.attention import Kernel
 from jaxstream.model.decoder import Decoder
-from jaxstream.model.layers import Shape, Weights, bind, named_parameters, product, select
+from jaxstream.model.layers import Shape, Weights, bind, matmul, named_parameters, select
 from jaxstream.model.projector import Projector
 from jaxstream.model.siglip import Tower
 from jaxstream.model.spec import ModelSpec
@@ -20,15 +20,15 @@ LAYERS = "decoder.layers."
 """What the names of the tower's parameters start with, and those of the decoder's stacked ones."""
 
 
-class Model(nnx.Module):
+class StreamingModel(nnx.Module):
     """Everything after the tower. `bind(Model(spec), weights)` makes one that can be called."""
 
     def __init__(self, spec: ModelSpec, *, fused: bool = False) -> None:
         self.spec = spec
-        width = spec.decoder.width
+        width = spec.decoder.hidden_size
         self.projector = Projector(spec) if spec.tower else None
         self.decoder = Decoder(spec.decoder, spec.lora, fused=fused)
-        self.lm_head = None if spec.decoder.tied else heads.Head(width, spec.decoder.vocabulary)
+        self.lm_head = None if spec.decoder.tied else heads.Head(width, spec.decoder.vocab_size)
         self.heads = nnx.Dict({name: heads.Head(width, heads.logit_count(kind)) for name, kind in spec.heads})
 
     def embed(self, tokens: jax.Array, features: jax.Array | None, dtype: DTypeLike) -> jax.Array:
@@ -53,10 +53,10 @@ class Model(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         weight = (self.lm_head or self.decoder.embed_tokens).weight[...]
         if hidden.dtype.name == "float32" or hidden.size > hidden.shape[-1]:
-            return product(hidden, weight, jnp.float32)
+            return matmul(hidden, weight, jnp.float32)
         # cuBLAS cannot take a lone bf16 row to float32, so XLA would cast the whole weight for it.
         padded = jax.lax.optimization_barrier(jnp.pad(hidden.reshape(1, -1), ((0, 7), (0, 0))))
-        return jax.lax.optimization_barrier(product(padded, weight, jnp.float32))[0].reshape(*hidden.shape[:-1], -1)
+        return jax.lax.optimization_barrier(matmul(padded, weight, jnp.float32))[0].reshape(*hidden.shape[:-1], -1)
 
 
 def encode_frames(spec: ModelSpec, kernel: Kernel, weights: Weights, frames: jax.Array) -> jax.Array:
@@ -93,4 +93,4 @@ def tower_weights(spec: ModelSpec, dtype: DTypeLike, placement: Any, platform: s
 def parameter_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """Every parameter, the tower's included."""
     tower = named_parameters(Tower(spec.tower), TOWER) if spec.tower else {}
-    return {name: param.shape for name, param in (tower | named_parameters(Model(spec))).items()}
+    return {name: param.shape for name, param in (tower | named_parameters(StreamingModel(spec))).items()}

@@ -12,8 +12,8 @@ from jaxstream.model.spec import ModelSpec
 class Projector(nnx.Module):
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self.linear_1 = Linear(spec.feature_shape[1], spec.decoder.width, bias=True)
-        self.linear_2 = Linear(spec.decoder.width, spec.decoder.width, bias=True)
+        self.linear_1 = Linear(spec.feature_shape[1], spec.decoder.hidden_size, bias=True)
+        self.linear_2 = Linear(spec.decoder.hidden_size, spec.decoder.hidden_size, bias=True)
 
     def __call__(self, features: jax.Array) -> jax.Array:
         """From [..., positions that pooling reads, tower width] to [..., tokens a frame, decoder width]."""

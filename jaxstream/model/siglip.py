@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 from jaxstream.model.attention import Kernel, attention
-from jaxstream.model.layers import Embedding, LayerNorm, Linear, is_unstacked, parameter, product, unstack
+from jaxstream.model.layers import Embedding, LayerNorm, Linear, is_unstacked, matmul, parameter, unstack
 from jaxstream.model.spec import TowerSpec
 
 
@@ -15,31 +15,31 @@ class PatchEmbedding(nnx.Module):
 
     def __init__(self, spec: TowerSpec) -> None:
         self.spec = spec
-        self.weight = parameter(spec.width, 3, spec.patch_size, spec.patch_size)
-        self.bias = parameter(spec.width)
+        self.weight = parameter(spec.hidden_size, 3, spec.patch_size, spec.patch_size)
+        self.bias = parameter(spec.hidden_size)
 
     def __call__(self, frames: jax.Array) -> jax.Array:
         grid, patch, weight = self.spec.grid, self.spec.patch_size, self.weight[...]
         patches = frames[:, : grid * patch, : grid * patch].reshape(-1, grid, patch, grid, patch, 3)
         patches = patches.transpose(0, 1, 3, 5, 2, 4).reshape(len(frames), grid * grid, -1)
         pixels = (patches.astype(jnp.float32) / 127.5 - 1).astype(weight.dtype)
-        return product(pixels, weight.reshape(len(weight), -1)) + self.bias[...]
+        return matmul(pixels, weight.reshape(len(weight), -1)) + self.bias[...]
 
 
 class TowerLayers(nnx.Module):
     """Every layer's weights, stacked. Calling takes one layer's slice of them."""
 
     def __init__(self, spec: TowerSpec) -> None:
-        self.heads = spec.heads
-        stack = (spec.layers,)
-        self.layer_norm1 = LayerNorm(spec.width, spec.eps, stack)
-        self.q_proj = Linear(spec.width, spec.width, bias=True, stack=stack)
-        self.k_proj = Linear(spec.width, spec.width, bias=True, stack=stack)
-        self.v_proj = Linear(spec.width, spec.width, bias=True, stack=stack)
-        self.out_proj = Linear(spec.width, spec.width, bias=True, stack=stack)
-        self.layer_norm2 = LayerNorm(spec.width, spec.eps, stack)
-        self.fc1 = Linear(spec.width, spec.mlp_width, bias=True, stack=stack)
-        self.fc2 = Linear(spec.mlp_width, spec.width, bias=True, stack=stack)
+        self.heads = spec.num_heads
+        stack = (spec.num_layers,)
+        self.layer_norm1 = LayerNorm(spec.hidden_size, spec.eps, stack)
+        self.q_proj = Linear(spec.hidden_size, spec.hidden_size, bias=True, stack=stack)
+        self.k_proj = Linear(spec.hidden_size, spec.hidden_size, bias=True, stack=stack)
+        self.v_proj = Linear(spec.hidden_size, spec.hidden_size, bias=True, stack=stack)
+        self.out_proj = Linear(spec.hidden_size, spec.hidden_size, bias=True, stack=stack)
+        self.layer_norm2 = LayerNorm(spec.hidden_size, spec.eps, stack)
+        self.fc1 = Linear(spec.hidden_size, spec.intermediate_size, bias=True, stack=stack)
+        self.fc2 = Linear(spec.intermediate_size, spec.hidden_size, bias=True, stack=stack)
 
     def __call__(self, x: jax.Array, kernel: Kernel, wanted: np.ndarray | slice = slice(None)) -> jax.Array:
         normed = self.layer_norm1(x)
@@ -54,7 +54,7 @@ class Tower(nnx.Module):
     def __init__(self, spec: TowerSpec) -> None:
         self.spec = spec
         self.patch_embedding = PatchEmbedding(spec)
-        self.position_embedding = Embedding(spec.grid**2, spec.width)
+        self.position_embedding = Embedding(spec.grid**2, spec.hidden_size)
         self.layers = TowerLayers(spec)
 
     def __call__(self, frames: jax.Array, lines: np.ndarray, kernel: Kernel) -> jax.Array:
@@ -63,7 +63,7 @@ class Tower(nnx.Module):
         Only the patches on the given rows and columns leave the last layer, so only they are its queries.
         """
         x = self.patch_embedding(frames) + self.position_embedding.weight[...]
-        *layers, last = unstack(self.layers, self.spec.layers)
+        *layers, last = unstack(self.layers, self.spec.num_layers)
         if is_unstacked(self.layers):
             traced_once = jax.jit(lambda layer, x: layer(x, kernel))
             for layer in layers:

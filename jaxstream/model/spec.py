@@ -3,18 +3,37 @@
 import math
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import ConfigDict, PositiveFloat, PositiveInt
 
 from jaxstream.config import HeadKind, Lora, Pooling, Settings
 
+_STORED_NAMES = {
+    "vocab_size": "vocabulary",
+    "hidden_size": "width",
+    "intermediate_size": "mlp_width",
+    "num_heads": "heads",
+    "num_kv_heads": "key_heads",
+    "head_dim": "head_size",
+    "num_layers": "layers",
+    "rope_theta": "rope_base",
+}
 
-class TowerSpec(Settings):
+
+class Sizes(Settings):
+    """The sizes of a transformer. Stored models spell some of the fields in their own way."""
+
+    model_config = ConfigDict(
+        alias_generator=lambda name: _STORED_NAMES.get(name, name), validate_by_name=True, serialize_by_alias=True
+    )
+
+
+class TowerSpec(Sizes):
     image_size: PositiveInt
     patch_size: PositiveInt
-    width: PositiveInt
-    mlp_width: PositiveInt
-    heads: PositiveInt
-    layers: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_heads: PositiveInt
+    num_layers: PositiveInt
     eps: PositiveFloat = 1e-6
 
     @property
@@ -22,22 +41,22 @@ class TowerSpec(Settings):
         return self.image_size // self.patch_size
 
 
-class DecoderSpec(Settings):
-    vocabulary: PositiveInt
-    width: PositiveInt
-    mlp_width: PositiveInt
-    heads: PositiveInt
-    key_heads: PositiveInt
-    head_size: PositiveInt
-    layers: PositiveInt
-    rope_base: PositiveFloat = 1e6
+class DecoderSpec(Sizes):
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_heads: PositiveInt
+    num_kv_heads: PositiveInt
+    head_dim: PositiveInt
+    num_layers: PositiveInt
+    rope_theta: PositiveFloat = 1e6
     eps: PositiveFloat = 1e-6
     qkv_bias: bool = True
     tied: bool = False
     """Whether the embeddings serve as `lm_head`."""
 
     def rope_frequencies(self) -> np.ndarray:
-        return self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
+        return self.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
 
 
 class ModelSpec(Settings):
@@ -71,23 +90,49 @@ class ModelSpec(Settings):
     @property
     def feature_shape(self) -> tuple[int, int]:
         """What the tower hands over for one frame: the positions that pooling reads, by its width."""
-        return len(self.pooled_lines()) ** 2, self.tower.width if self.tower else 0
+        return len(self.pooled_lines()) ** 2, self.tower.hidden_size if self.tower else 0
 
 
 SHAPES = {
     "7b": ModelSpec(
-        tower=TowerSpec(image_size=384, patch_size=14, width=1152, mlp_width=4304, heads=16, layers=26),
+        tower=TowerSpec(
+            image_size=384, patch_size=14, hidden_size=1152, intermediate_size=4304, num_heads=16, num_layers=26
+        ),
         decoder=DecoderSpec(
-            vocabulary=152_064, width=3584, mlp_width=18_944, heads=28, key_heads=4, head_size=128, layers=28
+            vocab_size=152_064,
+            hidden_size=3584,
+            intermediate_size=18_944,
+            num_heads=28,
+            num_kv_heads=4,
+            head_dim=128,
+            num_layers=28,
         ),
     ),
     "quarter": ModelSpec(
-        tower=TowerSpec(image_size=384, patch_size=14, width=288, mlp_width=1076, heads=4, layers=7),
-        decoder=DecoderSpec(vocabulary=9504, width=896, mlp_width=4736, heads=7, key_heads=1, head_size=128, layers=7),
+        tower=TowerSpec(
+            image_size=384, patch_size=14, hidden_size=288, intermediate_size=1076, num_heads=4, num_layers=7
+        ),
+        decoder=DecoderSpec(
+            vocab_size=9504,
+            hidden_size=896,
+            intermediate_size=4736,
+            num_heads=7,
+            num_kv_heads=1,
+            head_dim=128,
+            num_layers=7,
+        ),
     ),
     "tiny": ModelSpec(
-        tower=TowerSpec(image_size=32, patch_size=8, width=48, mlp_width=96, heads=2, layers=2),
-        decoder=DecoderSpec(vocabulary=512, width=96, mlp_width=192, heads=4, key_heads=2, head_size=24, layers=2),
+        tower=TowerSpec(image_size=32, patch_size=8, hidden_size=48, intermediate_size=96, num_heads=2, num_layers=2),
+        decoder=DecoderSpec(
+            vocab_size=512,
+            hidden_size=96,
+            intermediate_size=192,
+            num_heads=4,
+            num_kv_heads=2,
+            head_dim=24,
+            num_layers=2,
+        ),
     ),
 }
 """LLaVA-OneVision 7B, the shape that CPU benchmarks use, and the shape of the embedded default."""

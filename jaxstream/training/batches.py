@@ -12,19 +12,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxstream import console, sharding
-from jaxstream.data import schedule
-from jaxstream.data.clip_table import ClipTable
+from jaxstream.data import plan
+from jaxstream.data.clip_reader import ClipReader, ClipTable
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.loader import Loader, affordable_workers
-from jaxstream.data.plan import Bucket
-from jaxstream.data.rows import RowReader
-from jaxstream.data.schedule import SPARE
+from jaxstream.data.plan import SPARE, Bucket
 from jaxstream.hardware import usable_cores
 from jaxstream.training.features import FeatureStage, feature_bits
+from jaxstream.training.flops import tower_flops
 from jaxstream.training.forward import Execution
 from jaxstream.training.job import Job
 from jaxstream.training.step import Arrays
-from jaxstream.training.work import tower_operations
 
 _MOST_WORKERS_A_DEVICE = 48
 """At 0.5 frames a second of 720p video, one H100 keeps about this many busy."""
@@ -89,8 +87,8 @@ class BatchSource:
         rows, lengths, tower = row_count(job, execution), job.sizes[:, 0], job.source.spec.tower
         self._rows, self._encoded, self._told_of_damage = rows, 0, False
         self._local = [row for run in sharding.local_rows(execution.mesh, rows) for row in run]
-        self.steps = schedule.cut(job.plan.order[done:], lengths, job.buckets, rows)
-        self.validations = schedule.cut(job.held_out[None], lengths, job.validation_buckets, rows)
+        self.steps = plan.micro_batches(job.plan.order[done:], lengths, job.buckets, rows)
+        self.validations = plan.micro_batches(job.held_out[None], lengths, job.validation_buckets, rows)
         self.while_waiting: Callable[[], None] = lambda: None
 
         held_out = self.validations.examples[0]
@@ -107,7 +105,7 @@ class BatchSource:
         settings = job.config.loader
         wanted = _default_workers() if settings.workers is None else settings.workers
         workers = affordable_workers(wanted, row_bytes) if row_bytes else 0
-        reader = RowReader(clips, side, shape, bits, cache)
+        reader = ClipReader(clips, side, shape, bits, cache)
         self.loader = Loader(reader, len(numbers), workers, settings.timeout_seconds, len(self._local), row_bytes)
 
     def training(self, step: int) -> Iterator[Loaded]:
@@ -119,7 +117,7 @@ class BatchSource:
     def take_tower_operations(self) -> float:
         """The tower's work since the last call, taking the other hosts to have done as much as this one."""
         frames, self._encoded = self._encoded, 0
-        return frames * self._rows / len(self._local) * tower_operations(self._job.source.spec)
+        return frames * self._rows / len(self._local) * tower_flops(self._job.source.spec)
 
     def _load(self, examples: np.ndarray, bucket: Bucket, step: int) -> Loaded:
         numbers = examples[self._local].tolist()

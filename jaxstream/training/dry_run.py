@@ -8,14 +8,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from jaxstream import runtime
+from jaxstream import demo, runtime
 from jaxstream.config import Config
-from jaxstream.data.encoding import PLACEHOLDER
+from jaxstream.data.chat_template import PLACEHOLDER
 from jaxstream.hardware import CARDS, MEMORY_SHARE
-from jaxstream.training import absent_devices, embedded, memory, report
+from jaxstream.training import logging, memory, planner
 from jaxstream.training.job import Job, prepare
-from jaxstream.training.placement import demand_of, place
-from jaxstream.training.run import choose_objective
+from jaxstream.training.planner import demand_of, place
+from jaxstream.training.trainer import choose_objective
 
 
 def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
@@ -24,14 +24,14 @@ def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
     if card:  # A cached program cannot be loaded without its card, so JAX compiles it again.
         warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
     with tempfile.TemporaryDirectory() as folder:
-        embedded.make(config, Path(folder))
+        demo.make(config, Path(folder))
         job = prepare(config, Path(folder), weights=False)
     objective = choose_objective(job)
     if card is None:
         capacity, devices = memory.present_devices(), jax.devices()
     else:
         capacity = memory.Devices(count, int(CARDS[card].memory * MEMORY_SHARE), CARDS[card].platform)
-        devices = absent_devices.h100s(count) if card == "h100" and absent_devices.has_cuda_plugin() else []
+        devices = planner.h100s(count) if card == "h100" and planner.has_cuda_plugin() else []
     precision = config.model.dtype  # every card that can be planned for has bf16
     dtype = jnp.dtype("bfloat16" if precision == "auto" else precision) if card else runtime.compute_dtype(precision)
     layout = memory.fitting_layouts(job.config, demand_of(job, objective, dtype), capacity)[0]
@@ -45,7 +45,7 @@ def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
             raise
         method += f", as JAX {jax.__version__} could not compile without the card ({str(error).splitlines()[0]})"
     left_out = [f"Left out: {', '.join(item.values())}" for item in job.corpus.left_out]
-    lines = [*left_out, *report.plan_lines(job), *report.layout_lines(job, layout, capacity, dtype)]
+    lines = [*left_out, *logging.plan_lines(job), *logging.layout_lines(job, layout, capacity, dtype)]
     return "\n".join([*lines, f"The figure for activations is {method}.", "", *_first_example(job)])
 
 

@@ -2,26 +2,90 @@
 
 import functools
 import hashlib
+import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from numpy.typing import DTypeLike
 
 from jaxstream import console, sharding
-from jaxstream.config import Cache
-from jaxstream.data.blocks import cached_blocks, pixel_blocks
+from jaxstream.config import CacheSettings
+from jaxstream.data.clip_reader import LoadedClip
 from jaxstream.data.feature_cache import FeatureCache
-from jaxstream.data.rows import Row
 from jaxstream.files import cache_home
 from jaxstream.model.network import TOWER, encode_frames, frames_per_block, tower_weights
 from jaxstream.training.forward import Execution
-from jaxstream.weights.source import Source
+from jaxstream.weights.source import ModelSource
+
+_LEAST_CACHED_BLOCK = 16
+"""Smaller blocks cost more calls, and larger ones more copying at each row's end."""
+
+
+class Blocks(NamedTuple):
+    """A block for each device."""
+
+    places: Sequence[np.ndarray]
+    """int32[size, 2]: each frame's row on its device, and its place in that row. Padding lies past the last row."""
+    frames: Sequence[np.ndarray]
+
+
+class _Piece(NamedTuple):
+    places: np.ndarray
+    frames: np.ndarray
+
+
+def pixel_blocks(rows: Sequence[LoadedClip], devices: int, size: int) -> Iterator[Blocks]:
+    """The frames that the tower has to encode."""
+    pieces = [None if row.missing is None or row.frames is None else _Piece(row.missing, row.frames) for row in rows]
+    return _deal(pieces, devices, size)
+
+
+def cached_blocks(rows: Sequence[LoadedClip], devices: int, size: int, dtype: DTypeLike) -> Iterator[Blocks]:
+    """The features that came from the cache, with zeros for any frames that it lacks."""
+    found = (row.features for row in rows)
+    pieces = [None if bits is None else _Piece(np.arange(len(bits)), bits.view(dtype)) for bits in found]
+    return _deal(pieces, devices, max(size, _LEAST_CACHED_BLOCK))
+
+
+def _deal(rows: Sequence[_Piece | None], devices: int, size: int) -> Iterator[Blocks]:
+    """Each device has an equal run of the rows. One that runs out of frames before the others gets padding."""
+    if (sample := next((row.frames for row in rows if row), None)) is None:
+        return
+    share = len(rows) // devices
+    padding = _Piece(np.full((size, 2), share, np.int32), np.zeros((size, *sample.shape[1:]), sample.dtype))
+    by_device = [_cut(rows[first : first + share], padding) for first in range(0, len(rows), share)]
+    for blocks in itertools.zip_longest(*by_device, fillvalue=padding):
+        yield Blocks(*zip(*blocks, strict=True))
+
+
+def _cut(rows: Sequence[_Piece | None], padding: _Piece) -> Iterator[_Piece]:
+    size, room = len(padding.frames), len(padding.frames)
+    parts: list[_Piece] = []
+    for number, row in enumerate(rows):
+        if row is None:
+            continue
+        places = np.stack([np.full_like(row.places, number), row.places], axis=1).astype(np.int32)
+        frames = np.asarray(row.frames)
+        while len(frames):
+            parts.append(_Piece(places[:room], frames[:room]))
+            places, frames, room = places[room:], frames[room:], room - len(parts[-1].frames)
+            if not room:
+                yield parts[0] if len(parts) == 1 else _joined(parts)
+                parts, room = [], size
+    if parts:
+        yield _joined([*parts, _Piece(padding.places[:room], padding.frames[:room])])
+
+
+def _joined(parts: Sequence[_Piece]) -> _Piece:
+    return _Piece._make(np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+
 
 _MOST_PENDING_WRITES = 4
 
@@ -30,12 +94,15 @@ def feature_bits(dtype: Any) -> np.dtype:
     return np.dtype(f"u{jnp.dtype(dtype).itemsize}")
 
 
-def open_cache(settings: Cache, source: Source, execution: Execution) -> FeatureCache | None:
+def open_cache(settings: CacheSettings, source: ModelSource, execution: Execution) -> FeatureCache | None:
     if not settings.gigabytes or source.spec.tower is None:
         return None
     device = execution.mesh.devices.flat[0]
-    computed_as = (source.spec.tower, source.spec.pooled_lines().tolist(), str(execution.dtype), device.device_kind)
-    digest = hashlib.sha256(repr(computed_as).encode())
+    sizes = ", ".join(f"{name}={value!r}" for name, value in source.spec.tower.model_dump().items())
+    computed_as = (
+        f"(TowerSpec({sizes}), {source.spec.pooled_lines().tolist()}, {str(execution.dtype)!r}, {device.device_kind!r})"
+    )
+    digest = hashlib.sha256(computed_as.encode())
     for name in sorted(name for name in source.tensors if name.startswith(TOWER)):
         digest.update(np.ascontiguousarray(source.tensors[name].read(())).view(np.uint8).data)
     folder = settings.dir or cache_home() / "features"
@@ -49,7 +116,7 @@ class FeatureStage:
     the others of a `tensor` group.
     """
 
-    def __init__(self, source: Source, execution: Execution, rows: int, cache: FeatureCache | None) -> None:
+    def __init__(self, source: ModelSource, execution: Execution, rows: int, cache: FeatureCache | None) -> None:
         self._spec, self._execution, self._rows, self._cache = source.spec, execution, rows, cache
         self._holders = list(sharding.local_rows(execution.mesh, rows).values())
         mesh = Mesh([devices[0] for devices in self._holders], "rows", axis_types=(AxisType.Auto,))
@@ -65,7 +132,7 @@ class FeatureStage:
         self._writer = ThreadPoolExecutor(1)
         self._writes: deque[Future] = deque()
 
-    def features(self, rows: Sequence[Row], firsts: Sequence[int], frames: int) -> jax.Array:
+    def features(self, rows: Sequence[LoadedClip], firsts: Sequence[int], frames: int) -> jax.Array:
         """The whole batch's [rows, frames, positions, width], given this host's rows and their first frames."""
         shape, devices = (len(rows), frames, *self._spec.feature_shape), len(self._holders)
         local = self._zeros(shape, self._execution.dtype)
@@ -86,7 +153,7 @@ class FeatureStage:
         shape = (sum(map(len, blocks)), *blocks[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, self._split, shards)
 
-    def _store(self, rows: Sequence[Row], firsts: Sequence[int], features: jax.Array) -> None:
+    def _store(self, rows: Sequence[LoadedClip], firsts: Sequence[int], features: jax.Array) -> None:
         wanted = [(row.cache_entry, row.missing) for row in rows]
 
         def write(cache: FeatureCache) -> None:

@@ -14,11 +14,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxstream import sharding
-from jaxstream.model.attention import SAVED, Kernel, attention, keep_products
+from jaxstream.model.attention import SAVED, Kernel, attention, save_matmuls
 from jaxstream.model.decoder import rotate, rotation
-from jaxstream.model.network import Model
+from jaxstream.model.network import StreamingModel
 
-Recompute = Literal["named", "full"]
+Remat = Literal["named", "full"]
 
 TEXT_CHUNK = 512
 """The most positions of a row whose logits exist at once under full recomputation."""
@@ -31,13 +31,13 @@ class Execution:
     mesh: Mesh
     dtype: DTypeLike
     kernel: Kernel
-    recompute: Recompute = "named"
+    recompute: Remat = "named"
     unrolled: bool = False
     """Whether the decoder's layers are written out one by one, each with frozen arrays of its own, or scanned."""
 
     def checkpointed(self, body: Callable, *, scanned: bool) -> Callable:
         """Wraps a function, so that its backward pass keeps only what `recompute` says."""
-        policy = keep_products() if self.recompute == "named" else None
+        policy = save_matmuls() if self.recompute == "named" else None
         return jax.checkpoint(body, policy=policy, prevent_cse=not scanned)
 
     def by_rows(self, x: jax.Array) -> jax.Array:
@@ -46,7 +46,7 @@ class Execution:
 
 
 def hidden_states(
-    model: Model,
+    model: StreamingModel,
     execution: Execution,
     tokens: jax.Array,
     features: jax.Array | None,
@@ -75,7 +75,7 @@ def hidden_states(
 
 
 def next_token_log_probabilities(
-    model: Model, execution: Execution, hidden: jax.Array, tokens: jax.Array, positions: jax.Array
+    model: StreamingModel, execution: Execution, hidden: jax.Array, tokens: jax.Array, positions: jax.Array
 ) -> jax.Array:
     """From the `hidden` states at [rows, count] positions, the log-probability of the token after each."""
     rows, count = positions.shape

@@ -8,22 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream import console
+from jaxstream import console, demo
 from jaxstream.config import Config, Usage
-from jaxstream.data.controls import with_shuffled_queries
-from jaxstream.data.conversation import Conversation, Message, Stream
+from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.corpus import Corpus, load_corpus
-from jaxstream.data.encoding import Encoder
+from jaxstream.data.example import Example, Message, StreamTurn
 from jaxstream.data.plan import Bucket, Plan, fit_buckets, make_plan
+from jaxstream.data.validation import with_shuffled_queries
 from jaxstream.errors import UserError, listing
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import TOWER, parameter_shapes
-from jaxstream.training import embedded
 from jaxstream.weights import opening
 from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.names import part_of
 from jaxstream.weights.runs import ModelRecord
-from jaxstream.weights.source import Source
+from jaxstream.weights.source import ModelSource
 
 MAX_TOKENS = 131_072
 """In one example. Qwen2's positions end here."""
@@ -34,19 +33,19 @@ _VALIDATION_BUCKETS = 2
 @dataclass(frozen=True)
 class Job:
     config: Config
-    source: Source
+    source: ModelSource
     """The model at step 0."""
-    start: Source
+    start: ModelSource
     """The base with its adapter, and none of the parts that this run adds."""
     start_fingerprint: str
     whole: bool
     """As in the run's record."""
     corpus: Corpus
-    examples: list[Conversation]
+    examples: list[Example]
     """Training examples, then validation examples, then their controls. Batches number them so."""
     sizes: np.ndarray
     """For each example: its tokens, frames and learned tokens."""
-    encoder: Encoder
+    encoder: ChatTemplate
     plan: Plan
     buckets: tuple[Bucket, ...]
     validation_buckets: tuple[Bucket, ...]
@@ -89,7 +88,7 @@ def prepare(
 
     A run that resumes gives its `pinned` videos, and the `record` of the model that it began with.
     """
-    config = embedded.expanded(config, demo_folder)
+    config = demo.expanded(config, demo_folder)
     corpus = load_corpus(config, pinned)
     if config.objective == "grpo":
         corpus = _with_replies_to_reward(corpus)
@@ -109,7 +108,9 @@ def prepare(
         examples = [_laid_out(example, start.usage.layout == "per-frame") for example in examples]
         corpus = replace(corpus, train=examples[: len(corpus.train)])
         system = start.usage.system if system == Usage().system else system
-    encoder = Encoder(source.tokenizer, record.usage.system if record else system, source.spec.tokens_per_frame or 1)
+    encoder = ChatTemplate(
+        source.tokenizer, record.usage.system if record else system, source.spec.tokens_per_frame or 1
+    )
     sizes = encoder.sizes(examples)
     training_sizes, validation_sizes = np.split(sizes, [len(corpus.train)])
     job = Job(
@@ -136,7 +137,7 @@ def prepare(
 def _with_replies_to_reward(corpus: Corpus) -> Corpus:
     """A video example with no reply, such as a grounding one, would reward the policy for never speaking."""
 
-    def usable(example: Conversation) -> bool:
+    def usable(example: Example) -> bool:
         said = (turn for turn in example.turns if isinstance(turn, Message))
         return example.clip is None or any(turn.role == "assistant" and turn.learn for turn in said)
 
@@ -158,8 +159,8 @@ def _with_replies_to_reward(corpus: Corpus) -> Corpus:
     )
 
 
-def _laid_out(example: Conversation, per_frame: bool) -> Conversation:
-    turns = (Stream(turn.frames, per_frame) if isinstance(turn, Stream) else turn for turn in example.turns)
+def _laid_out(example: Example, per_frame: bool) -> Example:
+    turns = (StreamTurn(turn.frames, per_frame) if isinstance(turn, StreamTurn) else turn for turn in example.turns)
     return replace(example, turns=tuple(turns))
 
 
@@ -167,8 +168,8 @@ def _check(job: Job) -> None:
     spec, base = job.source.spec, job.config.model.base
     if spec.tower is None and job.sizes[:, 1].any():
         raise UserError(f"{base} cannot see the data's videos; set model.tower to a SigLIP model")
-    if job.source.tokenizer.size > spec.decoder.vocabulary:
-        raise UserError(f"{base}: the tokenizer has more tokens than the model's {spec.decoder.vocabulary:,}")
+    if job.source.tokenizer.size > spec.decoder.vocab_size:
+        raise UserError(f"{base}: the tokenizer has more tokens than the model's {spec.decoder.vocab_size:,}")
     if not job.trained:
         raise UserError("model.train names no part that this model has, so there is nothing to train")
     longest = int(job.sizes[:, 0].argmax())

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxstream.config import Loss
+from jaxstream.config import LossSettings
 from jaxstream.errors import UserError, suggestion
 from jaxstream.plugins import load_function
 
 
-class Example(NamedTuple):
+class LossInputs(NamedTuple):
     """What a loss term sees. Arrays have one entry a frame, or a learned token, and are padded."""
 
     values: Mapping[str, jax.Array]
@@ -32,36 +32,36 @@ def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.sum(jnp.where(mask, x, 0)) / jnp.maximum(mask.sum(), 1)
 
 
-def _cross_entropy(example: Example, *heads: str) -> jax.Array:
+def _cross_entropy(example: LossInputs, *heads: str) -> jax.Array:
     losses = [optax.sigmoid_binary_cross_entropy(example.values[head], example.labels[head]) for head in heads]
     return masked_mean(jnp.stack(losses), jnp.stack([example.labelled[head] for head in heads]))
 
 
-def text(example: Example, _: Loss) -> jax.Array:
+def text(example: LossInputs, _: LossSettings) -> jax.Array:
     return masked_mean(example.token_losses, example.learned)
 
 
-def informative(example: Example, _: Loss) -> jax.Array:
+def informative(example: LossInputs, _: LossSettings) -> jax.Array:
     return _cross_entropy(example, "informative")
 
 
-def joint(example: Example, _: Loss) -> jax.Array:
+def joint(example: LossInputs, _: LossSettings) -> jax.Array:
     """MMDuet's one cross-entropy over the labels of both heads."""
     return _cross_entropy(example, "informative", "relevance")
 
 
-def relevance(example: Example, _: Loss) -> jax.Array:
+def relevance(example: LossInputs, _: LossSettings) -> jax.Array:
     errors = optax.huber_loss(example.scores["relevance"], example.labels["relevance"])
     return masked_mean(errors, example.labelled["relevance"])
 
 
-def smoothness(example: Example, _: Loss) -> jax.Array:
+def smoothness(example: LossInputs, _: LossSettings) -> jax.Array:
     labelled_first = jnp.argsort(~example.labelled["relevance"], stable=True)
     jumps = jnp.diff(example.scores["relevance"][labelled_first])
     return masked_mean(jumps**2, example.labelled["relevance"][labelled_first][1:])
 
 
-def uncertainty(example: Example, settings: Loss) -> jax.Array:
+def uncertainty(example: LossInputs, settings: LossSettings) -> jax.Array:
     mask = example.labelled["relevance"]
     log_variance = jnp.clip(example.values["uncertainty"], *settings.log_variance_range)
     residual = example.labels["relevance"] - example.scores["relevance"]
@@ -74,7 +74,7 @@ def uncertainty(example: Example, settings: Loss) -> jax.Array:
 
 @dataclass(frozen=True)
 class Term:
-    function: Callable[[Example, Loss], jax.Array]
+    function: Callable[[LossInputs, LossSettings], jax.Array]
     heads: tuple[str, ...] = ()
     """The heads that the term trains."""
     labels: tuple[str, ...] = ()
@@ -93,7 +93,7 @@ TERMS = {
 }
 
 
-def weighted_terms(settings: Loss, heads: Collection[str]) -> dict[str, tuple[Term, float]]:
+def weighted_terms(settings: LossSettings, heads: Collection[str]) -> dict[str, tuple[Term, float]]:
     """The terms with a weight above 0, the user's own included, each with its whole weight."""
     known = TERMS | {
         name: Term(load_function(path, f"loss.functions.{name}")) for name, path in settings.functions.items()

@@ -19,7 +19,7 @@ from jaxstream.model.layers import Shape
 from jaxstream.model.network import TOWER, frames_per_block
 from jaxstream.model.spec import ModelSpec
 from jaxstream.sharding import MeshShape
-from jaxstream.training.forward import TEXT_CHUNK, Recompute
+from jaxstream.training.forward import TEXT_CHUNK, Remat
 from jaxstream.weights.names import part_of
 
 _BATCHES_IN_FLIGHT = 3
@@ -62,9 +62,9 @@ class Memory(NamedTuple):
         return self._replace(step=step.memory_analysis().temp_size_in_bytes)
 
 
-class Layout(NamedTuple):
+class Strategy(NamedTuple):
     mesh: MeshShape
-    recompute: Recompute
+    recompute: Remat
     memory: Memory
 
     def __str__(self) -> str:
@@ -82,7 +82,7 @@ class Demand:
     value_bytes: int
     extra_values: int
 
-    def estimate(self, mesh: MeshShape, recompute: Recompute, platform: str, rows: int = 1) -> Memory:
+    def estimate(self, mesh: MeshShape, recompute: Remat, platform: str, rows: int = 1) -> Memory:
         """With `rows` examples on each device."""
         decoder, size = self.spec.decoder, self.value_bytes
         held = {name: sharding.shard_size(name, shape, mesh) for name, shape in self.shapes.items()}
@@ -90,24 +90,26 @@ class Demand:
         trained = sum(count for name, count in held.items() if part_of(name) in self.train)
 
         tokens, frames = rows * self.largest.tokens, rows * self.largest.frames
-        mlp = decoder.mlp_width / mesh.tensor
-        heads = 2 * (decoder.heads + decoder.key_heads) * decoder.head_size / mesh.tensor
-        saved = decoder.width + (recompute == "named") * (decoder.width + heads + 2 * mlp)
-        layers = tokens * size * (decoder.layers * saved + 4 * mlp + 4 * decoder.width)
+        mlp = decoder.intermediate_size / mesh.tensor
+        heads = 2 * (decoder.num_heads + decoder.num_kv_heads) * decoder.head_dim / mesh.tensor
+        saved = decoder.hidden_size + (recompute == "named") * (decoder.hidden_size + heads + 2 * mlp)
+        layers = tokens * size * (decoder.num_layers * saved + 4 * mlp + 4 * decoder.hidden_size)
         chunk = min(self.largest.text, TEXT_CHUNK)
-        logits = 4 * rows * decoder.vocabulary / mesh.tensor * (2 * chunk + (recompute == "named") * self.largest.text)
+        logits = 4 * rows * decoder.vocab_size / mesh.tensor * (2 * chunk + (recompute == "named") * self.largest.text)
         layer = sum(map(math.prod, projection_sizes(decoder).values()))
-        gathered = (mesh.fsdp > 1) * size * (2 * layer + 2 * decoder.vocabulary * decoder.width) / mesh.tensor
-        projector = 2 * frames * self.spec.feature_shape[0] * decoder.width * size
+        gathered = (mesh.fsdp > 1) * size * (2 * layer + 2 * decoder.vocab_size * decoder.hidden_size) / mesh.tensor
+        projector = 2 * frames * self.spec.feature_shape[0] * decoder.hidden_size * size
         length, kernel = self.largest.tokens, platform_kernel(platform, in_bfloat16=size == 2)
-        queries = length * decoder.heads * decoder.head_size * size / mesh.tensor
-        attention = rows * backward_workspace(kernel, length, queries, decoder.key_heads / mesh.tensor)
+        queries = length * decoder.num_heads * decoder.head_dim * size / mesh.tensor
+        attention = rows * backward_workspace(kernel, length, queries, decoder.num_kv_heads / mesh.tensor)
         step = layers + attention + logits + gathered + projector + 4 * trained
 
         features = _BATCHES_IN_FLIGHT * frames * math.prod(self.spec.feature_shape)
         if vision := self.spec.tower:
             features += (
-                frames_per_block(self.spec, platform) * vision.grid**2 * (2 * vision.mlp_width + 6 * vision.width)
+                frames_per_block(self.spec, platform)
+                * vision.grid**2
+                * (2 * vision.intermediate_size + 6 * vision.hidden_size)
             )
         return Memory(
             size * (sum(held.values()) - tower - trained + self.extra_values),
@@ -128,25 +130,25 @@ def _meshes(count: int, wanted: MeshSettings) -> Iterator[MeshShape]:
 
 
 def _fault(mesh: MeshShape, demand: Demand, examples: int) -> str | None:
-    key_heads = demand.spec.decoder.key_heads
-    if key_heads % mesh.tensor:
-        return f"mesh.tensor={mesh.tensor} does not divide the model's {key_heads} key heads"
+    num_kv_heads = demand.spec.decoder.num_kv_heads
+    if num_kv_heads % mesh.tensor:
+        return f"mesh.tensor={mesh.tensor} does not divide the model's {num_kv_heads} key heads"
     if mesh.slots > examples:
         return f"{mesh} takes {mesh.slots} examples at once, and a step has {examples}"
     return None
 
 
-def _layouts(config: Config, demand: Demand, devices: Devices) -> list[Layout]:
-    modes: tuple[Recompute, ...] = ("named", "full") if config.recompute == "auto" else (config.recompute,)
+def _layouts(config: Config, demand: Demand, devices: Devices) -> list[Strategy]:
+    modes: tuple[Remat, ...] = ("named", "full") if config.recompute == "auto" else (config.recompute,)
     return [
-        Layout(mesh, mode, demand.estimate(mesh, mode, devices.platform, config.rows_per_slot(mesh.slots)))
+        Strategy(mesh, mode, demand.estimate(mesh, mode, devices.platform, config.rows_per_slot(mesh.slots)))
         for mesh in _meshes(devices.count, config.mesh)
         if not _fault(mesh, demand, config.examples_per_step)
         for mode in modes
     ]
 
 
-def fitting_layouts(config: Config, demand: Demand, devices: Devices) -> list[Layout]:
+def fitting_layouts(config: Config, demand: Demand, devices: Devices) -> list[Strategy]:
     """The ways to run that should fit, fastest first. If there is none, says what would work."""
     layouts = _layouts(config, demand, devices)
     if fitting := [layout for layout in layouts if sum(layout.memory) <= devices.memory]:
@@ -159,7 +161,7 @@ def fitting_layouts(config: Config, demand: Demand, devices: Devices) -> list[La
     raise UserError(listing(f"{cause}. These settings would work:", _remedies(config, demand, devices)))
 
 
-def does_not_fit(layout: Layout, config: Config, demand: Demand, devices: Devices) -> UserError:
+def does_not_fit(layout: Strategy, config: Config, demand: Demand, devices: Devices) -> UserError:
     title = (
         f"this run needs {layout.memory} on each device with {layout}, and each has "
         f"{devices.memory / GIB:.1f} GiB. By estimate, any of these would fit:"

@@ -11,7 +11,7 @@ import numpy as np
 from jaxstream.data.plan import Bucket
 from jaxstream.model.layers import Weights
 from jaxstream.training.batches import Batch, BatchSource
-from jaxstream.training.flight import Flight
+from jaxstream.training.dispatch import Flight
 from jaxstream.training.forward import Execution
 from jaxstream.training.step import Arrays
 

@@ -18,8 +18,7 @@ from jaxstream import recipes, runtime
 from jaxstream.config import DEMO, Cluster, Config, Usage
 from jaxstream.data.corpus import FIRST_VIDEOS_FORMAT, VIDEOS_FORMAT, how_to_continue
 from jaxstream.errors import UserError, listing
-from jaxstream.files import read_json, read_versioned, replacing, write_json, write_text
-from jaxstream.owner import Owner
+from jaxstream.files import Lease, read_json, read_versioned, replacing, write_json, write_text
 from jaxstream.training.job import Job
 from jaxstream.weights import checkpoints, runs
 
@@ -37,11 +36,11 @@ _KEEPS_POOLING = ("model.pooling", "auto")
 
 
 @contextmanager
-def held(run_dir: Path) -> Iterator[Owner]:
+def held(run_dir: Path) -> Iterator[Lease]:
     """Takes the folder for this process. A run whose data or model is refused leaves no new folder behind."""
     is_new = not run_dir.exists()
     try:
-        with Owner(run_dir) as owner:
+        with Lease(run_dir) as owner:
             _claim(run_dir)
             yield owner
     finally:

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxstream import console, sharding
-from jaxstream.config import Optimizer
+from jaxstream.config import OptimizerSettings
 from jaxstream.data.plan import Bucket
 from jaxstream.model.layers import Shape, Weights
 from jaxstream.model.network import described, is_stacked
@@ -46,7 +46,7 @@ class Sums(NamedTuple):
     weight: jax.Array
 
 
-def learning_rate(settings: Optimizer, done: int, steps: int) -> float:
+def learning_rate(settings: OptimizerSettings, done: int, steps: int) -> float:
     """The rate of the update that follows `done` others."""
     warmup = math.ceil(round(settings.warmup_share * steps, 9))
     if done < warmup:
@@ -64,7 +64,7 @@ class Stepper:
         loss: LossFunction,
         shapes: Mapping[str, Shape],
         trained: Collection[str],
-        settings: Optimizer,
+        settings: OptimizerSettings,
         execution: Execution,
     ) -> None:
         self._loss, self._settings, self.execution = loss, settings, execution

@@ -1,6 +1,7 @@
 """The supervised objective: its loss over a batch, what it logs, and its validation."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,36 +12,38 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxstream import console, runtime, sharding
-from jaxstream.config import HeadKind, Loss, ModelSettings
-from jaxstream.data.plan import Bucket
-from jaxstream.data.schedule import SPARE
+from jaxstream.config import HeadKind, LossSettings, ModelSettings
+from jaxstream.data.example import Example, Message
+from jaxstream.data.plan import SPARE, Bucket
+from jaxstream.data.video import read_clip
+from jaxstream.data.video.container import VideoError
 from jaxstream.errors import UserError
-from jaxstream.metrics.frames import frame_metric_names, frame_metrics
-from jaxstream.metrics.overlap import identities
-from jaxstream.metrics.score_weights import Scored, fit_score_weights
+from jaxstream.evaluation.metrics.frames import frame_metric_names, frame_metrics
+from jaxstream.evaluation.overlap import identities
+from jaxstream.evaluation.score_weights import Scored, fit_score_weights
+from jaxstream.inference import plots
 from jaxstream.model.layers import Weights, bind
-from jaxstream.model.network import Model
+from jaxstream.model.network import StreamingModel
 from jaxstream.training.batches import Batch, BatchSource, Loaded, described
-from jaxstream.training.flight import Flight
+from jaxstream.training.dispatch import Flight
+from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
 from jaxstream.training.job import Job
-from jaxstream.training.loss import TERMS, Example, weighted_terms
+from jaxstream.training.loss import TERMS, LossInputs, weighted_terms
 from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
-from jaxstream.training.pictures import validation_pictures
 from jaxstream.training.step import Arrays, compile_each
-from jaxstream.training.work import step_operations
 
 _CONTROL = "_shuffled_queries"
 
 
-class Supervised:
+class SupervisedObjective:
     extra_values = 0
 
     def __init__(self, job: Job) -> None:
         self._job = job
         heads = dict(job.source.spec.heads)
         self._terms = weighted_terms(_suited(job.config.loss, heads), heads)
-        self._operations = step_operations(job.source.spec, job.config.model.train, job.sizes)
+        self._operations = step_flops(job.source.spec, job.config.model.train, job.sizes)
         self.largest = job.buckets[-1]
         self.metric_names = ["loss", *(f"loss_{name}" for name in self._terms), *frame_metric_names(list(heads))]
 
@@ -96,13 +99,13 @@ class Supervised:
         self, weights: Weights, batch: Arrays, execution: Execution, *, training: bool = True
     ) -> tuple[jax.Array, Arrays]:
         config = self._job.config
-        model = bind(Model(self._job.source.spec), weights)
+        model = bind(StreamingModel(self._job.source.spec), weights)
         keys = jax.vmap(functools.partial(_dropout_key, config.seed))(batch["identity"]) if training else None
         wanted = jnp.concatenate([batch["frame_ends"], batch["text_positions"]], axis=1)
         hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"), wanted, keys)
         at_frames, at_text = jnp.split(hidden, [batch["frame_ends"].shape[1]], axis=1)
         values = model.head_values(jax.lax.stop_gradient(at_frames) if config.model.detach_heads else at_frames)
-        examples = Example(
+        examples = LossInputs(
             values=values,
             scores=model.scores(values),
             labels={name: jnp.nan_to_num(labels) for name, labels in batch["labels"].items()},
@@ -116,7 +119,7 @@ class Supervised:
         total = jnp.stack([weight * terms[name] for name, (_, weight) in self._terms.items()]).sum(axis=0)
         return total, {"terms": terms} if training else {"terms": terms, "scores": examples.scores}
 
-    def _term(self, name: str, example: Example) -> jax.Array:
+    def _term(self, name: str, example: LossInputs) -> jax.Array:
         settings = self._job.config.loss
         try:
             return jnp.asarray(self._terms[name][0].function(example, settings), jnp.float32).reshape(())
@@ -204,11 +207,11 @@ class Supervised:
         return {"settings": settings, "videos": identities(videos)} if settings else None
 
 
-def _suited(settings: Loss, heads: Mapping[str, HeadKind]) -> Loss:
+def _suited(settings: LossSettings, heads: Mapping[str, HeadKind]) -> LossSettings:
     """With `loss.auto`, MMDuet's heads get MMDuet's loss, and a term whose head is absent is left out."""
     if not settings.auto:
         return settings
-    if heads.get("relevance") == "softmax" and settings.weights == Loss().weights:
+    if heads.get("relevance") == "softmax" and settings.weights == LossSettings().weights:
         return settings.model_copy(update={"weights": {"text": 1.0, "joint": 1.0}})
     lacking = {name for name, term in TERMS.items() if not set(term.heads) <= set(heads)}
     return settings.model_copy(update={"weights": settings.weights | dict.fromkeys(lacking, 0.0)})
@@ -217,3 +220,35 @@ def _suited(settings: Loss, heads: Mapping[str, HeadKind]) -> Loss:
 def _dropout_key(seed: int, identity: jax.Array) -> jax.Array:
     key = jax.random.key(seed, impl="threefry2x32")
     return jax.random.fold_in(jax.random.fold_in(key, identity[0]), identity[1])
+
+
+_THUMBNAIL_SIZE = 96
+
+
+def validation_pictures(job: Job, scores: Mapping[int, Mapping[str, np.ndarray]]) -> dict[str, bytes]:
+    """PNGs by name, of different videos, from each data set in turn. `scores` is by example number."""
+    turn, places = Counter[str](), {}
+    for number, curves in scores.items():
+        example = job.examples[number]
+        if example.clip and curves and (key := (example.dataset, example.clip.name)) not in places:
+            turn[example.dataset] += 1
+            places[key] = turn[example.dataset], number
+    pictures = {}
+    for _, number in sorted(places.values())[: job.config.validation.pictures]:
+        example = job.examples[number]
+        try:
+            pictures[f"{example.dataset}/{example.id}"] = _picture(example, scores[number])
+        except VideoError as error:
+            console.say(f"No picture of {example.id}: {error}")
+    return pictures
+
+
+def _picture(example: Example, scores: Mapping[str, np.ndarray]) -> bytes:
+    clip = example.clip
+    assert clip is not None
+    thumbnails = list(read_clip(clip, _THUMBNAIL_SIZE, (clip.first + plots.thumbnail_places(clip.count)).tolist()))
+    asked = next((turn.text for turn in example.turns if isinstance(turn, Message)), "")
+    # A head that this kind of example does not train would only clutter its picture.
+    shown = {name: x for name, x in scores.items() if name.replace("uncertainty", "relevance") in example.labels}
+    times = np.array(clip.indices) / float(clip.fps)
+    return plots.score_picture(f"{clip.name}: {asked}", times, shown or scores, thumbnails, example.labels)

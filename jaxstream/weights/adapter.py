@@ -17,9 +17,9 @@ from jaxstream.weights.adapter_files import open_tensors
 from jaxstream.weights.base import open_base, sample_of
 from jaxstream.weights.description import Description, read_description
 from jaxstream.weights.hub import is_hub_id
-from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, MODULES, Layout, from_files, part_of
-from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, MODULES, WeightNames, from_files, part_of
+from jaxstream.weights.source import ModelSource
+from jaxstream.weights.tensors import LazyTensor
 
 AHA_USAGE = Usage(fps=1, layout="per-frame", trigger="total", threshold=2).model_copy(update=AHA_SCORE)
 """Its relevance head learned from one stream turn a frame, at 1 fps. The trigger is that of YouCook2."""
@@ -50,7 +50,7 @@ def named_base(folder: Path) -> tuple[str, str | None]:
     return base, described.origin.tower if described else None
 
 
-def with_adapter(base: Source, folder: Path, *, whole: bool = True) -> Source:
+def with_adapter(base: ModelSource, folder: Path, *, whole: bool = True) -> ModelSource:
     """Without `whole` only PEFT's two files are read, as they were when a run of format 1 started."""
     config, described = adapter_config.read(folder), read_description(folder)
     if base.spec.lora:
@@ -72,10 +72,10 @@ def with_adapter(base: Source, folder: Path, *, whole: bool = True) -> Source:
         raise UserError(f"{folder} scores frames, and {base.origin.base} has no vision tower; name one")
     fitted = _fit_vocabulary(base, files, layout, bool(config.get("ensure_weight_tying")))
     spec = fitted.spec.model_copy(update=update)
-    if base.tokenizer.size > max(spec.decoder.vocabulary, known):
+    if base.tokenizer.size > max(spec.decoder.vocab_size, known):
         raise UserError(
             f"{folder}: its tokenizer has {base.tokenizer.size:,} tokens, and the embeddings have only "
-            f"{spec.decoder.vocabulary:,} rows; save the adapter with embed_tokens and lm_head in modules_to_save"
+            f"{spec.decoder.vocab_size:,} rows; save the adapter with embed_tokens and lm_head in modules_to_save"
         )
 
     def is_held(name: str) -> bool:
@@ -103,7 +103,7 @@ def with_adapter(base: Source, folder: Path, *, whole: bool = True) -> Source:
     return replace(fitted, spec=spec, tensors=tensors, usage=usage, origin=origin, history=folder, additions=additions)
 
 
-def _as_trained(base: Source, folder: Path) -> Source:
+def _as_trained(base: ModelSource, folder: Path) -> ModelSource:
     """The base with the tokenizer and the config.json that were saved beside the adapter, as LLaVA loads it."""
     base, path = replace(base, tokenizer=base.tokenizer.adapted(folder)), folder / "config.json"
     if not path.exists():
@@ -112,7 +112,7 @@ def _as_trained(base: Source, folder: Path) -> Source:
     hf_config.require(config, path, mm_resampler_type=(None,))
     # QLoRA trains on a quantised base, and its adapters are meant for the plain one too.
     text = dict(hf_config.text_config(config | {"quantization_config": None}, path))
-    text = hf_config.decoder_config(decoder) | text | {"vocab_size": decoder.vocabulary}
+    text = hf_config.decoder_config(decoder) | text | {"vocab_size": decoder.vocab_size}
     own = hf_config.decoder_spec(text, path, tied=decoder.tied)
     if differing := hf_config.differences(own, decoder):
         title = f"{path} describes another decoder than {base.origin.base}; use the base that it was trained on:"
@@ -121,11 +121,11 @@ def _as_trained(base: Source, folder: Path) -> Source:
     return replace(base, spec=base.spec.model_copy(update={"pooling": pooling or base.spec.pooling}))
 
 
-def _layout_of(files: Mapping[str, Stored]) -> Layout:
+def _layout_of(files: Mapping[str, LazyTensor]) -> WeightNames:
     return next((way for way in MODULES if any(key.startswith(f"{way.decoder}layers.") for key in files)), LMMS)
 
 
-def _published_heads(files: Mapping[str, Stored], config: Mapping[str, Any]) -> tuple[tuple[str, HeadKind], ...]:
+def _published_heads(files: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> tuple[tuple[str, HeadKind], ...]:
     """Aha's heads or MMDuet's, or none for an adapter that was never meant to score frames."""
     named = [*files, *map(str, config.get("modules_to_save") or ())]
     if not any(re.match(r"(informative|relevance|uncertainty|response|related)_head", name) for name in named):
@@ -146,7 +146,9 @@ def _published_usage(heads: Mapping[str, HeadKind]) -> Usage:
     return usage if "uncertainty" in heads else usage.with_plain_score()
 
 
-def _fit_vocabulary(base: Source, files: Mapping[str, Stored], layout: Layout, keep_tied: bool) -> Source:
+def _fit_vocabulary(
+    base: ModelSource, files: Mapping[str, LazyTensor], layout: WeightNames, keep_tied: bool
+) -> ModelSource:
     """Unties and resizes the base's embeddings as the adapter's own `lm_head` or embeddings need."""
     decoder, tensors = base.spec.decoder, dict(base.tensors)
     own = {name: files[key] for name in (EMBEDDINGS, LM_HEAD) if (key := layout.file_name(name)) in files}
@@ -155,15 +157,15 @@ def _fit_vocabulary(base: Source, files: Mapping[str, Stored], layout: Layout, k
         decoder, tensors[LM_HEAD] = decoder.model_copy(update={"tied": False}), tensors[EMBEDDINGS]
     rows = min((tensor.shape[0] for tensor in own.values() if tensor.shape), default=0)
     if own and len(own) == (1 if decoder.tied else 2) and rows >= base.tokenizer.size:  # perhaps resized for new tokens
-        decoder = decoder.model_copy(update={"vocabulary": rows})
+        decoder = decoder.model_copy(update={"vocab_size": rows})
     # The transformers layout pads the vocabulary with rows that no token uses.
-    elif base.origin.names == "transformers" and base.tokenizer.size <= rows < decoder.vocabulary:
-        decoder = decoder.model_copy(update={"vocabulary": rows})
+    elif base.origin.names == "transformers" and base.tokenizer.size <= rows < decoder.vocab_size:
+        decoder = decoder.model_copy(update={"vocab_size": rows})
         tensors |= {name: tensors[name].first_rows(rows) for name in (EMBEDDINGS, LM_HEAD) if name in tensors}
     return replace(base, spec=base.spec.model_copy(update={"decoder": decoder}), tensors=tensors)
 
 
-def _check_same_base(base: Source, config: Mapping[str, Any], described: Description | None, folder: Path) -> None:
+def _check_same_base(base: ModelSource, config: Mapping[str, Any], described: Description | None, folder: Path) -> None:
     """Shapes cannot tell two bases of one size apart, so compare weights where we can, and else hub names."""
     wanted, given = str(config.get("base_model_name_or_path") or ""), base.origin.base
     sample = described.origin.sample if described else _sample_in(wanted)

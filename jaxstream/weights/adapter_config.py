@@ -11,7 +11,7 @@ from jaxstream.errors import UserError
 from jaxstream.files import read_object
 from jaxstream.model.decoder import PROJECTIONS
 from jaxstream.weights import hf_config
-from jaxstream.weights.names import Layout
+from jaxstream.weights.names import WeightNames
 
 FILE = "adapter_config.json"
 
@@ -47,7 +47,7 @@ def read(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _module(layout: Layout, projection: str, layer: int) -> str:
+def _module(layout: WeightNames, projection: str, layer: int) -> str:
     return layout.file_name(f"decoder.layers.{projection}.weight", layer).removesuffix(".weight")
 
 
@@ -58,7 +58,7 @@ def _matches(pattern: str | Collection[str] | None, module: str) -> bool:
     return any(f".{module}".endswith(f".{ending}") for ending in pattern or ())
 
 
-def lora_of(config: Mapping[str, Any], layout: Layout, path: Path) -> Lora:
+def lora_of(config: Mapping[str, Any], layout: WeightNames, path: Path) -> Lora:
     def is_target(module: str) -> bool:
         return _matches(config.get("target_modules"), module) and not _matches(config.get("exclude_modules"), module)
 
@@ -78,7 +78,7 @@ def lora_of(config: Mapping[str, Any], layout: Layout, path: Path) -> Lora:
     return lora
 
 
-def of_lora(lora: Lora, layout: Layout, base: str, whole_modules: Collection[str]) -> dict[str, Any]:
+def of_lora(lora: Lora, layout: WeightNames, base: str, whole_modules: Collection[str]) -> dict[str, Any]:
     """Only keys that old releases of PEFT know too, since those refuse any other."""
     return {
         "peft_type": "LORA",

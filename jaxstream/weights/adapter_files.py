@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from jaxstream.errors import UserError
-from jaxstream.weights.tensors import Stored, no_safetensors, open_safetensors
+from jaxstream.weights.tensors import LazyTensor, no_safetensors, open_safetensors
 
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -19,12 +19,12 @@ _AS_SAFETENSORS = (
 )
 
 
-def open_tensors(folder: Path, *, beside: bool) -> tuple[dict[str, Stored], list[Path]]:
+def open_tensors(folder: Path, *, beside: bool) -> tuple[dict[str, LazyTensor], list[Path]]:
     """By module names, with today's names for the heads, and the files that they come from."""
     if not (folder / WEIGHTS).exists():
         raise no_safetensors(folder, WEIGHTS)
     paths = [folder / WEIGHTS, *(_files_beside(folder) if beside else ())]
-    files: dict[str, Stored] = {}
+    files: dict[str, LazyTensor] = {}
     for path in paths:
         for key, tensor in open_safetensors(path).items():
             module, dot, rest = key.removeprefix(PREFIX).partition(".")

@@ -18,9 +18,18 @@ from jaxstream.model.spec import SHAPES, ModelSpec, TowerSpec
 from jaxstream.weights import description, hf_config
 from jaxstream.weights.description import Description, Origin, read_description
 from jaxstream.weights.hub import lasting_name, local_folder
-from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, TRANSFORMERS, Layout, detect_layout, from_files, part_of
-from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import INDEX, SINGLE_FILE, Stored, open_folder, open_safetensors, shards_in
+from jaxstream.weights.names import (
+    EMBEDDINGS,
+    LM_HEAD,
+    LMMS,
+    TRANSFORMERS,
+    WeightNames,
+    detect_layout,
+    from_files,
+    part_of,
+)
+from jaxstream.weights.source import ModelSource
+from jaxstream.weights.tensors import INDEX, SINGLE_FILE, LazyTensor, open_folder, open_safetensors, shards_in
 
 HEADS_FILE = "heads.safetensors"
 
@@ -31,7 +40,9 @@ _UNUSED = re.compile(
 _SIGLIP_TEXT = re.compile(r"text_model\.|logit_(scale|bias)$")
 
 
-def open_base(base: str | Path, tower: str | Path | None = None, *, weights: bool = True, whole: bool = True) -> Source:
+def open_base(
+    base: str | Path, tower: str | Path | None = None, *, weights: bool = True, whole: bool = True
+) -> ModelSource:
     """`base` is a LLaVA-OneVision model, or a Qwen2 or Llama model to which `tower` adds a SigLIP.
 
     Without `weights` only configs and the tokenizer are fetched and read, which is enough to plan a run.
@@ -50,7 +61,7 @@ def open_base(base: str | Path, tower: str | Path | None = None, *, weights: boo
         tower_spec = _named_tower(config["mm_vision_tower"], folder)
         # LLaVA removed the tower's last layer before it trained and saved the rest.
         held = sum(name.startswith(LMMS.tower) and name.endswith("layer_norm1.weight") for name in files)
-        tower_spec = tower_spec.model_copy(update={"layers": held or tower_spec.layers})
+        tower_spec = tower_spec.model_copy(update={"num_layers": held or tower_spec.num_layers})
     if tower and tower_spec:
         raise UserError(f"{base} has its own vision tower, so {tower} cannot be added; unset model.tower")
 
@@ -76,7 +87,7 @@ def open_base(base: str | Path, tower: str | Path | None = None, *, weights: boo
         sample=sample_of(tensors) if weights else (),
     )
     unused = _renamed(unused, layout)
-    source = Source(spec, tensors, tokenizer, unused=unused, origin=came_from, companions=folder)
+    source = ModelSource(spec, tensors, tokenizer, unused=unused, origin=came_from, companions=folder)
     if (described := read_description(folder)) and described.kind == "hf":
         source = _with_heads(source, folder, described, weights)
     return _with_tower(source, local_folder(tower, weights=weights), weights) if tower else source
@@ -94,7 +105,7 @@ def _check_nothing_unused(folder: Path, config: Mapping[str, Any], tower: str | 
         hf_config.require(read_object(path), path, image_mean=half, image_std=half, do_normalize=(True,))
 
 
-def _embedding_rows(folder: Path, files: Mapping[str, Stored]) -> int | None:
+def _embedding_rows(folder: Path, files: Mapping[str, LazyTensor]) -> int | None:
     """None if the weights are not on disk, as they need not be to plan a run."""
     with suppress(UserError):
         files = files or open_folder(folder)
@@ -102,11 +113,11 @@ def _embedding_rows(folder: Path, files: Mapping[str, Stored]) -> int | None:
     return found.shape[0] if found and found.shape else None
 
 
-def sample_of(tensors: Mapping[str, Stored]) -> tuple[float, ...]:
+def sample_of(tensors: Mapping[str, LazyTensor]) -> tuple[float, ...]:
     return tuple(tensors["decoder.layers.down_proj.weight"].read((0, 0, slice(32))).astype(float).tolist())
 
 
-def _renamed(unused: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
+def _renamed(unused: Mapping[str, LazyTensor], layout: WeightNames) -> dict[str, LazyTensor]:
     """Under their names in the transformers layout."""
 
     def rename(name: str) -> str:
@@ -119,7 +130,7 @@ def _renamed(unused: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
     return {rename(name): tensor for name, tensor in unused.items()}
 
 
-def _with_heads(source: Source, folder: Path, described: Description, weights: bool) -> Source:
+def _with_heads(source: ModelSource, folder: Path, described: Description, weights: bool) -> ModelSource:
     """Adds what one of our own exports keeps beside the files that transformers reads."""
     kept = {key: getattr(described.spec, key) for key in ("heads", "pooling", "pool_stride")}
     spec, path = source.spec.model_copy(update=kept), folder / HEADS_FILE
@@ -130,8 +141,8 @@ def _with_heads(source: Source, folder: Path, described: Description, weights: b
     return replace(source, spec=spec, tensors=tensors, usage=described.usage, origin=origin, history=folder)
 
 
-def _zeros(shapes: dict[str, Shape]) -> dict[str, Stored]:
-    return {name: Stored.of(np.broadcast_to(np.float32(0), shape)) for name, shape in shapes.items()}
+def _zeros(shapes: dict[str, Shape]) -> dict[str, LazyTensor]:
+    return {name: LazyTensor.of(np.broadcast_to(np.float32(0), shape)) for name, shape in shapes.items()}
 
 
 def _siglip_config(folder: Path) -> TowerSpec:
@@ -148,16 +159,16 @@ def _named_tower(name: str, base_folder: Path) -> TowerSpec:
     return _siglip_config(local_folder(base_folder / name if (base_folder / name).is_dir() else name, weights=False))
 
 
-def _with_tower(source: Source, folder: Path, weights: bool) -> Source:
+def _with_tower(source: ModelSource, folder: Path, weights: bool) -> ModelSource:
     """Adds a SigLIP model's tower, less its last layer and pooling head, as LLaVA does."""
     whole = _siglip_config(folder)
-    spec = source.spec.model_copy(update={"tower": whole.model_copy(update={"layers": whole.layers - 1})})
+    spec = source.spec.model_copy(update={"tower": whole.model_copy(update={"num_layers": whole.num_layers - 1})})
     shapes = {name: shape for name, shape in parameter_shapes(spec).items() if name.startswith(TOWER)}
     tower, unused = _zeros(shapes), dict(source.unused)
     if weights:
         files = {name: tensor for name, tensor in open_folder(folder).items() if not _SIGLIP_TEXT.match(name)}
         layout = detect_layout(files, LMMS)
-        last_layer = f"{layout.tower}encoder.layers.{whole.layers - 1}."
+        last_layer = f"{layout.tower}encoder.layers.{whole.num_layers - 1}."
         dropped = {name for name in files if _UNUSED.search(name) or name.startswith(last_layer)}
         tower = from_files(files, shapes, layout, folder, dropped)
         unused |= _renamed({name: files[name] for name in files if "post_layernorm." in name}, layout)

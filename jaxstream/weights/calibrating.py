@@ -8,26 +8,26 @@ from jaxstream import console
 from jaxstream.weights import calibration_file, checkpoints, orbax_io
 from jaxstream.weights.calibration_file import NAME, Calibration, Fit
 from jaxstream.weights.description import read_description
-from jaxstream.weights.source import Source
+from jaxstream.weights.source import ModelSource
 
 
-def calibrated(source: Source, folder: Path) -> Source:
+def calibrated(source: ModelSource, folder: Path) -> ModelSource:
     """`source` with the settings that the calibration in `folder` has for it."""
     calibration = _for_weights(source, folder)
     return replace(source, usage=calibration.applied_to(source.usage, folder / NAME))
 
 
-def save(source: Source, folder: Path, fit: Fit) -> None:
+def save(source: ModelSource, folder: Path, fit: Fit) -> None:
     calibration_file.add(folder, _for_weights(source, folder, quiet=True), fit, source.fingerprint())
 
 
-def bind(source: Source, folder: Path) -> None:
+def bind(source: ModelSource, folder: Path) -> None:
     """Writes the fingerprint into a calibration of format 1, if its fits can be for these weights."""
     if (calibration := _for_weights(source, folder, quiet=True)).fits:
         calibration_file.write(folder, calibration._replace(weights=source.fingerprint()))
 
 
-def _for_weights(source: Source, folder: Path, quiet: bool = False) -> Calibration:
+def _for_weights(source: ModelSource, folder: Path, quiet: bool = False) -> Calibration:
     path = folder / NAME
     if not path.exists():
         return Calibration()
@@ -41,7 +41,7 @@ def _for_weights(source: Source, folder: Path, quiet: bool = False) -> Calibrati
     return calibration if suits else calibration.without_fits()
 
 
-def _written_at(source: Source, folder: Path) -> float:
+def _written_at(source: ModelSource, folder: Path) -> float:
     """Weights in a later format are newer than any calibration of format 1, even one whose file has been copied."""
     if source.checkpoint:
         is_first_format = checkpoints.read_progress(source.checkpoint).format == 1

@@ -1,5 +1,6 @@
 """The file in a model's folder where `evaluate` leaves fitted settings, and where `watch` finds them."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -8,7 +9,6 @@ from jaxstream import console
 from jaxstream.config import Fitted, Usage, validated
 from jaxstream.errors import UserError
 from jaxstream.files import read_versioned, write_json
-from jaxstream.metrics.overlap import anonymous
 
 NAME = "calibration.json"
 FORMAT = 2
@@ -81,3 +81,15 @@ def add(folder: Path, earlier: Calibration, fit: Fit, weights: str) -> None:
     for old in kept:
         if fps and old.get("fps") not in (None, fps):
             console.say(f"{', '.join(old['settings'])} were fitted at {old['fps']} frames a second; fit them again")
+
+
+Videos = Mapping[str, str | None]
+"""Each name of some videos, with a digest of the file where it was at hand. Real paths are digested too."""
+
+
+def anonymous(videos: Videos) -> dict[str, str | None]:
+    return {short_digest(ascii(name).encode()): content for name, content in videos.items()}
+
+
+def short_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -11,18 +11,18 @@ from jaxstream.weights.description import Target
 from jaxstream.weights.hub import is_hub_id
 from jaxstream.weights.manifest import CARD, CARD_ENDING
 from jaxstream.weights.runs import STATE
-from jaxstream.weights.source import Source
+from jaxstream.weights.source import ModelSource
 
 _LIBRARIES = {"jaxstream": "jaxstream", "hf": "transformers", "peft": "peft"}
 
 
-def write(source: Source, kind: Target, folder: Path, name: str) -> None:
+def write(source: ModelSource, kind: Target, folder: Path, name: str) -> None:
     """`name` is what its users will call the model: a hub id or a folder."""
     write_json(folder / STATE, _trainer_state(source))
     write_text(folder / CARD, _card(source, kind, name))
 
 
-def _trainer_state(source: Source) -> dict[str, Any]:
+def _trainer_state(source: ModelSource) -> dict[str, Any]:
     """The run's history up to the exported step."""
     state: dict[str, Any] = {"global_step": 0, "log_history": []}
     if source.history and (source.history / STATE).exists():
@@ -41,7 +41,7 @@ def _table(title: str, rows: Mapping[str, object]) -> str:
     return "\n".join([f"| {title} | value |", "|---|---|", *(f"| {k} | {cell(v)} |" for k, v in rows.items())])
 
 
-def _in_pytorch(source: Source, kind: Target, name: str) -> list[str]:
+def _in_pytorch(source: ModelSource, kind: Target, name: str) -> list[str]:
     heads = ", ".join(f"`{head}_head`" for head, _ in source.spec.heads)
     if kind == "peft":
         needs = f" It needs bias-free linear modules called {heads}, or PEFT skips them." * bool(heads)
@@ -60,7 +60,7 @@ def _in_pytorch(source: Source, kind: Target, name: str) -> list[str]:
     return [f"In PyTorch, LoRA is already merged in.{beside}", f"```python\n{code}\n```"]
 
 
-def _card(source: Source, kind: Target, name: str) -> str:
+def _card(source: ModelSource, kind: Target, name: str) -> str:
     spec, origin, training = source.spec, source.origin, source.origin.training
     bases = [place for place in (origin.base, origin.tower) if place]
     metadata: dict[str, object] = {"library_name": _LIBRARIES[kind], "tags": ["jaxstream"]}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream import console, runtime
-from jaxstream.config import Checkpoint, Settings, validated
+from jaxstream.config import CheckpointSettings, Settings, validated
 from jaxstream.errors import UserError, listing
 from jaxstream.files import read_versioned, write_json
 from jaxstream.weights import checksums, orbax_io
@@ -118,7 +118,7 @@ def restore(run_dir: Path, step: int, like: Any) -> Any:
 class Saver:
     """Saves in the background, and deletes an old checkpoint only when a newer one is whole."""
 
-    def __init__(self, run_dir: Path, settings: Checkpoint, resumed_step: int | None) -> None:
+    def __init__(self, run_dir: Path, settings: CheckpointSettings, resumed_step: int | None) -> None:
         self._run_dir, self._settings, self._last_step = run_dir, settings, resumed_step
         self._writer = orbax_io.Writer()
         self._best = best(saved(run_dir), settings.best)

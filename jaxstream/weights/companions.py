@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxstream.data.tokenizer import END, START
-from jaxstream.data.tokenizer_files import GENERATION, SETTINGS, SPECIAL, TEMPLATE
+from jaxstream.data.tokenizer import END, GENERATION, SETTINGS, SPECIAL, START, TEMPLATE
 from jaxstream.files import read_object, write_json, write_text
 
 if TYPE_CHECKING:
-    from jaxstream.weights.source import Source
+    from jaxstream.weights.source import ModelSource
 
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -45,12 +44,12 @@ def _copy(source: Path | None, folder: Path, names: Iterable[str]) -> None:
             shutil.copyfile(source / name, folder / name)
 
 
-def original(source: "Source", name: str) -> dict[str, Any]:
+def original(source: "ModelSource", name: str) -> dict[str, Any]:
     """One of the base's JSON files, which is empty if the base lacks it."""
     return read_object(source.companions / name) if source.companions and (source.companions / name).exists() else {}
 
 
-def export(source: "Source", folder: Path) -> None:
+def export(source: "ModelSource", folder: Path) -> None:
     """Writes the tokenizer and these files. The base's settings stay wherever training did not change them."""
     source.tokenizer.save(folder)
     _copy(source.companions, folder, _PROCESSOR)

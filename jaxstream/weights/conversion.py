@@ -9,13 +9,13 @@ import numpy as np
 from jaxstream import console
 from jaxstream.weights import card, checksums, converted, destination, export_hf, export_peft, training_videos
 from jaxstream.weights.description import Target, read_description
-from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Index, Stored
+from jaxstream.weights.source import ModelSource
+from jaxstream.weights.tensors import Index, LazyTensor
 
 _WRITERS = {"jaxstream": converted, "hf": export_hf, "peft": export_peft}
 
 
-def _counted(tensor: Stored, count: Callable[[int], object]) -> Stored:
+def _counted(tensor: LazyTensor, count: Callable[[int], object]) -> LazyTensor:
     def read(index: Index) -> np.ndarray:
         array = tensor.read(index)
         count(array.nbytes)
@@ -24,7 +24,7 @@ def _counted(tensor: Stored, count: Callable[[int], object]) -> Stored:
     return replace(tensor, read=read)
 
 
-def _finite(tensor: Stored, name: str, folder: Path) -> Stored:
+def _finite(tensor: LazyTensor, name: str, folder: Path) -> LazyTensor:
     def read(index: Index) -> np.ndarray:
         if not np.isfinite(array := tensor.read(index)).all():
             raise checksums.Damaged(f"{folder} is damaged: {name} holds values that are not finite")
@@ -33,7 +33,7 @@ def _finite(tensor: Stored, name: str, folder: Path) -> Stored:
     return replace(tensor, read=read)
 
 
-def write(source: Source, kind: Target, folder: Path, name: str, check: Callable[[], None] = lambda: None) -> None:
+def write(source: ModelSource, kind: Target, folder: Path, name: str, check: Callable[[], None] = lambda: None) -> None:
     """Replaces the conversion in `folder`, unless `check` raises just before. The model card calls the model `name`."""
     writer = _WRITERS[kind]
     tensors = writer.tensors_of(source)

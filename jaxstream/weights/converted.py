@@ -11,8 +11,8 @@ from jaxstream.weights import checksums, companions, orbax_io
 from jaxstream.weights.description import Description
 from jaxstream.weights.fingerprint import digest_of
 from jaxstream.weights.names import TRANSFORMERS, from_files, part_of, to_files
-from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Stored, groups
+from jaxstream.weights.source import ModelSource
+from jaxstream.weights.tensors import LazyTensor, groups
 
 _BRANCH = "weights"
 _ORIGINAL = "original"
@@ -23,7 +23,7 @@ def _part(folder: Path, number: int) -> Path:
     return folder / "weights" / f"part-{number:03d}"
 
 
-def tensors_of(source: Source) -> dict[str, Stored]:
+def tensors_of(source: ModelSource) -> dict[str, LazyTensor]:
     """One array for each layer, so that neither writing nor reading holds a whole stack."""
     return to_files(source.tensors, TRANSFORMERS) | dict(source.unused)
 
@@ -32,10 +32,10 @@ def _write_part(folder: Path, number: int, arrays: Mapping[str, np.ndarray]) -> 
     """Returns the arrays' digests for the fingerprint."""
     orbax_io.write_sliceable(_part(folder, number), _BRANCH, arrays)
     checksums.add(folder, orbax_io.files(_part(folder, number)))
-    return {name: digest_of(Stored.of(array)) for name, array in arrays.items()}
+    return {name: digest_of(LazyTensor.of(array)) for name, array in arrays.items()}
 
 
-def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
+def write(source: ModelSource, tensors: Mapping[str, LazyTensor], folder: Path) -> None:
     parts = groups(tensors, _PART_BYTES)
     digests: dict[str, str] = {}
     for number, names in enumerate(parts):
@@ -45,8 +45,8 @@ def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
     source.description("jaxstream").model_copy(update={"parts": len(parts), "digests": digests}).write(folder)
 
 
-def open_converted(folder: Path, described: Description) -> Source:
-    files: dict[str, Stored] = {}
+def open_converted(folder: Path, described: Description) -> ModelSource:
+    files: dict[str, LazyTensor] = {}
     parts = [_part(folder, number) for number in range(described.parts)]
     for part, verify in zip(parts, checksums.verifiers(folder, parts), strict=True):
         files |= {name: tensor.after(verify) for name, tensor in orbax_io.open_sliceable(part, _BRANCH).items()}
@@ -63,7 +63,7 @@ def open_converted(folder: Path, described: Description) -> Source:
         for name, shape in shapes.items()
         if set(keys := TRANSFORMERS.file_names(name, shape)) <= described.digests.keys()
     }
-    return Source(
+    return ModelSource(
         described.spec,
         tensors,
         Tokenizer.load(folder),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from jaxstream import console, owner
+from jaxstream import console, files
 from jaxstream.errors import UserError
 from jaxstream.files import PARTIAL_SUFFIX, expanded
 from jaxstream.weights import description, manifest
@@ -46,14 +46,14 @@ def _workplace(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def held(folder: Path) -> Iterator[owner.Owner]:
+def held(folder: Path) -> Iterator[files.Lease]:
     """Keeps other conversions away from `folder`."""
     advice = "another conversion is writing it, so wait for that one or choose another folder"
-    with _workplace(folder) as workplace, owner.Owner(workplace, guarded=folder, advice=advice) as lease:
+    with _workplace(folder) as workplace, files.Lease(workplace, guarded=folder, advice=advice) as lease:
         for path in workplace.iterdir():
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
-            elif path.name != owner.FILE and path.suffix != PARTIAL_SUFFIX:  # these are the lease
+            elif path.name != files.LEASE_FILE and path.suffix != PARTIAL_SUFFIX:  # these are the lease
                 path.unlink(missing_ok=True)
         try:
             yield lease

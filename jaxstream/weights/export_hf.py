@@ -12,14 +12,14 @@ from jaxstream.files import write_json
 from jaxstream.weights import companions, hf_config
 from jaxstream.weights.base import HEADS_FILE
 from jaxstream.weights.names import EMBEDDINGS, LMMS, TRANSFORMERS, part_of, stand_ins, to_files
-from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Stored, write_folder, write_safetensors
+from jaxstream.weights.source import ModelSource
+from jaxstream.weights.tensors import LazyTensor, write_folder, write_safetensors
 
 _KEPT_KEYS = ("max_position_embeddings", "bos_token_id", "pad_token_id")
 _KEPT_IMAGE_KEYS = ("image_token_index", "video_token_index", "image_grid_pinpoints", "vision_aspect_ratio")
 
 
-def _merged_layer(weight: Stored, a: Stored, b: Stored, scale: float) -> Stored:
+def _merged_layer(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float) -> LazyTensor:
     def merge() -> np.ndarray:
         total = b.read(()).astype(np.float32) @ a.read(()).astype(np.float32)
         total *= scale
@@ -29,20 +29,20 @@ def _merged_layer(weight: Stored, a: Stored, b: Stored, scale: float) -> Stored:
     return replace(weight, read=lambda index: merge()[index])
 
 
-def _merged(source: Source) -> dict[str, Stored]:
+def _merged(source: ModelSource) -> dict[str, LazyTensor]:
     tensors = dict(source.tensors)
     if lora := source.spec.lora:
         for target in lora.targets:
             module = f"decoder.layers.{target}"
             stacks = [tensors.pop(f"{module}.{leaf}") for leaf in ("weight", "lora_A", "lora_B")]
-            layers = [[stack.layer(n) for stack in stacks] for n in range(source.spec.decoder.layers)]
-            tensors[f"{module}.weight"] = Stored.stack(
+            layers = [[stack.layer(n) for stack in stacks] for n in range(source.spec.decoder.num_layers)]
+            tensors[f"{module}.weight"] = LazyTensor.stack(
                 [_merged_layer(weight, a, b, lora.scale) for weight, a, b in layers]
             )
     return tensors
 
 
-def tensors_of(source: Source) -> dict[str, Stored]:
+def tensors_of(source: ModelSource) -> dict[str, LazyTensor]:
     spec, dtype = source.spec, source.tensors[EMBEDDINGS].dtype
     if not spec.tower:
         return to_files(_merged(source), LMMS)
@@ -51,7 +51,7 @@ def tensors_of(source: Source) -> dict[str, Stored]:
     return to_files(_merged(source), TRANSFORMERS) | stand_ins(spec, dtype) | dict(source.unused)
 
 
-def _config(source: Source) -> dict[str, Any]:
+def _config(source: ModelSource) -> dict[str, Any]:
     spec, original = source.spec, companions.original(source, "config.json")
     text = original.get("text_config", original)
     kept = {key: text[key] for key in _KEPT_KEYS if key in text} | {"eos_token_id": source.tokenizer.stops}
@@ -67,7 +67,7 @@ def _config(source: Source) -> dict[str, Any]:
     return config
 
 
-def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
+def write(source: ModelSource, tensors: Mapping[str, LazyTensor], folder: Path) -> None:
     heads = [LMMS.file_name(name) for name in source.tensors if part_of(name) == "heads"]
     write_folder(folder, {name: tensor for name, tensor in tensors.items() if name not in heads}, checksummed=True)
     if heads:

@@ -12,18 +12,18 @@ from jaxstream.files import write_json
 from jaxstream.model.network import parameter_shapes
 from jaxstream.weights import adapter_config, companions
 from jaxstream.weights.adapter_files import PREFIX, WEIGHTS
-from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, TRANSFORMERS_MODULES, Layout, part_of, to_files
-from jaxstream.weights.source import Source
-from jaxstream.weights.tensors import Stored, write_safetensors
+from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, TRANSFORMERS_MODULES, WeightNames, part_of, to_files
+from jaxstream.weights.source import ModelSource
+from jaxstream.weights.tensors import LazyTensor, write_safetensors
 
 _IDLE_LORA = Lora(rank=1, alpha=1, dropout=0, targets=("q_proj",))
 
 
-def _layout(source: Source) -> Layout:
+def _layout(source: ModelSource) -> WeightNames:
     return LMMS if source.origin.names == "lmms" else TRANSFORMERS_MODULES
 
 
-def _as_peft_holds_it(source: Source) -> Source:
+def _as_peft_holds_it(source: ModelSource) -> ModelSource:
     """The same function, in the form that PEFT can load."""
     spec, tensors, origin = source.spec, dict(source.tensors), source.origin
     if not origin.changed:
@@ -36,7 +36,7 @@ def _as_peft_holds_it(source: Source) -> Source:
     if not spec.lora:  # PEFT refuses an adapter that targets nothing, so add one that is zero
         spec = spec.model_copy(update={"lora": _IDLE_LORA})
         shapes = parameter_shapes(spec).items()
-        tensors |= {n: Stored.of(np.zeros(shape, np.float32)) for n, shape in shapes if n not in tensors}
+        tensors |= {n: LazyTensor.of(np.zeros(shape, np.float32)) for n, shape in shapes if n not in tensors}
     if spec.decoder.tied and EMBEDDINGS in origin.changed:  # PEFT replaces each half of the pair apart
         spec = spec.model_copy(update={"decoder": spec.decoder.model_copy(update={"tied": False})})
         tensors[LM_HEAD] = tensors[EMBEDDINGS]
@@ -44,12 +44,12 @@ def _as_peft_holds_it(source: Source) -> Source:
     return replace(source, spec=spec, tensors=tensors, origin=origin)
 
 
-def tensors_of(source: Source) -> dict[str, Stored]:
+def tensors_of(source: ModelSource) -> dict[str, LazyTensor]:
     source = _as_peft_holds_it(source)
     return to_files({name: source.tensors[name] for name in source.origin.changed}, _layout(source))
 
 
-def write(source: Source, tensors: Mapping[str, Stored], folder: Path) -> None:
+def write(source: ModelSource, tensors: Mapping[str, LazyTensor], folder: Path) -> None:
     source, layout = _as_peft_holds_it(source), _layout(source)
     assert source.spec.lora is not None
     write_safetensors(folder / WEIGHTS, {PREFIX + name: tensor for name, tensor in tensors.items()})

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from jaxstream.weights.names import TRANSFORMERS, to_files
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 
 VERSION = 2
 
@@ -19,7 +19,7 @@ _SAMPLED_VALUES = 2**16
 _FEWEST_ROWS = 8
 
 
-def fingerprint(tensors: Mapping[str, Stored], known: Mapping[Stored, Sequence[str]]) -> str:
+def fingerprint(tensors: Mapping[str, LazyTensor], known: Mapping[LazyTensor, Sequence[str]]) -> str:
     """Covers every layer of every tensor, under its name in transformers, so our own names may change.
 
     `known` holds each layer's digest for the tensors that need not be read for it.
@@ -32,7 +32,7 @@ def fingerprint(tensors: Mapping[str, Stored], known: Mapping[Stored, Sequence[s
     return f"{VERSION}:{xxhash.xxh3_64_hexdigest(' '.join(sorted(entries)).encode())}"
 
 
-def digest_of(tensor: Stored) -> str:
+def digest_of(tensor: LazyTensor) -> str:
     """Reads a small tensor whole, and evenly spaced rows of a large one. Its values count, and not their type."""
     rows = max(_FEWEST_ROWS, _SAMPLED_VALUES // math.prod(tensor.shape[1:]))
     sample = tensor.read((slice(None, None, math.ceil(tensor.shape[0] / rows)),) if tensor.shape else ())
@@ -43,7 +43,7 @@ def is_current(stored: str) -> bool:
     return stored.startswith(f"{VERSION}:")
 
 
-def version_1(tensors: Mapping[str, Stored]) -> str:
+def version_1(tensors: Mapping[str, LazyTensor]) -> str:
     """Has no prefix, and reads the first values of each tensor's first layer, under our names of that time."""
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):

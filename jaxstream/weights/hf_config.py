@@ -9,22 +9,22 @@ from jaxstream.model.spec import DecoderSpec, TowerSpec
 
 # Our field: (its key in config.json, transformers' default). Nested configs omit the defaults.
 _DECODER_KEYS = {
-    "vocabulary": ("vocab_size", 151_936),
-    "width": ("hidden_size", 4096),
-    "mlp_width": ("intermediate_size", 22_016),
-    "heads": ("num_attention_heads", 32),
-    "key_heads": ("num_key_value_heads", 32),
-    "layers": ("num_hidden_layers", 32),
-    "rope_base": ("rope_theta", 10_000.0),
+    "vocab_size": ("vocab_size", 151_936),
+    "hidden_size": ("hidden_size", 4096),
+    "intermediate_size": ("intermediate_size", 22_016),
+    "num_heads": ("num_attention_heads", 32),
+    "num_kv_heads": ("num_key_value_heads", 32),
+    "num_layers": ("num_hidden_layers", 32),
+    "rope_theta": ("rope_theta", 10_000.0),
     "eps": ("rms_norm_eps", 1e-6),
 }
 _TOWER_KEYS = {
     "image_size": ("image_size", 224),
     "patch_size": ("patch_size", 16),
-    "width": ("hidden_size", 768),
-    "mlp_width": ("intermediate_size", 3072),
-    "heads": ("num_attention_heads", 12),
-    "layers": ("num_hidden_layers", 12),
+    "hidden_size": ("hidden_size", 768),
+    "intermediate_size": ("intermediate_size", 3072),
+    "num_heads": ("num_attention_heads", 12),
+    "num_layers": ("num_hidden_layers", 12),
     "eps": ("layer_norm_eps", 1e-6),
 }
 
@@ -61,10 +61,10 @@ def decoder_spec(config: Mapping[str, Any], origin: object, *, tied: bool) -> De
     is_llama = config.get("model_type") == "llama"
     llama_defaults = {"vocab_size": 32_000, "intermediate_size": 11_008, "num_key_value_heads": None}
     fields = _fields({**(llama_defaults if is_llama else {}), **config, **rope}, _DECODER_KEYS)
-    fields["key_heads"] = fields["key_heads"] or fields["heads"]
-    fields |= {"head_size": config.get("head_dim") or 1, "qkv_bias": not is_llama, "tied": tied}
+    fields["num_kv_heads"] = fields["num_kv_heads"] or fields["num_heads"]
+    fields |= {"head_dim": config.get("head_dim") or 1, "qkv_bias": not is_llama, "tied": tied}
     spec = validated(DecoderSpec, fields, origin, lambda field: _DECODER_KEYS.get(field, ["head_dim"])[0])
-    return spec if config.get("head_dim") else spec.model_copy(update={"head_size": spec.width // spec.heads})
+    return spec if config.get("head_dim") else spec.model_copy(update={"head_dim": spec.hidden_size // spec.num_heads})
 
 
 def is_lmms(config: Mapping[str, Any]) -> bool:
@@ -98,7 +98,7 @@ def tower_spec(config: Mapping[str, Any], origin: object) -> TowerSpec:
 def decoder_config(spec: DecoderSpec) -> dict[str, Any]:
     return {
         "model_type": "qwen2" if spec.qkv_bias else "llama",
-        "head_dim": spec.head_size,
+        "head_dim": spec.head_dim,
         "tie_word_embeddings": spec.tied,
         **{key: getattr(spec, field) for field, (key, _) in _DECODER_KEYS.items()},
     }

@@ -11,14 +11,14 @@ from jaxstream.errors import UserError, listing
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import is_stacked
 from jaxstream.model.spec import ModelSpec
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 
 EMBEDDINGS = "decoder.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightNames:
     """Where a family of files keeps each part."""
 
     decoder: str
@@ -57,19 +57,19 @@ _BLOCKS = {
     **dict.fromkeys(("gate_proj", "up_proj", "down_proj", "fc1", "fc2"), "mlp."),
 }
 
-LMMS = Layout(
+LMMS = WeightNames(
     decoder="model.",
     lm_head="lm_head",
     tower="model.vision_tower.vision_tower.vision_model.",
     projector=("model.mm_projector.0", "model.mm_projector.2"),
 )
-TRANSFORMERS = Layout(
+TRANSFORMERS = WeightNames(
     decoder="language_model.model.",
     lm_head="language_model.lm_head",
     tower="vision_tower.vision_model.",
     projector=("multi_modal_projector.linear_1", "multi_modal_projector.linear_2"),
 )
-TRANSFORMERS_MODULES = Layout(
+TRANSFORMERS_MODULES = WeightNames(
     decoder="model.language_model.",
     lm_head="lm_head",
     tower="model.vision_tower.",
@@ -79,7 +79,7 @@ MODULES = (LMMS, TRANSFORMERS_MODULES, TRANSFORMERS)
 """How loaded models name their modules, and so how adapters do. The last is transformers before 4.52."""
 
 
-def detect_layout(names: Collection[str], default: Layout) -> Layout:
+def detect_layout(names: Collection[str], default: WeightNames) -> WeightNames:
     """The layout that these names follow. Releases of transformers nest the parts differently."""
 
     def before(landmark: str, default_path: str) -> str:
@@ -87,7 +87,7 @@ def detect_layout(names: Collection[str], default: Layout) -> Layout:
         return default_path if found is None else found.removesuffix(landmark)
 
     outer = before("multi_modal_projector.linear_1.weight", "")
-    return Layout(
+    return WeightNames(
         decoder=before("embed_tokens.weight", default.decoder),
         lm_head=before("lm_head.weight", default.lm_head.removesuffix("lm_head")) + "lm_head",
         tower=before("embeddings.patch_embedding.weight", default.tower),
@@ -105,7 +105,7 @@ def part_of(name: str) -> Part | None:
     return parts.get(name.partition(".")[0])
 
 
-def to_files(tensors: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
+def to_files(tensors: Mapping[str, LazyTensor], layout: WeightNames) -> dict[str, LazyTensor]:
     return {
         file_name: tensor.layer(layer) if is_stacked(name) else tensor
         for name, tensor in tensors.items()
@@ -113,23 +113,23 @@ def to_files(tensors: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]
     }
 
 
-def stand_ins(spec: ModelSpec, dtype: DTypeLike) -> dict[str, Stored]:
+def stand_ins(spec: ModelSpec, dtype: DTypeLike) -> dict[str, LazyTensor]:
     """Video never reads these, but transformers would warn and draw them at random if they were absent."""
     assert spec.tower is not None
     return {
-        "image_newline": Stored.of(np.zeros(spec.decoder.width, dtype)),
-        f"{TRANSFORMERS.tower}post_layernorm.weight": Stored.of(np.ones(spec.tower.width, dtype)),
-        f"{TRANSFORMERS.tower}post_layernorm.bias": Stored.of(np.zeros(spec.tower.width, dtype)),
+        "image_newline": LazyTensor.of(np.zeros(spec.decoder.hidden_size, dtype)),
+        f"{TRANSFORMERS.tower}post_layernorm.weight": LazyTensor.of(np.ones(spec.tower.hidden_size, dtype)),
+        f"{TRANSFORMERS.tower}post_layernorm.bias": LazyTensor.of(np.zeros(spec.tower.hidden_size, dtype)),
     }
 
 
 def from_files(
-    files: Mapping[str, Stored],
+    files: Mapping[str, LazyTensor],
     shapes: Mapping[str, Shape],
-    layout: Layout,
+    layout: WeightNames,
     origin: object,
     unused: Collection[str] = (),
-) -> dict[str, Stored]:
+) -> dict[str, LazyTensor]:
     """The parameters in `shapes`. Every tensor in `files` must be one of them, or be named in `unused`."""
     wanted = {
         file_name: shape[is_stacked(name) :]
@@ -151,4 +151,4 @@ def from_files(
         shown = problems[:20] + [f"and {len(problems) - 20} more"] * (len(problems) > 20)
         raise UserError(listing(f"{origin}: the tensors do not fit the model:", shown))
     layers = {name: [files[key] for key in layout.file_names(name, shape)] for name, shape in shapes.items()}
-    return {name: Stored.stack(found) if is_stacked(name) else found[0] for name, found in layers.items()}
+    return {name: LazyTensor.stack(found) if is_stacked(name) else found[0] for name, found in layers.items()}

@@ -11,7 +11,7 @@ from jaxstream.weights.base import open_base
 from jaxstream.weights.converted import open_converted
 from jaxstream.weights.description import read_description
 from jaxstream.weights.hub import local_folder
-from jaxstream.weights.source import Source
+from jaxstream.weights.source import ModelSource
 
 Place = str | Path
 
@@ -37,7 +37,7 @@ def open_start(
     weights: bool = True,
     checkpoint: str = "last",
     whole: bool = True,
-) -> Source:
+) -> ModelSource:
     """What a run starts from. `adapter` is a PEFT adapter, a run folder or one of its checkpoints.
 
     Without `weights` the base's are neither fetched nor read. An adapter's are, as they name its heads.
@@ -60,7 +60,7 @@ def open_start(
 
 def open_model(
     model: Place, checkpoint: str = "last", *, tower: Place | None = None, adapter: Place | None = None
-) -> Source:
+) -> ModelSource:
     """A run, one of its checkpoints, a converted folder, or a base, export or adapter by folder or id."""
     source = open_uncalibrated(model, checkpoint, tower=tower, adapter=adapter)
     if not source.checkpoint:
@@ -71,7 +71,7 @@ def open_model(
 
 def open_uncalibrated(
     model: Place, checkpoint: str = "last", *, tower: Place | None = None, adapter: Place | None = None
-) -> Source:
+) -> ModelSource:
     folder = _adapter_folder(adapter, weights=False) if adapter else local_folder(model, weights=False)
     if checkpoint != "last" and not (folder / runs.RECORD).exists():
         raise UserError(f"{adapter or model} is not a run folder, so it has no checkpoint {checkpoint}")
@@ -119,7 +119,7 @@ def _still_there(place: str | None, run_dir: Path) -> str | None:
     return place
 
 
-def _open_base(base: Place, tower: Place | None, weights: bool, whole: bool) -> Source:
+def _open_base(base: Place, tower: Place | None, weights: bool, whole: bool) -> ModelSource:
     folder = local_folder(base, weights=False)
     described = read_description(folder)
     if described and described.kind == "jaxstream":

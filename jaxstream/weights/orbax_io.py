@@ -16,7 +16,7 @@ from etils import epath
 
 from jaxstream.errors import UserError
 from jaxstream.files import read_object
-from jaxstream.weights.tensors import Index, Stored
+from jaxstream.weights.tensors import Index, LazyTensor
 
 # Orbax logs each failure with a traceback before it raises it, and we report what it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
@@ -118,7 +118,7 @@ def write_sliceable(path: Path, branch: str, arrays: Mapping[str, np.ndarray]) -
         ocp.Checkpointer(handler).save(path.absolute(), args=args)
 
 
-def open_sliceable(path: Path, branch: str) -> dict[str, Stored]:
+def open_sliceable(path: Path, branch: str) -> dict[str, LazyTensor]:
     """What `write_sliceable` saved. Orbax restores only whole arrays, so this asks its storage library."""
 
     def read(name: str, dtype: np.dtype, index: Index) -> np.ndarray:
@@ -133,14 +133,14 @@ def open_sliceable(path: Path, branch: str) -> dict[str, Stored]:
             return array[tuple(inside)].read().result().view(dtype)
 
     leaves = _leaves(path, branch).items()
-    return {name: Stored(shape, dtype, functools.partial(read, name, dtype)) for name, (shape, dtype) in leaves}
+    return {name: LazyTensor(shape, dtype, functools.partial(read, name, dtype)) for name, (shape, dtype) in leaves}
 
 
-def open_tensors(path: Path, branch: str) -> dict[str, Stored]:
+def open_tensors(path: Path, branch: str) -> dict[str, LazyTensor]:
     """The arrays under one key of a saved tree, each read from disk when it is first needed."""
 
-    def stored(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Stored:
-        return Stored(shape, dtype, lambda index: _read(path, branch, name, shape, dtype, stamp)[index])
+    def stored(name: str, shape: tuple[int, ...], dtype: np.dtype) -> LazyTensor:
+        return LazyTensor(shape, dtype, lambda index: _read(path, branch, name, shape, dtype, stamp)[index])
 
     stamp = object()  # the same path may hold other arrays when it is opened again
     return {name: stored(name, *leaf) for name, leaf in _leaves(path, branch).items()}

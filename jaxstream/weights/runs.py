@@ -16,7 +16,7 @@ from jaxstream.weights import checkpoints, orbax_io, upgrade
 from jaxstream.weights.calibration_file import Calibration
 from jaxstream.weights.checksums import Damaged
 from jaxstream.weights.description import Training
-from jaxstream.weights.source import Source
+from jaxstream.weights.source import ModelSource
 
 FORMAT = 2
 RECORD = "model.json"
@@ -81,7 +81,7 @@ def choose_checkpoint(folder: Path, which: str = "last") -> tuple[Path, int]:
     return folder, choices[which]
 
 
-def with_checkpoint(start: Source, run_dir: Path, step: int) -> Source:
+def with_checkpoint(start: ModelSource, run_dir: Path, step: int) -> ModelSource:
     """`start` is what the run started from, as its record names it."""
     record, folder = read_record(run_dir), checkpoints.folder_of(run_dir, step)
     # A base opened without its weights has no sample, and nothing to compare.

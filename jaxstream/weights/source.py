@@ -13,17 +13,17 @@ from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.model.spec import ModelSpec
 from jaxstream.weights import fingerprint
 from jaxstream.weights.description import Description, Origin, Target
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     spec: ModelSpec
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, LazyTensor]
     """By our parameter names. A base made of separate parts has no projector yet."""
     tokenizer: Tokenizer
     usage: Usage = field(default_factory=Usage)
-    unused: Mapping[str, Stored] = field(default_factory=dict)
+    unused: Mapping[str, LazyTensor] = field(default_factory=dict)
     """What video does not need, such as `image_newline`, by its name in the transformers layout."""
     origin: Origin = field(default_factory=Origin)
     companions: Path | None = None
@@ -32,7 +32,7 @@ class Source:
     """The folder that may have the trainer_state.json of these weights."""
     additions: tuple[Path, ...] = ()
     """The folders of the adapters and runs that lie on the base."""
-    digests: Mapping[Stored, Sequence[str]] = field(default_factory=dict)
+    digests: Mapping[LazyTensor, Sequence[str]] = field(default_factory=dict)
     """What the fingerprint would read from each layer of some tensors, where their folder has that stored."""
     checkpoint: Path | None = None
     """The folder of the run's checkpoint that these weights end with."""
@@ -40,8 +40,8 @@ class Source:
     def description(self, kind: Target) -> Description:
         return Description(kind=kind, spec=self.spec, usage=self.usage, origin=self.origin)
 
-    def cast(self, dtype: str) -> "Source":
-        def each(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    def cast(self, dtype: str) -> "ModelSource":
+        def each(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
             wanted = jax.numpy.dtype(dtype)
             return {name: x if x.dtype.kind == "i" else x.cast(wanted) for name, x in tensors.items()}
 
@@ -62,7 +62,7 @@ class Source:
         return {name: place(self.tensors[name], wanted[name]) for name in progress(list(wanted))}
 
 
-def place(tensor: Stored, like: Any) -> Any:
+def place(tensor: LazyTensor, like: Any) -> Any:
     if isinstance(like, tuple):
         return tuple(place(tensor.layer(index), layer) for index, layer in enumerate(like))
 

@@ -26,7 +26,7 @@ _SHARD_BYTES = 2**30
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """A tensor that is not in memory yet. `read(())` gives all of it, and any other index a part."""
 
     shape: tuple[int, ...]
@@ -34,11 +34,11 @@ class Stored:
     read: Callable[[Index], np.ndarray]
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Stored":
+    def of(cls, array: np.ndarray) -> "LazyTensor":
         return cls(array.shape, array.dtype, array.__getitem__)
 
     @classmethod
-    def stack(cls, layers: Sequence["Stored"]) -> "Stored":
+    def stack(cls, layers: Sequence["LazyTensor"]) -> "LazyTensor":
         def read(index: Index) -> np.ndarray:
             which, rest = (index[0], index[1:]) if index else (slice(None), ())
             if isinstance(which, int):
@@ -52,17 +52,17 @@ class Stored:
 
         return cls((len(layers), *layers[0].shape), layers[0].dtype, read)
 
-    def layer(self, number: int) -> "Stored":
-        return Stored(self.shape[1:], self.dtype, lambda index: self.read((number, *index)))
+    def layer(self, number: int) -> "LazyTensor":
+        return LazyTensor(self.shape[1:], self.dtype, lambda index: self.read((number, *index)))
 
-    def first_rows(self, count: int) -> "Stored":
+    def first_rows(self, count: int) -> "LazyTensor":
         def read(index: Index) -> np.ndarray:
             rows = range(count)[index[0]] if index else range(count)
             return self.read((rows if isinstance(rows, int) else slice(rows.start, rows.stop, rows.step), *index[1:]))
 
-        return Stored((count, *self.shape[1:]), self.dtype, read)
+        return LazyTensor((count, *self.shape[1:]), self.dtype, read)
 
-    def after(self, check: Callable[[], None]) -> "Stored":
+    def after(self, check: Callable[[], None]) -> "LazyTensor":
         """Calls `check` before each read."""
 
         def read(index: Index) -> np.ndarray:
@@ -71,7 +71,7 @@ class Stored:
 
         return replace(self, read=read)
 
-    def cast(self, dtype: np.dtype) -> "Stored":
+    def cast(self, dtype: np.dtype) -> "LazyTensor":
         return replace(self, dtype=dtype, read=lambda index: self.read(index).astype(dtype, copy=False))
 
     @property
@@ -86,7 +86,7 @@ def no_safetensors(folder: Path, expected: str) -> UserError:
     )
 
 
-def open_safetensors(path: Path) -> dict[str, Stored]:
+def open_safetensors(path: Path) -> dict[str, LazyTensor]:
     try:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the header
             header_size = int.from_bytes(file.read(8), "little")
@@ -96,13 +96,13 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is cut off or is not a safetensors file: {error}") from None
 
-    def mapped(name: str, entry: dict[str, Any]) -> Stored:
+    def mapped(name: str, entry: dict[str, Any]) -> LazyTensor:
         if entry["dtype"] not in _DTYPES:
             raise UserError(f"{path}: {name} is {entry['dtype']}; only BF16, F16 and F32 weights can be read")
         shape, dtype = tuple(entry["shape"]), np.dtype(_DTYPES[entry["dtype"]])
         offset = 8 + header_size + entry["data_offsets"][0]
         # A mapping for each read, so that its pages leave the process with the array.
-        return Stored(shape, dtype, lambda index: np.asarray(np.memmap(path, dtype, "r", offset, shape)[index]))
+        return LazyTensor(shape, dtype, lambda index: np.asarray(np.memmap(path, dtype, "r", offset, shape)[index]))
 
     (verify,) = checksums.verifiers(path.parent, [path])
     return {name: mapped(name, entry).after(verify) for name, entry in header.items() if name != "__metadata__"}
@@ -120,9 +120,9 @@ def shards_in(folder: Path) -> list[str]:
     return [SINGLE_FILE]
 
 
-def open_folder(folder: Path) -> dict[str, Stored]:
+def open_folder(folder: Path) -> dict[str, LazyTensor]:
     """The tensors of a Hugging Face model folder, whether in one file or in shards."""
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     for shard in shards_in(folder):
         found = open_safetensors(folder / shard)
         if twice := found.keys() & tensors.keys():
@@ -131,7 +131,7 @@ def open_folder(folder: Path) -> dict[str, Stored]:
     return tensors
 
 
-def groups(tensors: Mapping[str, Stored], limit: int = _SHARD_BYTES) -> list[list[str]]:
+def groups(tensors: Mapping[str, LazyTensor], limit: int = _SHARD_BYTES) -> list[list[str]]:
     """The names in order, in runs that each hold at most `limit` bytes or a single tensor."""
     runs: list[list[str]] = []
     room = 0
@@ -144,7 +144,7 @@ def groups(tensors: Mapping[str, Stored], limit: int = _SHARD_BYTES) -> list[lis
     return runs
 
 
-def write_safetensors(path: Path, tensors: dict[str, Stored]) -> None:
+def write_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> None:
     arrays = {name: np.ascontiguousarray(tensor.read(())) for name, tensor in tensors.items()}
     try:
         safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
@@ -153,7 +153,7 @@ def write_safetensors(path: Path, tensors: dict[str, Stored]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library leaves it readable by its owner alone
 
 
-def write_folder(folder: Path, tensors: dict[str, Stored], *, checksummed: bool = False) -> None:
+def write_folder(folder: Path, tensors: dict[str, LazyTensor], *, checksummed: bool = False) -> None:
     """Writes shards and their index, with one shard in memory at a time."""
     shards = groups(tensors)
     weight_map: dict[str, str] = {}

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import ml_dtypes
 
+from jaxstream.demo.random_model import learn_tokenizer, random_tensors
 from jaxstream.files import write_json
 from jaxstream.model.spec import SHAPES
 from jaxstream.weights import hf_config
-from jaxstream.weights.initial import learn_tokenizer, random_tensors
 from jaxstream.weights.names import LMMS, to_files
 from jaxstream.weights.tensors import write_folder
 
@@ -34,7 +34,7 @@ main(sys.argv[1:])
 
 
 def write_base(folder: Path, layers: int) -> None:
-    spec = FULL.model_copy(update={"decoder": FULL.decoder.model_copy(update={"layers": layers})})
+    spec = FULL.model_copy(update={"decoder": FULL.decoder.model_copy(update={"num_layers": layers})})
     folder.mkdir()
     write_folder(folder, to_files(random_tensors(spec, ml_dtypes.bfloat16), LMMS))
     learn_tokenizer([], 300).save(folder)
@@ -60,7 +60,7 @@ def timed(source: Path, *command: object) -> tuple[float, str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=FULL.decoder.layers, help="of the decoder")
+    parser.add_argument("--layers", type=int, default=FULL.decoder.num_layers, help="of the decoder")
     parser.add_argument("--dir", type=Path, help="a folder on a disk with room for the model twice")
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory(dir=options.dir) as scratch:

@@ -16,10 +16,10 @@ import av
 import cv2
 import numpy as np
 
-from jaxstream.data.container import VideoError
-from jaxstream.data.conversation import Clip
-from jaxstream.data.frames import letterbox
+from jaxstream.data.example import Clip
 from jaxstream.data.video import probe, read_clip
+from jaxstream.data.video.container import VideoError
+from jaxstream.data.video.transforms import letterbox
 
 SIZE = 384
 RATES = (Fraction(1, 2), Fraction(2))

@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxstream.data import countdown
+from jaxstream.demo import countdown
 from jaxstream.files import read_json
 from jaxstream.hardware import usable_cores
 from jaxstream.recipes import load_config
@@ -26,7 +26,7 @@ Steps = list[tuple[float, float]]
 
 
 def _jaxstream(arguments: list[str], _: Path) -> Steps:
-    history = read_json(train(*arguments) / "trainer_state.json")["log_history"]
+    history = read_json(train(*arguments).folder / "trainer_state.json")["log_history"]
     return [(entry["seconds"], entry["reply_tokens"]) for entry in history if "seconds" in entry]
 
 

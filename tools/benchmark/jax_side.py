@@ -11,7 +11,7 @@ import jax
 from jaxstream.files import read_json
 from jaxstream.recipes import load_config
 from jaxstream.train import train
-from jaxstream.training.loop import Loop
+from jaxstream.training.trainer import Loop
 from jaxstream.weights.runs import STATE
 from tools.benchmark.processes import peak_host_bytes
 from tools.benchmark.sides import Measurement, Task

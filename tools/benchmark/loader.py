@@ -16,15 +16,14 @@ from pathlib import Path
 import numpy as np
 
 from jaxstream import cli
-from jaxstream.data.blocks import cached_blocks, pixel_blocks
-from jaxstream.data.clip_table import ClipTable
-from jaxstream.data.conversation import Clip
+from jaxstream.data.clip_reader import ClipReader, ClipTable
+from jaxstream.data.example import Clip
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.loader import Loader, affordable_workers
-from jaxstream.data.rows import RowReader
 from jaxstream.hardware import usable_cores
 from jaxstream.model.network import frames_per_block
 from jaxstream.model.spec import SHAPES
+from jaxstream.training.features import cached_blocks, pixel_blocks
 from tools.benchmark import decoding
 from tools.benchmark.processes import processor
 from tools.benchmark.workload import CODECS, RECIPE_FRAMES, row_bytes
@@ -35,7 +34,7 @@ SPEC = SHAPES["7b"]
 _BITS = np.dtype(np.uint16)
 
 
-def feed(reader: RowReader, steps: int, workers: int) -> tuple[float, ...]:
+def feed(reader: ClipReader, steps: int, workers: int) -> tuple[float, ...]:
     """For each step: its seconds, those spent waiting for rows, and this process's CPU seconds."""
     size, pinned = frames_per_block(SPEC, "gpu"), np.ones(2**26, np.uint8)
     with closing(Loader(reader, (1 + steps) * CARDS, workers, 600, CARDS, row_bytes(SPEC, RECIPE_FRAMES[1]))) as loader:
@@ -74,7 +73,7 @@ def _benchmark(steps: int, wanted: int) -> None:
             sep="\n",
         )
         for title, source in (("the feature cache", cache), ("360p H.264", None)):
-            reader = RowReader(table, SPEC.tower.image_size, SPEC.feature_shape, _BITS, source)
+            reader = ClipReader(table, SPEC.tower.image_size, SPEC.feature_shape, _BITS, source)
             seconds, waited, cpu = feed(reader, steps, workers)
             print(f"| {title} | {seconds:.2f} | {waited:.2f} | {cpu:.2f} | {sum(counts) / seconds:,.0f} |", flush=True)
 

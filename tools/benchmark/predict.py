@@ -19,9 +19,9 @@ import numpy as np
 
 from jaxstream import cli, console
 from jaxstream.config import SYSTEM_TEXT, ModelSettings, Usage
-from jaxstream.data.readers.predictions import read_predictions
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
 from jaxstream.errors import UserError
+from jaxstream.evaluation.prediction_files import read_predictions
 from jaxstream.hardware import usable_cores
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.spec import SHAPES
@@ -49,9 +49,10 @@ class Work:
 
 
 def prepare(work: Work, shape: str, frames: int) -> None:
+    from jaxstream.demo.random_model import write_random_base
     from jaxstream.weights import converted
     from jaxstream.weights.base import open_base
-    from jaxstream.weights.initial import with_new_parts, write_random_base
+    from jaxstream.weights.initial import with_new_parts
 
     write_random_base(work.folder / "base", SHAPES[shape], [SYSTEM_TEXT, *QUERIES])
     source = with_new_parts(open_base(work.folder / "base"), ModelSettings(), seed=0)

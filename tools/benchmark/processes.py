@@ -33,7 +33,7 @@ class Machine(Settings):
     platform: str
     device: str
     dtype: str
-    peak_rate: float
+    peak_flops: float
     processor: str
     versions: dict[str, str]
 
@@ -73,7 +73,7 @@ def _describe_machine() -> Machine:
     import jax
 
     from jaxstream import runtime
-    from jaxstream.training.work import peak_rate
+    from jaxstream.training.flops import peak_flops
 
     runtime.start()
     device, dtype, versions = jax.devices()[0], runtime.compute_dtype("auto"), {"python": platform.python_version()}
@@ -86,7 +86,7 @@ def _describe_machine() -> Machine:
         platform=device.platform,
         device=device.device_kind,
         dtype=dtype.name,
-        peak_rate=peak_rate(dtype),
+        peak_flops=peak_flops(dtype),
         processor=processor(),
         versions=versions,
     )

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
 from jaxstream.files import write_json
 from jaxstream.weights import checkpoints
 

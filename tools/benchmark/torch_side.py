@@ -19,13 +19,13 @@ from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader, Dataset
 
 from jaxstream.config import Config
-from jaxstream.data.conversation import Clip
+from jaxstream.data.example import Clip
 from jaxstream.data.video import read_clip
 from jaxstream.recipes import load_config
 from tools.benchmark.decoding import opencv_frames
 from tools.benchmark.processes import peak_host_bytes
 from tools.benchmark.sides import Measurement, Task
-from tools.reference.model import Example, StreamingModel
+from tools.reference.model import TorchExample, TorchModel
 from tools.reference.trainer import Trainer, as_example, planned_examples
 from tools.reference.tuned import TunedModel
 
@@ -52,8 +52,8 @@ class Clips(Dataset):
         return torch.from_numpy(np.stack(list(self.decode(self.clips[number], self.size))))
 
 
-def _model(task: Task, config: Config, device: str) -> StreamingModel:
-    kind = StreamingModel if task.side == "recipe" else TunedModel
+def _model(task: Task, config: Config, device: str) -> TorchModel:
+    kind = TorchModel if task.side == "recipe" else TunedModel
     model = task.base.torch_model(kind, config.model, config.seed, device)
     if isinstance(model, TunedModel):
         model.speed_up(compiled=task.compiled)
@@ -84,7 +84,7 @@ def measure(task: Task) -> Measurement:
     loader = DataLoader(clips, batch_size=None, num_workers=config.loader.workers, pin_memory=on_gpu, **start)
     writer, writes = ThreadPoolExecutor(1), list[Future]()
 
-    def examples() -> Iterator[tuple[Example, Tensor]]:
+    def examples() -> Iterator[tuple[TorchExample, Tensor]]:
         for number, loaded in enumerate(loader):
             features = loaded.to(device, non_blocking=True)
             if loaded.dtype == torch.uint8:

@@ -16,13 +16,13 @@ import cv2
 import numpy as np
 
 from jaxstream import cli, console
-from jaxstream.data.conversation import Clip
+from jaxstream.data.example import Clip
 from jaxstream.data.video import read_clip
 from jaxstream.errors import UserError
 from jaxstream.model.spec import SHAPES
 from jaxstream.recipes import load_config
+from jaxstream.training.flops import step_flops, tower_flops
 from jaxstream.training.job import Job, prepare
-from jaxstream.training.work import step_operations, tower_operations
 from tools.benchmark import results
 from tools.benchmark.decoding import opencv_frames
 from tools.benchmark.processes import Machine, workbench
@@ -86,13 +86,13 @@ def _measure(task: Task, job: Job, workload: Workload, height: int) -> Result:
         raise UserError(f"{task.side} trained on {measured.frames} frames where the plan has {frames}")
     buckets = np.array([bucket.tokens for bucket in job.buckets])
     padded = buckets[buckets.searchsorted(tokens)] if task.side.startswith("jaxstream") else tokens
-    tower = 0 if cached else frames * tower_operations(spec)
+    tower = 0 if cached else frames * tower_flops(spec)
     return Result(
         side=task.side,
         height=height,
         measured=measured,
         startup_seconds=startup,
-        operations=step_operations(spec, job.config.model.train, sizes).sum() + tower,
+        operations=step_flops(spec, job.config.model.train, sizes).sum() + tower,
         supply=None if cached else _supply(task.side, clip, spec.tower.image_size, workload.workers),
         padding=1 - tokens.sum() / padded.sum(),
     )

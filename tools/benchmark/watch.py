@@ -14,10 +14,11 @@ import psutil
 
 from jaxstream import cli, console
 from jaxstream.config import SYSTEM_TEXT, ModelSettings, Usage
-from jaxstream.data.conversation import Clip
+from jaxstream.data.example import Clip
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.data.video import read_clip
-from jaxstream.data.writing import write_video
+from jaxstream.data.video.write import write_video
+from jaxstream.demo.random_model import learn_tokenizer, random_tensors
 from jaxstream.errors import UserError
 from jaxstream.inference.batch import Seen, Task, run_tasks
 from jaxstream.inference.engine import Engine
@@ -26,8 +27,8 @@ from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.spec import SHAPES
 from jaxstream.weights.base import open_base
-from jaxstream.weights.initial import learn_tokenizer, random_tensors, with_new_parts
-from jaxstream.weights.source import Source
+from jaxstream.weights.initial import with_new_parts
+from jaxstream.weights.source import ModelSource
 from tools.benchmark import decoding
 from tools.benchmark.processes import Machine, alone, workbench
 from tools.benchmark.weights import RandomBase
@@ -70,7 +71,7 @@ class Measured(NamedTuple):
     startup: float
 
 
-def _with_heads(source: Source, **settings: Any) -> Source:
+def _with_heads(source: ModelSource, **settings: Any) -> ModelSource:
     return replace(with_new_parts(source, ModelSettings(**settings), seed=0), usage=USAGE)
 
 
@@ -113,11 +114,11 @@ def ours(work: Work) -> Measured:
 def theirs(work: Work) -> Measured:
     import torch
 
-    from tools.reference.model import StreamingModel
+    from tools.reference.model import TorchModel
     from tools.reference.stream import Stream
 
     pictures, began = list(read_clip(work.clip, work.size)), time.perf_counter()
-    model = work.base.torch_model(StreamingModel, ModelSettings(), 0, work.machine.torch_device)
+    model = work.base.torch_model(TorchModel, ModelSettings(), 0, work.machine.torch_device)
     for parameter in model.eval().parameters():
         parameter.data = parameter.data.to(getattr(torch, work.base.dtype))
     tokenizer = Tokenizer.load(work.base.folder)
@@ -143,7 +144,7 @@ def theirs(work: Work) -> Measured:
 def long_stream(work: Work, frames: int) -> list[str]:
     """The tiny model, with a reply every hundred frames or so."""
     spec = SHAPES["tiny"]
-    source = Source(spec, random_tensors(spec), learn_tokenizer([SYSTEM_TEXT, *QUERIES], 512))
+    source = ModelSource(spec, random_tensors(spec), learn_tokenizer([SYSTEM_TEXT, *QUERIES], 512))
     source = _with_heads(source, pool_stride=2)
     settings = WatchSettings(trigger="total", threshold=50, max_reply_tokens=8)
     session = Session(LoadedModel.load(source, settings), QUERIES[0])

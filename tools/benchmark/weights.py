@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstream.config import ModelSettings
+from jaxstream.demo.random_model import learn_tokenizer, random_tensors
 from jaxstream.files import write_json
 from jaxstream.model.spec import SHAPES
 from jaxstream.weights import base, hf_config
-from jaxstream.weights.initial import learn_tokenizer, random_tensors, with_new_parts
+from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.names import LMMS, TRANSFORMERS, detect_layout, to_files
-from jaxstream.weights.tensors import Stored
+from jaxstream.weights.tensors import LazyTensor
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ class RandomBase:
         spec = SHAPES[self.shape]
         assert spec.tower
         write_json(self.folder / "config.json", hf_config.onevision_config(spec.decoder, spec.tower))
-        learn_tokenizer(texts, spec.decoder.vocabulary).save(self.folder)
+        learn_tokenizer(texts, spec.decoder.vocab_size).save(self.folder)
 
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, LazyTensor]:
         return random_tensors(SHAPES[self.shape], jnp.dtype(self.dtype))
 
     @contextmanager

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxstream.config import SYSTEM_TEXT, Config, Settings
-from jaxstream.data import made, prompts
-from jaxstream.data.conversation import Conversation
+from jaxstream.data import prompts
 from jaxstream.data.corpus import Corpus
+from jaxstream.data.example import Example
 from jaxstream.data.loader import affordable_workers
 from jaxstream.data.plan import make_plan
+from jaxstream.demo import shapes
 from jaxstream.files import write_json
 from jaxstream.hardware import usable_cores
 from jaxstream.model.spec import SHAPES, ModelSpec
@@ -118,7 +119,7 @@ def write_inputs(
 def _write_data(files: Files, workload: Workload, height: int) -> None:
     """Half grounding and half captions. Each example has its own file, so the first pass reuses nothing."""
     folder, lengths = files.data(height).parent, workload.lengths().tolist()
-    videos = folder / made.VIDEO_FOLDER
+    videos = folder / shapes.VIDEO_FOLDER
     videos.mkdir(parents=True)
     stretch = folder / "stretch.mp4"
     decoding.encode_stretch(stretch, replace(CODECS[workload.codec], height=height))
@@ -136,7 +137,9 @@ def _write_data(files: Files, workload: Workload, height: int) -> None:
             times = [end / workload.fps for end in range(frames, 0, -_FRAMES_A_CAPTION)]
             texts = [{"text": f"{_CAPTION} {i}", "time": t, "timespan": [0.8 * t, t]} for i, t in enumerate(times)]
             captions[name] = {"0": texts}
-    entries = [entry | {"max_num_frames": max(lengths) + 1} for entry in made.entries(folder, "train", workload.fps)]
+    entries = [
+        entry | {"max_num_frames": max(lengths) + 1} for entry in shapes.data_sets(folder, "train", workload.fps)
+    ]
     for entry, annotations in zip(entries, (grounding, captions), strict=True):
         write_json(Path(entry["anno_file"]), annotations)
     write_json(files.data(height), entries)
@@ -144,8 +147,8 @@ def _write_data(files: Files, workload: Workload, height: int) -> None:
 
 def _planned_order(workload: Workload, grounded: int, count: int) -> np.ndarray:
     """The plan depends on the seed and on each data set's count alone, so lengths can be dealt to suit it."""
-    first, second = made.KINDS
-    examples = [Conversation(str(i), first if i < grounded else second, None, ()) for i in range(count)]
-    corpus = Corpus(examples, [], dict.fromkeys(made.KINDS, 1.0))
+    first, second = shapes.KINDS
+    examples = [Example(str(i), first if i < grounded else second, None, ()) for i in range(count)]
+    corpus = Corpus(examples, [], dict.fromkeys(shapes.KINDS, 1.0))
     config = Config(examples_per_step=workload.examples_per_step)
     return make_plan(corpus, np.ones((count, 3), int), config).order.ravel()

@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jaxstream.config import Loss
-from tools.reference.model import Example, Outputs
+from jaxstream.config import LossSettings
+from tools.reference.model import Outputs, TorchExample
 
 
 def probability(logits: Tensor) -> Tensor:
     return logits.softmax(-1)[:, 1] if logits.shape[-1] == 2 else logits[:, 0].sigmoid()
 
 
-def loss_terms(outputs: Outputs, example: Example, settings: Loss) -> dict[str, Tensor]:
+def loss_terms(outputs: Outputs, example: TorchExample, settings: LossSettings) -> dict[str, Tensor]:
     """Each term before its weight. One that the example has no labels for is left out."""
     terms = {}
     if len(example.text_positions):
@@ -43,7 +43,7 @@ def loss_terms(outputs: Outputs, example: Example, settings: Loss) -> dict[str, 
     return terms
 
 
-def example_loss(outputs: Outputs, example: Example, settings: Loss) -> Tensor:
+def example_loss(outputs: Outputs, example: TorchExample, settings: LossSettings) -> Tensor:
     weights = dict(settings.weights)
     weights["smoothness"] = weights.get("smoothness", 0) * weights.get("relevance", 0)
     terms = loss_terms(outputs, example, settings)

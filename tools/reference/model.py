@@ -20,7 +20,7 @@ from jaxstream.config import ModelSettings
 
 
 @dataclass(frozen=True)
-class Example:
+class TorchExample:
     """One unpadded conversation. Places are indices, since a boolean mask would make a GPU wait."""
 
     tokens: Tensor
@@ -65,7 +65,7 @@ class Outputs:
     """float32, at the example's `text_positions`."""
 
 
-class StreamingModel(nn.Module):
+class TorchModel(nn.Module):
     """Computes as the reference does: the projector on every patch, and logits at every position."""
 
     def __init__(self, base: LlavaOnevisionForConditionalGeneration, settings: ModelSettings) -> None:
@@ -147,7 +147,7 @@ class StreamingModel(nn.Module):
     def frame_tokens(self, features: Tensor) -> Tensor:
         return self.pool(self.model.mm_projector(features))
 
-    def embed(self, example: Example, features: Tensor | None) -> Tensor:
+    def embed(self, example: TorchExample, features: Tensor | None) -> Tensor:
         inputs = self.model.embed_tokens(example.tokens)
         if features is None:
             return inputs
@@ -161,7 +161,7 @@ class StreamingModel(nn.Module):
     def text_logits(self, hidden: Tensor, positions: Tensor) -> Tensor:
         return self.lm_head(hidden).float()[positions]
 
-    def forward(self, example: Example, features: Tensor | None, **decoder_options: Any) -> Outputs:
+    def forward(self, example: TorchExample, features: Tensor | None, **decoder_options: Any) -> Outputs:
         inputs = self.embed(example, features)[None]
         options = {"use_cache": False} | decoder_options
         hidden = self.model(inputs_embeds=inputs, **options).last_hidden_state[0]

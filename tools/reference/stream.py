@@ -14,7 +14,7 @@ from transformers.models.qwen2.modeling_qwen2 import rotate_half
 from jaxstream.config import Usage
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.inference.settings import WatchSettings
-from tools.reference.model import StreamingModel
+from tools.reference.model import TorchModel
 
 
 class Stream:
@@ -24,7 +24,7 @@ class Stream:
     the rest are rotated again to close the gap.
     """
 
-    def __init__(self, model: StreamingModel, tokenizer: Tokenizer, usage: Usage, settings: WatchSettings) -> None:
+    def __init__(self, model: TorchModel, tokenizer: Tokenizer, usage: Usage, settings: WatchSettings) -> None:
         self.model, self.tokenizer, self.usage, self.settings = model, tokenizer, usage, settings
         self.device = model.model.device
         self.cache = DynamicCache()

@@ -10,30 +10,30 @@ import transformers
 from torch import Tensor
 
 from jaxstream.config import Config
-from jaxstream.data.conversation import Conversation
+from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.corpus import load_corpus
-from jaxstream.data.encoding import Encoder
+from jaxstream.data.example import Example
 from jaxstream.data.plan import make_plan
 from jaxstream.data.tokenizer import Tokenizer
 from tools.reference.loss import example_loss
-from tools.reference.model import Example, StreamingModel
+from tools.reference.model import TorchExample, TorchModel
 
 
-def planned_examples(config: Config, tokens_per_frame: int) -> tuple[list[Conversation], Encoder]:
+def planned_examples(config: Config, tokens_per_frame: int) -> tuple[list[Example], ChatTemplate]:
     """Every step's examples, one after another, and what turns them into tokens."""
-    encoder = Encoder(Tokenizer.load(Path(str(config.model.base))), config.prompts.system, tokens_per_frame)
+    encoder = ChatTemplate(Tokenizer.load(Path(str(config.model.base))), config.prompts.system, tokens_per_frame)
     corpus = load_corpus(config)
     plan = make_plan(corpus, encoder.sizes(corpus.train), config)
     return [corpus.train[index] for index in plan.order.ravel()], encoder
 
 
-def as_example(conversation: Conversation, encoder: Encoder, device: str = "cpu") -> Example:
+def as_example(conversation: Example, encoder: ChatTemplate, device: str = "cpu") -> TorchExample:
     encoded = encoder.encode(conversation)
-    return Example.of(encoded.tokens, encoded.frame_ends, encoded.text_positions, conversation.labels, device)
+    return TorchExample.of(encoded.tokens, encoded.frame_ends, encoded.text_positions, conversation.labels, device)
 
 
 @torch.no_grad()
-def set_trained(model: StreamingModel, values: Mapping[str, np.ndarray]) -> None:
+def set_trained(model: TorchModel, values: Mapping[str, np.ndarray]) -> None:
     """Overwrites trained parameters, given by their names in the lmms-lab layout."""
     trained = model.trained()
     for name, value in values.items():
@@ -43,7 +43,7 @@ def set_trained(model: StreamingModel, values: Mapping[str, np.ndarray]) -> None
 class Trainer:
     """AdamW, the schedule and clipping, as transformers' Trainer applies them."""
 
-    def __init__(self, model: StreamingModel, config: Config, steps: int, *, fused: bool = False) -> None:
+    def __init__(self, model: TorchModel, config: Config, steps: int, *, fused: bool = False) -> None:
         self.model, self._config = model.train(), config
         settings, trained = config.optimizer, model.trained()
         self._parameters = list(trained.values())
@@ -60,7 +60,7 @@ class Trainer:
         tower = self.model.tower
         return torch.autocast(tower.device.type, torch.bfloat16, enabled=tower.dtype == torch.bfloat16)
 
-    def step(self, examples: Iterable[tuple[Example, Tensor | None]]) -> tuple[Tensor, Tensor]:
+    def step(self, examples: Iterable[tuple[TorchExample, Tensor | None]]) -> tuple[Tensor, Tensor]:
         """One update from examples and their features. The loss and gradient norm stay on the device."""
         shares = []
         for example, features in examples:

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers import LlavaOnevisionForConditionalGeneration
 
 from jaxstream.config import ModelSettings
-from tools.reference.model import Example, Outputs, StreamingModel
+from tools.reference.model import Outputs, TorchExample, TorchModel
 
 
-class TunedModel(StreamingModel):
+class TunedModel(TorchModel):
     """Its features are only the patches that pooling reads, and its logits only those that are learned.
 
     After its attention, the decoder's last layer works only for the positions that the heads and the logits read.
@@ -70,7 +70,7 @@ class TunedModel(StreamingModel):
         x = hidden_states[:, self._wanted] + layer.self_attn(layer.input_layernorm(hidden_states), **options)[0]
         return x + layer.mlp(layer.post_attention_layernorm(x))
 
-    def forward(self, example: Example, features: Tensor | None, **decoder_options: Any) -> Outputs:
+    def forward(self, example: TorchExample, features: Tensor | None, **decoder_options: Any) -> Outputs:
         """Call after `speed_up`. The hidden states are those of the frames' ends and then of the learned tokens."""
         self._wanted = torch.cat([example.frame_ends, example.text_positions])
         # Given no mask, transformers would wait for the device to learn that the row is not packed.

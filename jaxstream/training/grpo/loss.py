@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxstream.config import Grpo
+from jaxstream.config import GrpoSettings
 from jaxstream.model.layers import Weights, bind
-from jaxstream.model.network import Model
+from jaxstream.model.network import StreamingModel
 from jaxstream.model.spec import ModelSpec
 from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
 from jaxstream.training.step import Arrays
@@ -15,7 +15,7 @@ def action_log_probabilities(
     spec: ModelSpec, temperature: float, execution: Execution, weights: Weights, batch: Arrays
 ) -> jax.Array:
     """[rows, actions]: first each frame's choice to speak or not, then each reply token. There is no dropout."""
-    model = bind(Model(spec), weights)
+    model = bind(StreamingModel(spec), weights)
     hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"), batch["positions"])
     frames = batch["speaks"].shape[1]
     at_frames, at_tokens = jnp.split(hidden, [frames], axis=1)
@@ -27,7 +27,7 @@ def action_log_probabilities(
     return jnp.concatenate([jax.nn.log_sigmoid(jnp.where(batch["speaks"], log_odds, -log_odds)), words], axis=1)
 
 
-def policy_loss(settings: Grpo, log_probabilities: jax.Array, batch: Arrays) -> tuple[jax.Array, Arrays]:
+def policy_loss(settings: GrpoSettings, log_probabilities: jax.Array, batch: Arrays) -> tuple[jax.Array, Arrays]:
     """Each rollout's mean over its actions of the clipped objective and the KL penalty."""
     taken = batch["taken"]
 

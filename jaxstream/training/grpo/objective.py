@@ -14,7 +14,8 @@ from jaxstream.data.plan import Bucket, round_up
 from jaxstream.errors import UserError
 from jaxstream.model.layers import Weights
 from jaxstream.training.batches import Batch, BatchSource, described, spread_rows
-from jaxstream.training.flight import Flight
+from jaxstream.training.dispatch import Flight
+from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
 from jaxstream.training.grpo.players import Players, sampler_settings
@@ -23,14 +24,13 @@ from jaxstream.training.grpo.rollouts import Episode
 from jaxstream.training.job import Job
 from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
 from jaxstream.training.step import Arrays, compile_each
-from jaxstream.training.usage import usage_of
-from jaxstream.training.work import step_operations
+from jaxstream.training.watch_defaults import usage_of
 
 _SAMPLES = 4
 _SAMPLES_EVERY_STEPS = 10
 
 
-class Rewarded:
+class GrpoObjective:
     def __init__(self, job: Job) -> None:
         self._job, self._settings = job, job.config.grpo
         self._rewards = Rewards(self._settings)
@@ -64,7 +64,7 @@ class Rewarded:
         job, decoder = self._job, self._job.source.spec.decoder
         weights = sum(math.prod(shape) * (1 + (name in job.trained)) for name, shape in job.step_shapes.items())
         slots = job.config.examples_per_device * self._settings.group * self._usage.window
-        return weights + 2 * slots * decoder.layers * decoder.key_heads * decoder.head_size
+        return weights + 2 * slots * decoder.num_layers * decoder.num_kv_heads * decoder.head_dim
 
     def _empty_rows(self, bucket: Bucket, rows: int) -> dict[str, Any]:
         size = self._with_replies(bucket)
@@ -153,7 +153,7 @@ class Rewarded:
         sizes = np.array([report["sizes"] for _, report in outcomes]).reshape(-1, 3)
         spec = self._job.source.spec
         # Sampling and the starting model are a forward pass each: together, a step that trains nothing.
-        operations = step_operations(spec, self._job.config.model.train, sizes) + step_operations(spec, (), sizes)
+        operations = step_flops(spec, self._job.config.model.train, sizes) + step_flops(spec, (), sizes)
         work = {
             "tokens": int(sizes[:, 0].sum()),
             "frames": int(sizes[:, 1].sum()),

@@ -10,10 +10,9 @@ import numpy as np
 
 from jaxstream import sharding
 from jaxstream.config import Usage
-from jaxstream.data.schedule import SPARE
+from jaxstream.data.plan import SPARE
 from jaxstream.inference.engine import Room
-from jaxstream.inference.fusing import read_weights
-from jaxstream.inference.loading import LoadedModel
+from jaxstream.inference.loading import LoadedModel, read_weights
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.layers import Weights
 from jaxstream.training.batches import Loaded, row_count

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxstream.config import Grpo
-from jaxstream.data import countdown
+from jaxstream.config import GrpoSettings
+from jaxstream.demo import countdown
 from jaxstream.errors import UserError, suggestion
 from jaxstream.plugins import load_function
 
@@ -118,7 +118,7 @@ REWARDS: dict[str, Callable[[Rollout], float]] = {
 
 
 class Rewards:
-    def __init__(self, settings: Grpo) -> None:
+    def __init__(self, settings: GrpoSettings) -> None:
         own = {name: load_function(path, f"grpo.functions.{name}") for name, path in settings.functions.items()}
         self._functions = REWARDS | own
         weights = dict.fromkeys(own, 1.0) | settings.rewards

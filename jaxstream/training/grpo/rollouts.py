@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstream.config import Grpo
-from jaxstream.data.conversation import Conversation, Message, Stream
-from jaxstream.inference.dialogue import Dialogue, Moment, Offer, TimedText
+from jaxstream.config import GrpoSettings
+from jaxstream.data.example import Example, Message, StreamTurn
+from jaxstream.inference.dialogue import Dialogue, FrameResult, Offer, TimedText
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.training.grpo.rewards import Answer, Rollout, Utterance
@@ -24,13 +24,13 @@ class Choice(NamedTuple):
     speaks: bool = False
 
 
-def _script(example: Conversation) -> tuple[list[TimedText], list[Answer]]:
+def _script(example: Example) -> tuple[list[TimedText], list[Answer]]:
     """The messages that the policy is given, and the replies that the data wants of it."""
     frame, fps = (example.clip.first, float(example.clip.fps)) if example.clip else (0, 1)
     messages: list[TimedText] = []
     answers = []
     for turn in example.turns:
-        if isinstance(turn, Stream):
+        if isinstance(turn, StreamTurn):
             frame += turn.frames
         elif turn.role == "user" or (example.clip is None and turn is not example.turns[-1]):
             messages.append((frame / fps, turn.text, turn.role))
@@ -48,8 +48,8 @@ class Episode(Dialogue):
     def __init__(
         self,
         model: LoadedModel,
-        settings: Grpo,
-        example: Conversation,
+        settings: GrpoSettings,
+        example: Example,
         features: Sequence[jax.Array],
         chance: np.random.Generator | None,
     ) -> None:
@@ -80,14 +80,14 @@ class Episode(Dialogue):
         self.frame_choices.append(Choice(position, math.log(probability if speaks else 1 - probability), speaks))
         return speaks
 
-    def accept(self, offer: Offer, head_scores: Iterable[dict[str, float]]) -> list[Moment]:
+    def accept(self, offer: Offer, head_scores: Iterable[dict[str, float]]) -> list[FrameResult]:
         before = self.length
         self._frame_ends = (before + end for end in offer.frame_ends)
         moments = super().accept(offer, head_scores)
         self.tokens[before : self.length] = offer.ids[: self.length - before]
         return moments
 
-    def finish(self, prompt: Sequence[int], tokens: list[int], log_probabilities: list[float]) -> Moment:
+    def finish(self, prompt: Sequence[int], tokens: list[int], log_probabilities: list[float]) -> FrameResult:
         self.tokens[self.length :] = [*prompt, *tokens]
         first = self.length + len(prompt) - 1
         self.token_choices += [Choice(*pair) for pair in enumerate(log_probabilities, first)]

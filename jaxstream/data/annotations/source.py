@@ -1,0 +1,190 @@
+"""What a reader is given, and the checks that readers share."""
+
+import os
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from jaxstream.config import Settings
+from jaxstream.data.annotations.times import parse_time, with_decimal_point
+from jaxstream.errors import suggestion
+
+VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v")
+MAX_FRAMES = 16_384
+MIN_FPS, MAX_FPS = 0.001, 240
+MAX_WEIGHT = 1000
+
+VALIDATION = "validation"
+"""No data set may take this name, which stands for the validation examples as a whole."""
+
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+Split = Literal["train", "val", "test"]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def ordered(span: tuple[Any, ...]) -> tuple[Any, ...]:
+    if span[1] < span[0]:
+        raise ValueError("ends before it starts")
+    return span
+
+
+def _split(name: Any) -> str:
+    name = str(name).strip().lower()
+    if name not in SPLITS:
+        raise ValueError("should be train, val or test")
+    return SPLITS[name]
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return with_decimal_point(value) if isinstance(value, str) else value
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value):
+        raise ValueError("the point could mark thousands or decimals; leave it out")
+    return _number(value)
+
+
+def _time(value: Any) -> Any:
+    return parse_time(value) if isinstance(value, str) else _number(value)
+
+
+SplitName = Annotated[Split, BeforeValidator(_split)]
+Number = Annotated[float, BeforeValidator(_number)]
+Count = Annotated[int, BeforeValidator(_count)]
+Rate = Annotated[Number, Field(gt=0)]
+Seconds = Annotated[float, Field(ge=0)]
+Time = Annotated[Seconds, BeforeValidator(_time)]
+"""Seconds as a person writes them."""
+Span = Annotated[tuple[Seconds, Seconds], AfterValidator(ordered)]
+Text = Annotated[str, Field(pattern=r"\S")]
+Name = Annotated[str, Field(pattern=r"^[^\x00]+$")]
+
+
+class Entry(Settings):
+    """One data set in the list."""
+
+    dataset_cls: str
+    video_root: Path
+    anno_file: Path
+    frame_fps: Annotated[Number, Field(ge=MIN_FPS, le=MAX_FPS)] = 2
+    max_num_frames: Annotated[Count, Field(ge=1, le=MAX_FRAMES)] = 128
+    hisum_h5_file: Path | None = None
+    hisum_metadata: Path | None = None
+    name: Text | None = None
+    weight: Annotated[Number, Field(ge=0, le=MAX_WEIGHT)] = 1
+    max_examples: Annotated[Count, Field(gt=0)] | None = None
+    split: SplitName | None = None
+    source_fps: Rate | None = None
+    options: dict[str, Any] = Field(default={})
+    # The reference's lists carry these two. Neither is read: durations come from the videos themselves.
+    metadata_path: Path | None = None
+    caption_file: Path | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _beside_annotations(cls, entry: Any) -> Any:
+        if isinstance(entry, dict) and isinstance(entry.get("anno_file"), str | Path):
+            if entry.get("options") and ":" not in str(entry.get("dataset_cls")):
+                raise ValueError("options go only to a reader named as module:function")
+            return {"video_root": Path(entry["anno_file"]).parent} | entry
+        return entry
+
+
+class Record(BaseModel):
+    """The base of an annotation's form. Published files carry more keys than training needs."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set being read. A reader raises UserError only for a fault that spoils a whole file."""
+
+    name: str
+    entry: Entry
+    split: Split
+    """What the data are for. Of a file with several splits this one is read, unless the entry names one."""
+    place: str
+    """Where the entry stands in its list."""
+    problems: list[str]
+    scoring: bool = False
+    """Whether only labels are needed, and neither videos nor queries."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """How much the reader passed over, by a plural phrase for the screen."""
+
+    def valid(self, model: type[Model], records: Iterable[tuple[str, Any]]) -> Iterator[Model]:
+        """Those of the (place, value) pairs that have the model's form. The others become problems."""
+        for place, value in records:
+            if (record := checked(model, value, place, self.problems)) is not None:
+                yield record
+
+    def split_among(self, present: Collection[str]) -> Split:
+        """A release that keeps its test labels back is tested on its validation split."""
+        return self.entry.split or ("val" if self.split == "test" and "test" not in present else self.split)
+
+    def video_named(self, id: str) -> str:
+        """The file of a release's video, which downloads leave in any container and subfolder."""
+        return self._files.get(id) or self._files.get(f"v_{id}") or f"{id}.mp4"
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        root = self.entry.video_root
+        walk = [] if self.scoring else os.walk(root)
+        files = [Path(folder, name).relative_to(root) for folder, _, names in walk for name in names]
+        files = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+        files.sort(key=lambda file: (len(file.parts), VIDEO_SUFFIXES.index(file.suffix.lower()), file))
+        return {file.stem: file.as_posix() for file in reversed(files)}
+
+
+def checked(model: type[Model], value: Any, place: str, problems: list[str]) -> Model | None:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        problems.extend(f"{place}: {_explain(model, fault)}" for fault in error.errors())
+        return None
+
+
+def _explain(model: type[BaseModel], fault: ErrorDetails) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
+    match fault["type"]:
+        case "value_error" if not key:
+            return fault["msg"].removeprefix("Value error, ")
+        case "extra_forbidden" if len(fault["loc"]) > 1:
+            return f"unknown key {key}"
+        case "missing":
+            return f"{key} is missing"
+        case "extra_forbidden":
+            return f"unknown key {key}; {suggestion(key, model.model_fields)}"
+        case "string_pattern_mismatch":
+            cause = "should be text that is not blank"
+        case "model_type":
+            cause = "should be an object"
+        case "tuple_type":
+            cause = "should be a list"
+        case _:
+            cause = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{key or 'it'} is {reprlib.repr(fault['input'])}: {cause}"

@@ -1,0 +1,102 @@
+"""What a data worker does: for each clip it gets the cached features, and decodes the frames that have none."""
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import pydantic
+
+from jaxstream.data.example import Clip
+from jaxstream.data.feature_cache import FeatureCache
+from jaxstream.data.video import read_clip
+from jaxstream.data.video.container import VideoError
+
+_CLIP = pydantic.TypeAdapter[Clip | None](Clip | None)
+
+
+@dataclass(frozen=True)
+class ClipTable:
+    folder: Path
+
+    @classmethod
+    def write(cls, folder: Path, clips: Sequence[Clip | None], order: np.ndarray) -> Self:
+        """`order` holds indices into `clips`, and -1 for no clip."""
+        texts = [_CLIP.dump_json(clip) for clip in (*clips, None)]
+        ends = np.cumsum([len(text) for text in texts])
+        np.save(folder / "text.npy", np.frombuffer(b"".join(texts), np.uint8))
+        np.save(folder / "spans.npy", np.stack([np.r_[0, ends[:-1]], ends], axis=1))
+        np.save(folder / "order.npy", order)
+        return cls(folder)
+
+    def __getitem__(self, position: int) -> Clip | None:
+        text, spans, order = _mapped(self.folder)
+        start, stop = spans[order[position]]
+        return _CLIP.validate_json(text[start:stop].tobytes())
+
+
+@functools.lru_cache(maxsize=1)
+def _mapped(folder: Path) -> list[np.ndarray]:
+    return [np.load(folder / f"{name}.npy", mmap_mode="r", allow_pickle=False) for name in ("text", "spans", "order")]
+
+
+_RETRY_SECONDS = (0.2, 1.0)  # a shared disk or a bucket may fail for a moment
+
+
+class LoadedClip(NamedTuple):
+    """A slot without a clip has none of these, and a failed one only `error`."""
+
+    features: np.ndarray | None = None
+    """The raw bits of every frame's features, with zeros for the `missing`; None if all are missing."""
+    missing: np.ndarray | None = None
+    """The places in the clip of the frames that the cache lacks."""
+    frames: np.ndarray | None = None
+    """Those frames, as uint8."""
+    cache_entry: Path | None = None
+    error: str | None = None
+    damaged: Path | None = None
+    """A file of the cache that was found damaged. Its frames are among the `missing`."""
+
+
+@dataclass(frozen=True)
+class ClipReader:
+    clips: ClipTable
+    image_size: int
+    feature_shape: tuple[int, int]
+    feature_bits: np.dtype
+    """An unsigned integer type as wide as a feature, since NumPy's files know no bfloat16."""
+    cache: FeatureCache | None
+
+    def __call__(self, position: int) -> LoadedClip:
+        clip = self.clips[position]
+        if clip is None or not clip.count:
+            return LoadedClip()
+        for pause in (*_RETRY_SECONDS, 0):
+            try:
+                return self._read(clip)
+            except VideoError as error:
+                cause = str(error)
+            except OSError as error:
+                cause = f"{clip.path}: {error.strerror}"
+            time.sleep(pause)
+        return LoadedClip(error=cause)
+
+    def _read(self, clip: Clip) -> LoadedClip:
+        row, missing = LoadedClip(), np.arange(clip.count)
+        if self.cache:
+            entry = self.cache.entry(clip)
+            features = np.zeros((clip.count, *self.feature_shape), self.feature_bits)
+            damaged: list[Path] = []
+            found = self.cache.migrate(entry, clip, features, damaged.append)
+            found = self.cache.read(entry, clip.indices, features, damaged.append, found)
+            row = LoadedClip(features if found.any() else None, cache_entry=entry, damaged=next(iter(damaged), None))
+            missing = missing[~found]
+        if not len(missing):
+            return row
+        frames = np.empty((len(missing), self.image_size, self.image_size, 3), np.uint8)
+        for place, frame in enumerate(read_clip(clip, self.image_size, (clip.first + missing).tolist())):
+            frames[place] = frame
+        return row._replace(missing=missing, frames=frames)

@@ -1,0 +1,203 @@
+"""Connections to a camera or a URL: their frames, and whether the source has ended or only dropped.
+
+A stated length or size does not prove a recording. A live playlist has a size, a relay passes on its input's length,
+and some cameras promise a huge size. So a source has ended only when it has delivered what it stated.
+"""
+
+import math
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urljoin
+
+import av
+import xxhash
+
+from jaxstream.data.video import colour
+from jaxstream.data.video.display import Geometry, Picture
+
+CAMERA = re.compile(r"(?:/dev/video|camera:)(.+)")
+# Without `file`, so that a remote playlist cannot name this machine's files.
+_PROTOCOLS = "http,https,httpproxy,tcp,tls,udp,rtp,srtp,rtsp,rtsps,rtmp,rtmps,srt,crypto,data"
+_NEVER_RECORDINGS = re.compile(r"(udp|s?rtp|srt)://", re.IGNORECASE)
+_PLAYLISTS = {"hls", "dash"}
+_SILENCE_SECONDS = 10.0
+_SHORT_BY, _OVER_BY = 2, 1
+"""How many seconds a whole recording may fall short of its stated length, or run over it."""
+_REMEMBERED_PACKETS = 20_000
+"""More than the last three segments of a live playlist hold, which is where a connection starts."""
+_MOST_PLAYLIST_BYTES = 16 << 20
+
+
+class CutShort(Exception):
+    """A recording lacks its end. The message is its stated length."""
+
+
+@dataclass
+class History:
+    """What earlier connections to a source gave, so that nothing is watched twice."""
+
+    opening: int | None = None
+    """The hash of the first packet of the last connection."""
+    reached: float = -math.inf
+    """The source's own time for the last frame."""
+    recent: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_PACKETS))
+    """Hashes of a playlist's last packets."""
+    belied_ycgco: bool = False
+
+    def is_mistagged(self, frame: av.VideoFrame) -> bool:
+        """A stream cannot be read ahead, so its YCgCo tag is believed until a frame belies it."""
+        self.belied_ycgco = self.belied_ycgco or colour.belies_ycgco(frame)
+        return self.belied_ycgco
+
+
+class Connection:
+    def __init__(self, source: str, history: History) -> None:
+        self._source, self._history = source, history
+        self._file = file = _open(source)
+        if not file.streams.video:
+            file.close()
+            raise ValueError("it has no video stream")
+        self._stream = file.streams.best("video")
+        form, has_size = file.format.name, (file.size or 0) > 0
+        self.is_playlist = form in _PLAYLISTS
+        self._holds_images, self._count = form == "image2" or form.endswith("_pipe"), 0
+        may_end = not (CAMERA.fullmatch(source) or _NEVER_RECORDINGS.match(source))
+        self._has_size = may_end and has_size and not self.is_playlist
+        # A fragmented MP4 has no count of frames, and states the length of its first fragments.
+        is_fragmented = "mp4" in form and not self._stream.frames
+        self._length = file.duration / av.time_base if may_end and file.duration and not is_fragmented else None
+        self._earliest, self._latest = math.inf, -math.inf
+        self._broke = self._advanced = self._had_its_end = False
+        self.resumes = False
+        """Whether it began with frames that an earlier connection gave, so that the source's clock runs on."""
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def is_snapshot(self) -> bool:
+        """Whether it has given only one still image, which a camera replaces between requests."""
+        return self._holds_images and self._count <= 1
+
+    @property
+    def is_recording(self) -> bool:
+        """As far as can be told before its end."""
+        if self.is_snapshot:
+            return False
+        if self._has_size or self._length is None:
+            return self._has_size
+        return self.is_playlist or self._latest - self._earliest <= self._length + _OVER_BY
+
+    def has_ended(self) -> bool:
+        """Once the pictures are used up: whether there is nothing to come back for."""
+        if not self.is_recording:
+            return False
+        if self._length is None:
+            return not self._broke
+        if self._latest - self._earliest >= self._length - _SHORT_BY:
+            return True
+        if self.is_playlist:
+            # Its segments may be shorter than it says. FFmpeg ends in the same way when they cannot be fetched.
+            return self._had_its_end and not (self._advanced or self._broke) and _serves_its_end(self._source)
+        if (self._has_size and not self._broke) or (self.resumes and not self._advanced):
+            raise CutShort(f"{self._length:.1f} s")
+        return False
+
+    def pictures(self) -> Iterator[tuple[float, Picture]]:
+        """The new frames, each with the source's own time for it."""
+        history, geometry = self._history, None
+        seen, repeated, watched_until = set(history.recent), set[int | None](), -math.inf
+        if self.is_playlist and self.is_recording and history.reached > -math.inf:
+            self._had_its_end = _serves_its_end(self._source)
+            watched_until = self._skip_to(history.reached)
+        for number, packet in enumerate(self._packets()):
+            if packet is not None and (self.is_playlist or not number):
+                digest = xxhash.xxh3_64_intdigest(bytes(packet), (packet.pts or 0) % 2**64)
+                if self.is_playlist and digest in seen:
+                    repeated.add(packet.pts)
+                elif self.is_playlist:
+                    history.recent.append(digest)
+                elif self.is_recording:
+                    watched_until = history.reached if digest == history.opening else -math.inf
+                    history.opening = digest
+            frames = []
+            # A live stream loses packets, and mends itself at its next keyframe.
+            with suppress(av.InvalidDataError, av.EOFError):
+                frames = self._stream.decode(packet)
+            if geometry and packet is not None:
+                geometry.note(packet)
+            for frame in frames:
+                geometry = geometry or Geometry(self._stream, frame, history.is_mistagged)
+                frame.time_base = self._stream.time_base  # Those that the decoder gives up last have none.
+                stamp = time.monotonic() if frame.time is None else frame.time
+                if stamp <= watched_until or frame.pts in repeated:
+                    self.resumes = True
+                    continue
+                history.reached, watched_until, self._advanced = stamp, -math.inf, True
+                yield stamp, geometry.picture(frame)
+
+    def _skip_to(self, stamp: float) -> float:
+        """Spares a finished playlist the segments that were watched. Returns the time up to which they were."""
+        start = (self._file.start_time or 0) / av.time_base
+        if not self._length or not start <= stamp <= start + self._length + _SHORT_BY:
+            return -math.inf
+        self._earliest, self._latest = start, stamp  # A seek into the last segment may give no packet.
+        with suppress(av.FFmpegError):
+            self._file.seek(int(stamp * av.time_base))
+        return stamp
+
+    def _packets(self) -> Iterator[av.Packet | None]:
+        """The picture's packets, and then None, which makes the decoder give up what it holds."""
+        try:
+            for packet in self._file.demux():
+                if packet.pts is not None and packet.time_base:  # Sound may outlast the picture.
+                    start, end = (float((packet.pts + x) * packet.time_base) for x in (0, packet.duration or 0))
+                    self._earliest, self._latest = min(self._earliest, start), max(self._latest, end)
+                if packet.stream is self._stream and packet.size:
+                    self._count += 1
+                    yield packet
+        except av.FFmpegError:
+            self._broke = True
+        yield None
+
+
+def _serves_its_end(url: str, depth: int = 2) -> bool:
+    """Whether the last segment of an HLS playlist can be fetched now. A master playlist is followed to a variant."""
+    body = bytearray()
+    options = {"protocol_whitelist": _PROTOCOLS}
+    try:
+        with av.open(url, format="data", container_options=options, timeout=_SILENCE_SECONDS) as file:
+            for packet in file.demux():
+                body += bytes(packet)
+                if not b"#EXTM3U".startswith(body[:7]):
+                    return depth < 2
+                if len(body) > _MOST_PLAYLIST_BYTES:
+                    return False
+        lines = (line.strip() for line in body.decode(errors="replace").splitlines())
+        names = [line for line in lines if line and not line.startswith("#")]
+        return bool(names and depth) and _serves_its_end(urljoin(url, names[-1]), depth - 1)
+    except (av.FFmpegError, ValueError):
+        return False
+
+
+def _open(source: str) -> Any:
+    if camera := CAMERA.fullmatch(source):
+        name = camera[1]
+        if sys.platform == "darwin":
+            return av.open(name, format="avfoundation", options={"framerate": "30"})
+        if sys.platform == "win32":
+            return av.open(f"video={name}", format="dshow")
+        return av.open(f"/dev/video{name}", format="v4l2")
+    # What FFmpeg reads to learn the format is delay that the stream starts with.
+    options = {"protocol_whitelist": _PROTOCOLS, "analyzeduration": "500000"}
+    # With a kept-alive connection, the FFmpeg of PyAV 19 aborts the process when HLS segments cannot be fetched.
+    options["http_persistent"] = "0"
+    if source.lower().startswith("rtsp"):
+        options["rtsp_flags"] = "prefer_tcp"
+    return av.open(source, container_options=options, timeout=_SILENCE_SECONDS)

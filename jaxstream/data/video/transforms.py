@@ -1,0 +1,82 @@
+"""Which frame stands for a time, and what is done to it between the decoder and the tower."""
+
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from jaxstream.data.example import Degradation, DegradationKind
+
+REACH = Fraction(1, 10)
+"""A time takes the first frame at or after it, if that comes within this many seconds, and else the one on screen."""
+NOISE_BLOCK = 32
+
+
+def fitted_size(size: tuple[int, int], box: tuple[int, int]) -> tuple[int, int]:
+    """The largest width and height of this shape within `box`, truncated to integers."""
+    width, height = size
+    if box[0] * height <= box[1] * width:
+        return box[0], max(1, height * box[0] // width)
+    return max(1, width * box[1] // height), box[1]
+
+
+def letterbox(rgb: np.ndarray, size: int | tuple[int, int]) -> np.ndarray:
+    """Scales to fit a square, or a width and height. Pads with black, the odd pixel going to the bottom or right."""
+    box = size if isinstance(size, tuple) else (size, size)
+    width, height = fitted_size((rgb.shape[1], rgb.shape[0]), box)
+    top, left = (box[1] - height) // 2, (box[0] - width) // 2
+    padded = np.zeros((box[1], box[0], 3), np.uint8)
+    padded[top : top + height, left : left + width] = cv2.resize(rgb, (width, height))
+    return padded
+
+
+class FrameGeometry(NamedTuple):
+    """What a model makes of one frame. Its backbone decides this, and everything else only passes it on."""
+
+    size: tuple[int, int]
+    """The width and height of the pixels that the tower takes."""
+    tokens: int = 0
+    """How many of the decoder's tokens the frame fills."""
+    features: tuple[int, int] = (0, 0)
+    """The shape of the tower's output."""
+    resize: Callable[[np.ndarray, tuple[int, int]], np.ndarray] = letterbox
+
+    @property
+    def pixels(self) -> tuple[int, int, int]:
+        return self.size[1], self.size[0], 3
+
+    def preprocess(self, rgb: np.ndarray) -> np.ndarray:
+        return self.resize(rgb, self.size)
+
+
+def degrade(rgb: np.ndarray, degradations: Iterable[Degradation], index: int, fps: Fraction) -> np.ndarray:
+    """Frame `index` after each degradation that covers its time. `rgb` is left as it is."""
+    # Rounded as the span's ends were, so that frame 3 at 10 fps lies in a span that ends at 0.3.
+    time = float(index / fps)
+    for degradation in degradations:
+        if degradation.start <= time <= degradation.end:
+            rgb = _spoil(rgb, degradation.kind, index)
+    return rgb
+
+
+def _spoil(rgb: np.ndarray, kind: DegradationKind, index: int) -> np.ndarray:
+    height, width = rgb.shape[:2]
+    match kind:
+        case "quality":
+            coarse = cv2.resize(cv2.resize(rgb, (64, 64)), (width, height), interpolation=cv2.INTER_NEAREST)
+            return cv2.GaussianBlur(coarse, (5, 5), 0)
+        case "block_noise":
+            # Seeded by the frame alone, so that its features can be cached.
+            random = np.random.default_rng(index)
+            noisy = rgb.copy()
+            chosen = random.random((-(-height // NOISE_BLOCK), -(-width // NOISE_BLOCK))) < 0.1
+            for top, left in np.argwhere(chosen) * NOISE_BLOCK:
+                block = noisy[top : top + NOISE_BLOCK, left : left + NOISE_BLOCK]
+                block[:] = random.integers(0, 50, block.shape, np.uint8)
+            return noisy
+        case "color_banding":
+            return rgb // 64 * 64
+        case "blackout":
+            return np.zeros_like(rgb)
