@@ -1,12 +1,43 @@
-"""How every command ends: with its status, and an error without a traceback."""
+"""What the commands share: options made from settings, and an end with a status and no traceback."""
 
+import argparse
 import io
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jaxstream import errors
 from jaxstream.errors import UserError
+
+MODEL_HELP = "a run folder, a converted folder or a hub id"
+
+
+def add_settings(
+    parser: argparse.ArgumentParser, settings: Any, title: str, prefix: str = ""
+) -> Callable[[argparse.Namespace], dict[str, Any]]:
+    """Adds an option for each field of a pydantic model. The result reads the given ones from the parsed arguments."""
+    from pydantic_settings import CliSettingsSource
+
+    group = parser.add_argument_group(title)
+
+    def add(_: object, *flags: str, **form: Any) -> None:
+        """A setting that is None by default is left to the model or the device, so its help shows no default."""
+        form["help"] = form["help"].replace("(default: None)", "")
+        if "metavar" in form and not form["metavar"].startswith("{"):
+            form["metavar"] = {"int": "N", "float": "N", "str": "TEXT"}.get(form["metavar"], "A,B")
+        group.add_argument(*flags, **form)
+
+    source: Any = CliSettingsSource(
+        settings,
+        root_parser=parser,
+        add_argument_method=add,
+        cli_prefix=prefix,
+        cli_kebab_case=not prefix,  # Dotted options are spelled as the settings of `train` are.
+        cli_implicit_flags=True,
+        cli_hide_none_type=True,
+        cli_parse_none_str="\0",  # No text that a user can type stands for None.
+    )
+    return lambda arguments: source(parsed_args=arguments)()
 
 
 def run(command: Callable[[], int | None]) -> NoReturn:

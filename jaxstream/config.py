@@ -37,6 +37,8 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 Part = Literal["lora", "projector", "heads", "lm_head", "embeddings", "decoder"]
 Pooling = Literal["bilinear", "average", "max"]
 HeadKind = Literal["softmax", "sigmoid", "log_variance", "linear"]
+AdapterNames = Literal["lmms", "transformers"]
+Target = Literal["jaxstream", "hf", "peft"]
 Layout = Literal["per-frame", "shared", "published"]
 Precision = Literal["auto", "bfloat16", "float32"]
 Data = Path | tuple[dict[str, Any], ...] | None
@@ -56,6 +58,10 @@ SYSTEM_TEXT = (
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def replace(self, **changes: Any) -> Self:
+        """Gives a copy with these fields changed. The new values are not validated."""
+        return self.model_copy(update=changes)
 
 
 Checked = TypeVar("Checked", bound=Settings)

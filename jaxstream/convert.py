@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import get_args
 
 from jaxstream import cli, console
+from jaxstream.config import AdapterNames, Target
 from jaxstream.errors import UserError
 from jaxstream.files import local_path
-from jaxstream.weights import destination, hub
-from jaxstream.weights.description import Names, Target
 
 
 def convert(
@@ -23,12 +22,14 @@ def convert(
     tower: str | Path | None = None,
     checkpoint: str = "last",
     dtype: str | None = None,
-    names: Names | None = None,
+    names: AdapterNames | None = None,
     overwrite: bool = False,
     upload: str | None = None,
     public: bool = False,
 ) -> Path:
     """Converts as the command does, and returns the new folder."""
+    from jaxstream.weights import conversion, destination, hub, opening
+
     folder = local_path(dest)
     if names and to != "peft":
         raise UserError("--names goes with --to peft")
@@ -40,8 +41,6 @@ def convert(
     if upload:
         hub.check_upload(upload, public=public, overwrite=overwrite)
     with destination.held(folder) as lease:
-        from jaxstream.weights import conversion, opening
-
         model = opening.open_model(source, checkpoint, tower=tower, adapter=adapter)
         needed = [model.origin.base, model.origin.tower, model.companions, *model.additions]
 
@@ -77,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--tower", metavar="ID_OR_DIR", help="a SigLIP model, if SOURCE is a Qwen2 or Llama model")
     add("--checkpoint", default="last", metavar="last|best|N", help="which checkpoint of a run (default: last)")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="cast every weight (default: keep each)")
-    add("--names", choices=get_args(Names), help="an adapter's module names (default: those it came with)")
+    add("--names", choices=get_args(AdapterNames), help="an adapter's module names (default: those it came with)")
     add("--overwrite", action="store_true", help="replace the files of an earlier conversion, in DEST or on the hub")
     add("--upload", metavar="OWNER/NAME", help="also upload the result to a private hub repository")
     add("--public", action="store_true", help="let that repository be public")

@@ -10,7 +10,7 @@ from jaxstream.config import Cluster, validated
 from jaxstream.data.example import DegradationKind
 from jaxstream.errors import UserError, suggestion
 from jaxstream.files import local_path
-from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
+from jaxstream.inference.settings import WatchSettings
 
 SOME_FAILED = 3
 """The exit status of a run that reached its end with failed items."""
@@ -43,23 +43,18 @@ def predict(
     items = read_items(Path(data), Path(videos) if videos else None, split=split)
 
     from jaxstream import runtime
-    from jaxstream.evaluation.predicting import Request, run
+    from jaxstream.evaluation.predicting import PredictionJob, run
 
     runtime.start(cluster)
     console.say(*items.notes)
-    request = Request(str(model), str(data), items.items, settings or WatchSettings(), degrade, max_frames)
+    request = PredictionJob(str(model), str(data), items.items, settings or WatchSettings(), degrade, max_frames)
     return run(request, folder, batch_size, devices)
-
-
-def _cluster(options: argparse.Namespace) -> Cluster:
-    given = {name: getattr(options, f"cluster.{name}") for name in Cluster.model_fields}
-    return validated(Cluster, given, "an option", "--cluster.{}".format)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="jaxstream predict", description=__doc__)
-    add_arguments(parser)
     add = parser.add_argument
+    add("model", metavar="MODEL", help=cli.MODEL_HELP)
     add("data", metavar="DATA", help="a file in the plain format, a release, or a JSON list of data sets")
     add("--out", required=True, metavar="DIR", help="the folder for the predictions and their summary")
     add("--videos", metavar="DIR", help="the folder of videos (default: that of DATA)")
@@ -68,18 +63,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--max-frames", type=int, metavar="N", help="of each video (default: the benchmark's limit, or all)")
     add("--batch-size", type=int, metavar="N", help="items at once on a device (default: to suit the data)")
     add("--devices", type=int, metavar="N", help="the most to use on each host (default: all)")
-
-    add = parser.add_argument_group("several hosts", "As for train. All hosts must share DIR.").add_argument
-    add("--cluster.launcher", metavar="NAME", help="slurm or tpu, in place of the next three")
-    add("--cluster.coordinator", metavar="HOST:PORT", help="the first host's address")
-    add("--cluster.processes", metavar="N", help="how many hosts there are")
-    add("--cluster.process_id", metavar="N", help="this host's number, from 0")
+    read_settings = cli.add_settings(parser, WatchSettings, "watching")
+    read_cluster = cli.add_settings(parser, Cluster, "several hosts, as for train; all must share DIR", "cluster")
     options = parser.parse_args(argv)
     passed_on = ("model", "data", "out", "videos", "split", "degrade", "max_frames", "batch_size", "devices")
 
     def command() -> int:
         given = {name: getattr(options, name) for name in passed_on}
-        summary = predict(settings=from_arguments(options), cluster=_cluster(options), **given)
+        cluster = validated(Cluster, read_cluster(options), "an option", "--cluster.{}".format)
+        summary = predict(settings=WatchSettings.from_options(read_settings(options)), cluster=cluster, **given)
         return SOME_FAILED if summary["failures"] else 0
 
     cli.run(command)

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxstream import cli, console
-from jaxstream.errors import UserError
-from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
+from jaxstream.errors import UserError, option
+from jaxstream.inference.settings import WatchSettings, describe
 
 HOST = "127.0.0.1"
 
@@ -25,11 +25,14 @@ def serve(model: str | Path, settings: WatchSettings | None = None, port: int = 
         with socket.create_server((HOST, port)) as trial:
             port = trial.getsockname()[1]
     except (OSError, OverflowError) as error:
-        raise UserError(f"--port {port} cannot be used: {error}") from None
+        raise UserError(f"{option('port', port)} cannot be used: {error}") from None
 
-    from jaxstream.inference.watching import load_to_watch
+    from jaxstream.inference.loading import LoadedModel
+    from jaxstream.inference.watching import open_to_watch
 
-    loaded = load_to_watch(model, settings)
+    settings = settings or WatchSettings()
+    loaded = LoadedModel.load(open_to_watch(model, settings), settings)
+    console.say(*describe(loaded.usage, settings))
     with tempfile.TemporaryDirectory(prefix="jaxstream-page-") as folder:
         # Gradio serves every file in its folder, so it gets one of its own, and no other.
         os.environ.update(GRADIO_TEMP_DIR=folder, GRADIO_ALLOWED_PATHS="", GRADIO_ANALYTICS_ENABLED="False")
@@ -45,11 +48,12 @@ def serve(model: str | Path, settings: WatchSettings | None = None, port: int = 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="jaxstream serve", description=__doc__)
-    add_arguments(parser)
+    parser.add_argument("model", metavar="MODEL", help=cli.MODEL_HELP)
+    read_settings = cli.add_settings(parser, WatchSettings, "watching")
     parser.add_argument("--port", type=int, default=7860, metavar="N", help="0 for any free one (default: 7860)")
     options = parser.parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that uploads are deleted then too
-    cli.run(lambda: serve(options.model, from_arguments(options), options.port))
+    cli.run(lambda: serve(options.model, WatchSettings.from_options(read_settings(options)), options.port))
 
 
 if __name__ == "__main__":

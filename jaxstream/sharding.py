@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -12,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 ROWS = ("data", "fsdp")
 """The mesh axes that a batch's rows are spread over."""
+HEADS = P(ROWS, None, "tensor")
+"""This splits [rows, length, heads, head_dim] by rows and heads."""
 
 # By module, the mesh axes of a weight's [outputs, inputs]. Anything else is small, and is replicated.
 _SPLIT_OUTPUTS, _SPLIT_INPUTS = ("tensor", "fsdp"), ("fsdp", "tensor")
@@ -81,6 +84,50 @@ def local_rows(mesh: Mesh, rows: int) -> dict[range, list[Any]]:
     return dict(sorted(held.items(), key=lambda item: item[0].start))
 
 
+def all_rows(mesh: Mesh, own: int) -> int:
+    """Counts the rows of a whole batch, given this host's."""
+    slots = MeshShape(**mesh.shape).slots
+    return own * slots // len(local_rows(mesh, slots))
+
+
+def spread_rows(mesh: Mesh, arrays: Any) -> Any:
+    """Makes a batch's arrays on the devices from this host's rows of them."""
+
+    def spread(x: np.ndarray) -> jax.Array:
+        return jax.make_array_from_process_local_data(by_rows(mesh), x, (all_rows(mesh, len(x)), *x.shape[1:]))
+
+    return jax.tree.map(spread, arrays)
+
+
+def join_rows(mesh: Mesh, shards: Sequence[jax.Array]) -> jax.Array:
+    """Makes a batch's array from a shard for each of this host's runs of rows, with a copy for each of its devices."""
+    rows = all_rows(mesh, sum(map(len, shards)))
+    holders = zip(shards, local_rows(mesh, rows).values(), strict=True)
+    copies = [jax.device_put(shard, device) for shard, devices in holders for device in devices]
+    return jax.make_array_from_single_device_arrays((rows, *shards[0].shape[1:]), by_rows(mesh), copies)
+
+
+_stack = jax.jit(jnp.stack)
+
+
+def stack_rows(mesh: Mesh, rows: Sequence[jax.Array]) -> jax.Array:
+    """Makes a batch's array from this host's rows, each an array on any one device."""
+    holders = local_rows(mesh, all_rows(mesh, len(rows))).values()
+    each = len(rows) // len(holders)
+    shards = [_stack(jax.device_put(rows[n * each : (n + 1) * each], on[0])) for n, on in enumerate(holders)]
+    return join_rows(mesh, shards)
+
+
+def own_shards(array: jax.Array) -> list[jax.Array]:
+    """Gives this host's runs of the rows of an array, in order and once each."""
+    shards = {shard.index[0].start or 0: shard.data for shard in reversed(array.addressable_shards)}
+    return [shards[first] for first in sorted(shards)]
+
+
+def own_rows(array: jax.Array) -> np.ndarray:
+    return np.asarray(array) if array.is_fully_addressable else np.concatenate(jax.device_get(own_shards(array)))
+
+
 def replicas(mesh: Mesh) -> int:
     """How many devices hold a whole copy of the model, and so can work apart. It is 1 if weights are split."""
     return mesh.size if mesh.size == mesh.shape["data"] else 1
@@ -91,13 +138,12 @@ def _is_on_one_device() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def pin_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
+def pin_rows(x: Any, mesh: Mesh) -> Any:
     return x if _is_on_one_device() else jax.lax.with_sharding_constraint(x, by_rows(mesh))
 
 
-def on_each_device(attention: Callable, mesh: Mesh) -> Callable:
+def on_each_device(function: Callable, mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable:
     """Runs attention on each device's own rows and heads, since the compiler cannot split a fused kernel."""
     if _is_on_one_device():
-        return attention
-    heads = P(ROWS, None, "tensor")
-    return jax.shard_map(attention, mesh=mesh, in_specs=heads, out_specs=heads, check_vma=False)
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

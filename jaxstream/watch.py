@@ -1,23 +1,27 @@
 """Score each frame of a file, camera or stream against a query, and reply as it plays. Writes JSON Lines."""
 
 import argparse
-import math
+import json
 import os
 import re
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import IO, Any
 
 from jaxstream import cli, console
 from jaxstream.data.annotations.times import parse_time
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, counted, option
 from jaxstream.files import local_path
-from jaxstream.inference.settings import WatchSettings, add_arguments, from_arguments
-from jaxstream.outputs import check_ours, for_queries, is_plot, is_scores
+from jaxstream.inference.settings import WatchSettings, check_queries, check_reel, describe
+from jaxstream.outputs import is_plot, is_scores, writable
 
 
 def watch(
-    model: str | Path,
-    video: str | Path,
+    model: str | os.PathLike,
+    video: str | os.PathLike,
     *queries: str,
     settings: WatchSettings | None = None,
     messages: Sequence[tuple[float, str]] = (),
@@ -28,55 +32,82 @@ def watch(
     reconnect_seconds: float = 60,
     overwrite: bool = False,
 ) -> None:
-    """Watches as the command does. For the scores as values, use `jaxstream.inference.session.Session`."""
-    from jaxstream.data.video.container import Container
-    from jaxstream.data.video.live import LiveSource, is_live
-
-    live = is_live(str(video))
-    if not queries or not all(query.strip() for query in queries):
-        raise UserError("give a query that is not empty")
-    if not 0 < reel_seconds < math.inf:
-        raise UserError(f"--reel-seconds {reel_seconds:g}: give a length above 0")
-    if live and reel:
-        raise UserError("--reel needs a file: a live source is not recorded")
-    if not live:
-        Container(Path(video)).close()  # A bad file is refused before a large model is read.
-    lines, picture, cut = (local_path(place) if place else None for place in (out, plot, reel))
-    _check_outputs(Path(video), {"--out": lines, "--plot": picture, "--reel": cut})
-    if not overwrite:
-        _check_only_ours_is_replaced(lines, picture, cut, len(queries))
-
-    from jaxstream.inference.watching import Outputs, load_to_watch, watch_to_end
-
-    loaded = load_to_watch(model, settings, for_reel=bool(reel))
-    source = LiveSource(str(video), loaded.usage.frame_rate, reconnect_seconds, console.say) if live else Path(video)
-    watch_to_end(loaded, source, queries, messages, Outputs(lines, picture, cut, reel_seconds))
-
-
-def _check_outputs(video: Path, outputs: dict[str, Path | None]) -> None:
-    """What would otherwise fail, or destroy a file, only after hours of watching."""
-    taken = {os.path.realpath(video): "the video"}
-    for option, path in outputs.items():
-        if path is None:
-            continue
-        suffix = {"--plot": ".png", "--reel": ".mp4"}.get(option)
-        if (owner := taken.setdefault(os.path.realpath(path), option)) != option:
-            raise UserError(f"{option} {path} would overwrite {owner}")
-        if suffix and path.suffix.lower() != suffix:
-            raise UserError(f"{option} {path}: the name must end in {suffix}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise UserError(f"{option} {path}: {'is a folder' if path.is_dir() else 'cannot be written'}")
-
-
-def _check_only_ours_is_replaced(lines: Path | None, plot: Path | None, reel: Path | None, queries: int) -> None:
+    """Watches as the command does. For the scores as values, use `jaxstream.load(model).watch(video, query)`."""
     from jaxstream.data.video.reel import is_reel
+    from jaxstream.inference.loading import LoadedModel
+    from jaxstream.inference.results import Thumbnails, WatchResult
+    from jaxstream.inference.watching import frame_results, open_to_watch, open_video
 
-    if lines:
-        check_ours(lines, "--out", is_scores)
-    for option, path, is_ours in (("--plot", plot, is_plot), ("--reel", reel, is_reel)):
-        for each in for_queries(path, queries) if path else ():
-            check_ours(each, option, is_ours)
+    # All that could fail only after hours of watching is checked before the model's weights are read.
+    check_queries(queries)
+    file, settings = open_video(video), settings or WatchSettings()
+    plots = [writable(path, "plot", is_plot, overwrite, ".png", file) for path in _numbered(plot, len(queries))]
+    reels = [writable(path, "reel", is_reel, overwrite, ".mp4", file) for path in _numbered(reel, len(queries))]
+    lines = writable(out, "out", is_scores, overwrite, video=file) if out else None
+    if lines and os.path.realpath(lines) in map(os.path.realpath, plots + reels):
+        raise UserError(f"{option('out', lines)} would overwrite the plot or the reel")
+    source = open_to_watch(model, settings)
+    usage = settings.applied_to(source.usage)
+    if reel:
+        check_reel(usage, reel_seconds, is_live=file is None)
+    console.say(*describe(usage, settings))
+
+    loaded, thumbnails = LoadedModel.load(source, settings), Thumbnails() if plot else None
+    # An endless stream that gets neither a plot nor a reel keeps nothing in memory.
+    results = [WatchResult(query, usage, file, thumbnails) for query in queries] if plot or reel else []
+    frames = frame_results(loaded, file or str(video), queries, messages, thumbnails, reconnect_seconds)
+    with closing(frames):
+        reached, stop = _write_lines(frames, queries, results, lines)
+    for at, text in messages:
+        if at > reached:
+            console.say(f"The message at {at:g} s came after the last frame: {text}")
+    for number, result in enumerate(results):
+        if result and plot:
+            console.say(f"Wrote {result.plot(plots[number], overwrite=overwrite)}")
+        if result and reel:
+            console.say(
+                f"Wrote {reels[number]} ({result.reel(reels[number], reel_seconds, overwrite=overwrite):.1f} s)"
+            )
+    if stop:
+        raise stop
+
+
+def _numbered(place: str | Path | None, queries: int) -> list[Path]:
+    """Several queries get a numbered file each."""
+    if not place:
+        return []
+    path = local_path(place)
+    return [path.with_stem(f"{path.stem}-{n + 1}") for n in range(queries)] if queries > 1 else [path]
+
+
+def _write_lines(
+    frames: Iterable[tuple[int, Any]], queries: Sequence[str], results: Sequence[Any], path: Path | None
+) -> tuple[float, BaseException | None]:
+    """Writes a line for each frame as it comes. Gives the time reached, and any error or Ctrl-C that stopped it."""
+    count, reached, started = 0, 0.0, time.monotonic()
+    stop: BaseException | None = None
+    with ExitStack() as stack:
+        bar = stack.enter_context(console.progress(unit=" frames", leave=False)) if path else None
+        file: IO[str] | None = None
+        try:
+            for number, frame in frames:
+                # The file is opened late, so that a refused query or video leaves an earlier one as it is.
+                file = file or (stack.enter_context(path.open("w")) if path else sys.stdout)
+                if results:
+                    results[number].add(frame)
+                if number == 0:
+                    count, reached = count + 1, frame.time
+                    if bar is not None:
+                        bar.update()
+                named = {"query": queries[number]} if len(queries) > 1 else {}
+                file.write(json.dumps(named | frame.record()) + "\n")
+                file.flush()
+        except (UserError, KeyboardInterrupt) as error:
+            stop = error
+    if count:
+        took = f"{counted(count, 'frame')} in {time.monotonic() - started:.1f} s"
+        console.say(f"Stopped at {reached:.1f} s of the video, after {took}." if stop else f"Watched {took}.")
+    return reached, stop
 
 
 def _message(text: str) -> tuple[float, str]:
@@ -87,14 +118,14 @@ def _message(text: str) -> tuple[float, str]:
     try:
         return parse_time(found[1]), found[2]
     except ValueError as error:
-        advice = "; put a space before a text that starts with a number and a colon" * (":" in found[1])
+        advice = "; put a space before a text that starts with a number and a colon" if ":" in found[1] else ""
         raise argparse.ArgumentTypeError(f"in {text!r}, the time {found[1]!r} {error}{advice}") from None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="jaxstream watch", description=__doc__)
-    add_arguments(parser)
     add = parser.add_argument
+    add("model", metavar="MODEL", help=cli.MODEL_HELP)
     add("video", metavar="VIDEO", help="a file, a stream's URL, or a camera as camera:0")
     add("--query", action="append", required=True, metavar="TEXT", help="what to watch for; may be repeated")
     add("--say", action="append", default=[], type=_message, metavar="TIME:TEXT", help="a later message, at 65 or 1:05")
@@ -104,18 +135,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--reel-seconds", type=float, default=30, metavar="N", help="the reel's length (default: 30)")
     add("--reconnect-seconds", type=float, default=60, metavar="N", help="wait for a lost stream (default: 60)")
     add("--overwrite", action="store_true", help="let those outputs replace files that watch did not write")
+    read_settings = cli.add_settings(parser, WatchSettings, "watching")
     options = parser.parse_args(argv)
     passed_on = ("out", "plot", "reel", "reel_seconds", "reconnect_seconds", "overwrite")
-    cli.run(
-        lambda: watch(
-            options.model,
-            options.video,
-            *options.query,
-            settings=from_arguments(options),
-            messages=options.say,
-            **{name: getattr(options, name) for name in passed_on},
-        )
-    )
+
+    def command() -> None:
+        given = {name: getattr(options, name) for name in passed_on}
+        settings = WatchSettings.from_options(read_settings(options))
+        watch(options.model, options.video, *options.query, settings=settings, messages=options.say, **given)
+
+    cli.run(command)
 
 
 if __name__ == "__main__":

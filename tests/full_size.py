@@ -7,13 +7,11 @@ import numpy as np
 
 from jaxstream import recipes
 from jaxstream.data.video.write import write_video
-from jaxstream.demo.random_model import learn_tokenizer
+from jaxstream.demo.random_model import SHAPES, learn_tokenizer
 from jaxstream.files import write_json
 from jaxstream.hardware import CARDS, MEMORY_SHARE
-from jaxstream.model.spec import SHAPES
 from jaxstream.training import memory
 from jaxstream.training.job import prepare
-from jaxstream.weights import hf_config
 
 TOKENS = 7168
 BF16 = jnp.dtype("bfloat16")
@@ -26,7 +24,7 @@ def capacity(card, count):
 def arguments(folder):
     """Settings for a base with a config but no weights, and for 32 examples of 128 frames with captions."""
     base, spec = folder / "base", SHAPES["7b"]
-    write_json(base / "config.json", hf_config.onevision_config(spec.decoder, spec.tower))
+    write_json(base / "config.json", spec.to_config({}, ()))
     learn_tokenizer(["a person cuts an onion"] * 2, 300).save(base)
     write_video(folder / "long.mp4", np.zeros((70, 16, 16, 3), np.uint8), 1)
     captions = [{"text": f"a person cuts an onion {t % 4}", "time": t, "timespan": [t - 2, t]} for t in range(2, 65, 2)]

@@ -12,9 +12,8 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from jaxstream import recipes
 from jaxstream.data.video.write import write_video
-from jaxstream.demo.random_model import write_random_base
+from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.files import write_json
-from jaxstream.model.spec import SHAPES
 from jaxstream.weights import checkpoints, orbax_io
 
 VIDEOS = 12

@@ -25,12 +25,12 @@ from jaxstream.demo import shapes
 from jaxstream.errors import UserError
 from jaxstream.model.layers import bind
 from jaxstream.model.network import StreamingModel, encode_frames
+from jaxstream.model.weight_names import EMBEDDINGS, LM_HEAD
 from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.weights import conversion
 from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.names import EMBEDDINGS, LM_HEAD
 from jaxstream.weights.opening import open_model, open_start, resolve
 from jaxstream.weights.tensors import LazyTensor, open_safetensors
 from tests import hf_models

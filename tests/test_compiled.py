@@ -18,7 +18,7 @@ from jaxstream.model.kv_cache import Cursor, KVCache, Slots
 from jaxstream.model.layers import named_parameters
 from jaxstream.model.network import StreamingModel, described, tower_weights
 from jaxstream.training import forward, planner
-from jaxstream.training.flops import step_flops, tower_flops
+from jaxstream.training.flops import step_flops
 from jaxstream.training.planner import demand_of, place
 from jaxstream.training.supervised import SupervisedObjective
 from tests import full_size
@@ -153,10 +153,10 @@ def test_the_tower_does_the_needed_matmuls_and_copies_no_weight(job):
     spec = job.source.spec
     weights = tower_weights(spec, BF16, on_one_card(), "gpu")
     program = Program(
-        steps.see.lower(spec, "cudnn", weights, like(8, 384, 384, 3, dtype=jnp.uint8)).compile().as_text()
+        steps.encode.lower(spec, "cudnn", weights, like(8, 384, 384, 3, dtype=jnp.uint8)).compile().as_text()
     )
     in_attention = 4 * 1152 * 729 * (25 * 729 + 169)
-    assert program.matmul_flops / 8 == pytest.approx(tower_flops(spec) - in_attention, rel=0.01)
+    assert program.matmul_flops / 8 == pytest.approx(spec.costs.tower_flops - in_attention, rel=0.01)
     assert len(program.of_kind("attention")) == 26 and program.memory_bound_bytes < 2e9
 
 
@@ -174,12 +174,19 @@ def watching(job, rows, length):
     slots, row = Slots(sink=64, window=2048, spare=800), like(rows, dtype=jnp.int32)
     tokens = steps.Tokens(like(rows, length, dtype=jnp.int32), row, Cursor(row, like(rows, dtype=jnp.uint32), row))
     cache = KVCache(*[like(*slots.shape(spec.decoder, rows))] * 2)
-    return steps.Setup(spec, slots, BF16, "cudnn", fused=True), weights, cache, tokens
+    return (
+        steps.Setup(
+            spec, slots, BF16, "cudnn", sharding.make_mesh(sharding.MeshShape(1, 1, 1), [*on_one_card().device_set])
+        ),
+        weights,
+        cache,
+        tokens,
+    )
 
 
-def advancing(job, rows, frames, length):
-    features = [like(*job.source.spec.feature_shape)] * (rows * frames)
-    lowered = steps.advance.lower(*watching(job, rows, length), features, like(rows, frames, dtype=jnp.int32))
+def prefilling(job, rows, frames, length):
+    features = [like(*job.source.spec.geometry.features)] * (rows * frames)
+    lowered = steps.prefill.lower(*watching(job, rows, length), features, like(rows, frames, dtype=jnp.int32))
     return lowered.compile().as_text()
 
 
@@ -187,7 +194,7 @@ def advancing(job, rows, frames, length):
 def test_a_file_and_a_batch_go_through_cudnn_with_a_float32_log_sum(job, rows, frames, length):
     needs_cudnn()
     assert (
-        len(re.findall(rf"f32\[{rows},28,{length}\].*__cudnn\$fmha", advancing(job, rows, frames, length)))
+        len(re.findall(rf"f32\[{rows},28,{length}\].*__cudnn\$fmha", prefilling(job, rows, frames, length)))
         == LAYERS - 1
     )
 
@@ -202,14 +209,14 @@ LAYER = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)]
 
 
 def test_a_live_frame_reads_each_weight_once_in_four_matmuls_a_layer(job):
-    program = Program(advancing(job, 1, 1, 56))
+    program = Program(prefilling(job, 1, 1, 56))
     assert weight_matmuls(program.kernels) == sorted([*LAYER * LAYERS, (3584, 3584)])  # the last is the projector's
     assert max(kernel.bytes for kernel in program.of_kind("other")) < 3e7
 
 
 def test_a_reply_token_reads_each_weight_once_and_casts_none(job):
     setup, *rest = watching(job, 1, 5)
-    program = Program(steps.generate.lower(setup, 200, 0, *rest, steps.Greedy()).compile().as_text())
+    program = Program(steps.decode.lower(setup, 200, 0, *rest, steps.Sampler()).compile().as_text())
     token = [kernel for kernel in program.kernels if kernel.loops]
     weights = [*LAYER * LAYERS, (152064, 3584)]
     assert weight_matmuls(token) == sorted(weights)

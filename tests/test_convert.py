@@ -14,9 +14,8 @@ import numpy as np
 import pytest
 
 from jaxstream.convert import convert, main
-from jaxstream.demo.random_model import write_random_base
+from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.errors import UserError
-from jaxstream.model.spec import SHAPES
 from jaxstream.weights import converted, orbax_io
 from jaxstream.weights.opening import open_model, open_start
 from jaxstream.weights.tensors import LazyTensor, open_folder, open_safetensors, write_safetensors

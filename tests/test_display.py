@@ -304,6 +304,8 @@ def test_dolby_vision_with_a_picture_for_other_players_is_read(tmp_path):
 
 @pytest.mark.parametrize("layout", ["published", "shared"])
 def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypatch, layout):
+    from jaxstream.inference.timeline import Thumbnails
+
     from jaxstream.data.annotations.item import Item
     from jaxstream.data.video.live import LiveSource
     from jaxstream.evaluation import passes
@@ -312,7 +314,6 @@ def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypa
     from jaxstream.inference.engine import Engine
     from jaxstream.inference.loading import LoadedModel
     from jaxstream.inference.settings import WatchSettings
-    from jaxstream.inference.timeline import Thumbnails
     from tests.test_live import serving
     from tests.test_watch import write_model
 

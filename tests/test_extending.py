@@ -10,9 +10,8 @@ import pytest
 
 from jaxstream import train, watch
 from jaxstream.data.video.write import write_video
-from jaxstream.demo.random_model import write_random_base
+from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.evaluate import evaluate
-from jaxstream.model.spec import SHAPES
 from jaxstream.predict import predict
 from jaxstream.recipes import load_config
 from tests.small_runs import curve, history

@@ -15,6 +15,7 @@ from jaxstream.data import feature_cache
 from jaxstream.data.clip_reader import ClipReader
 from jaxstream.data.example import Clip, Degradation
 from jaxstream.data.feature_cache import FeatureCache
+from jaxstream.data.video.transforms import FrameGeometry
 from jaxstream.train import train
 from jaxstream.training.features import open_cache
 from jaxstream.training.forward import Execution
@@ -155,7 +156,7 @@ def write_format_1(folder, path, features):
 
 
 def row_of(folder, clip, bits):
-    return ClipReader([clip], 8, bits.shape[1:], bits.dtype, FeatureCache(folder, 1, "tower"))(0)
+    return ClipReader([clip], FrameGeometry((8, 8), 1, bits.shape[1:]), bits.dtype, FeatureCache(folder, 1, "tower"))(0)
 
 
 def normal_bits(dtype, frames=2):

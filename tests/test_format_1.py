@@ -126,9 +126,9 @@ def test_the_window_is_that_of_the_head_with_the_shorter_examples(tmp_path, is_e
     frames = np.where(random.random((300, 8)) < 0.75, 24 - random.integers(0, 2, (300, 8)), 120).sum(axis=1).tolist()
     for log in ([{"frames": n} for n in frames], [{"frames": 16 * n, "reward": 0} for n in frames]):
         write_json(tmp_path / upgrade.STATE, {"train_batch_size": 8, "log_history": log})
-        assert upgrade.trained_usage(usage, spec, tmp_path).window == 24 * spec.tokens_per_frame
+        assert upgrade.trained_usage(usage, spec, tmp_path).window == 24 * spec.geometry.tokens
     cut_off(tmp_path / upgrade.STATE)
-    assert upgrade.trained_usage(usage, spec, tmp_path).window == 16 * spec.tokens_per_frame
+    assert upgrade.trained_usage(usage, spec, tmp_path).window == 16 * spec.geometry.tokens
 
 
 def test_a_conversions_edits_are_kept_and_its_damage_is_not_passed_on(stored, tmp_path):

@@ -14,9 +14,10 @@ from jaxstream import sharding
 from jaxstream.data.plan import Bucket
 from jaxstream.errors import UserError
 from jaxstream.model.attention import attention
-from jaxstream.model.network import TOWER, encode_frames, tower_weights
+from jaxstream.model.network import encode_frames, tower_weights
+from jaxstream.model.weight_names import TOWER
 from jaxstream.training import memory
-from jaxstream.training.flops import step_flops, tower_flops
+from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution
 from jaxstream.training.planner import demand_of
 from jaxstream.training.step import Stepper
@@ -65,7 +66,7 @@ def test_the_step_does_only_the_needed_products_and_all_in_bfloat16(job):
     print(f"GFLOP a frame: tower {tower / 1e9:.0f}, step {step / 100e9:.0f}")
     assert tower == pytest.approx(626e9, rel=0.05)
     assert step / 100 == pytest.approx(1460e9, rel=0.01)
-    assert tower_flops(job.source.spec) == pytest.approx(tower, rel=1e-3)
+    assert job.source.spec.costs.tower_flops == pytest.approx(tower, rel=1e-3)
     counted = step_flops(job.source.spec, job.config.model.train, np.array([[4992, 100, 96]]))
     assert counted[0] == pytest.approx(step, rel=0.01)
     assert products(traced_step(job, "blocked", bucket, "full").jaxpr.jaxpr) > 1.25 * step

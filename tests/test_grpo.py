@@ -10,18 +10,19 @@ import pytest
 from jaxstream import recipes, sharding
 from jaxstream.config import GrpoSettings, ModelSettings
 from jaxstream.convert import convert
+from jaxstream.data.example import Message
 from jaxstream.demo import countdown
-from jaxstream.demo.random_model import write_random_base
+from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.errors import UserError
-from jaxstream.model.spec import SHAPES
+from jaxstream.model.backbones.llava_onevision import LMMS
 from jaxstream.train import train
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo import rewards
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
-from jaxstream.training.grpo.rewards import Answer, Rollout, Utterance
+from jaxstream.training.grpo.rewards import Rollout
 from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.names import LMMS, to_files
+from jaxstream.weights.names import to_files
 from jaxstream.weights.opening import open_model
 from jaxstream.weights.tensors import LazyTensor
 from tests import small_runs
@@ -31,7 +32,8 @@ TEXT_ONLY = SHAPES["tiny"].model_copy(update={"tower": None})
 
 
 def rollout(*replies, answers=(("a red ball rolls", 2, 6), ("a dog barks", 10, 12))):
-    return Rollout("set", "one", "Narrate.", tuple(Utterance(*r) for r in replies), tuple(Answer(*a) for a in answers))
+    said = tuple(Message("assistant", text, time) for time, text in replies)
+    return Rollout("set", "one", "Narrate.", said, tuple(Message("assistant", a[0], span=a[1:]) for a in answers))
 
 
 @pytest.mark.parametrize(

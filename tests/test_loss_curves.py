@@ -11,8 +11,7 @@ import cv2
 import numpy as np
 import pytest
 
-from jaxstream.demo.random_model import write_random_base
-from jaxstream.model.spec import SHAPES
+from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.train import train
 from tests.annotations import lines
 from tests.small_runs import history

@@ -11,17 +11,16 @@ import pytest
 
 from jaxstream import runtime
 from jaxstream.config import LossSettings, OptimizerSettings
-from jaxstream.demo.random_model import random_tensors
+from jaxstream.demo.random_model import SHAPES, random_tensors
 from jaxstream.errors import UserError
 from jaxstream.model import attention as kernels
 from jaxstream.model.lora import Dropout
 from jaxstream.model.network import parameter_shapes
-from jaxstream.model.spec import SHAPES
+from jaxstream.model.weight_names import part_of
 from jaxstream.recipes import load_config
 from jaxstream.training import loss
 from jaxstream.training.step import learning_rate
 from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.names import part_of
 from jaxstream.weights.source import ModelSource
 from tests.closeness import attention_errors
 
@@ -102,9 +101,32 @@ def test_splash_attention(queries, keys, causal, most_copies, monkeypatch):
     assert max(attention_errors(kernel, queries, keys, causal=causal)) < 1e-5
 
 
+@pytest.mark.parametrize("kernel", ["blocked", "splash"])
+def test_segments_attend_as_if_each_were_a_row_of_its_own(kernel):
+    ends, size = [0, 5, 420, 700], 128 if kernel == "splash" else 8
+    q, k, v = (jax.random.normal(jax.random.key(n), (1, ends[-1], heads, size)) for n, heads in enumerate((4, 2, 2)))
+    segments = np.searchsorted(ends, np.arange(ends[-1]), side="right")[None]
+
+    def packed(q, k, v):
+        if kernel == "splash":
+            return kernels.splash(q * size**-0.5, k, v, segments, causal=True, interpret=True)
+        return kernels.attention(q, k, v, segments, causal=True, kernel=kernel)
+
+    def apart(*qkv):
+        parts = zip(*(jnp.split(x, ends[1:-1], axis=1) for x in qkv), strict=True)
+        return jnp.concatenate([jax.nn.dot_product_attention(*part, is_causal=True) for part in parts], axis=1)
+
+    def with_gradients(function):
+        out, backward = jax.vjp(function, q, k, v)
+        return out, *backward(q)
+
+    for found, wanted in zip(with_gradients(packed), with_gradients(apart), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=5e-5)
+
+
 def drops(seeds, length=512, width=512, rate=0.25):
-    dropout = Dropout(jnp.asarray(seeds, jnp.uint32), jnp.arange(length)[None])
-    return ~np.asarray(dropout.mask(width, rate)).reshape(-1, length, width)
+    dropout = Dropout(jnp.asarray(seeds, jnp.uint32)[:, None], jnp.arange(length)[None])
+    return ~np.asarray(dropout.mask(0, width, rate)).reshape(-1, length, width)
 
 
 SEEDS = np.random.default_rng(0).integers(2**32, size=(4, 2))
@@ -138,7 +160,7 @@ def test_trained_values_of_the_7b_recipe():
     source = with_new_parts(ModelSource(SHAPES["7b"], random_tensors(SHAPES["7b"]), None), settings, 0)
     shapes = parameter_shapes(source.spec)
     assert sum(math.prod(shapes[name]) for name in shapes if part_of(name) in settings.train) == 570_479_616
-    assert (source.spec.tokens_per_frame, source.spec.feature_shape) == (49, (169, 1152))
+    assert (source.spec.geometry.tokens, source.spec.geometry.features) == (49, (169, 1152))
 
 
 def test_learning_rates_of_the_reference_run(shared):

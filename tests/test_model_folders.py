@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 
 from jaxstream.config import ModelSettings, Usage
 from jaxstream.convert import convert
-from jaxstream.data.tokenizer import END, START, Tokenizer
+from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.weights import conversion
@@ -31,6 +31,7 @@ from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.opening import open_model, open_start
 from tests import hf_models
 from tests.closeness import error
+from tests.test_chat_template import END, START
 from tests.test_convert import bits, edit_json
 from tests.test_convert_round_trip import load
 
@@ -156,7 +157,7 @@ def test_a_base_with_only_a_vocabulary_and_merges(lmms, tmp_path, listed_in):
     for folder in (lmms, convert(lmms, tmp_path / "hf", to="hf")):
         ours = open_model(folder).tokenizer
         assert ours.encode(TEXT) == theirs.encode(TEXT) and added["<goal>"] in ours.encode(TEXT)
-        assert (ours.start, ours.end, ours.size) == (added[START], added[END], len(theirs))
+        assert (ours.marker_id(START), ours.marker_id(END), ours.size) == (added[START], added[END], len(theirs))
         assert not {*added.values()} & {*ours.encode(f"<image>{END}<|endoftext|>")}
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").encode(TEXT + END) == theirs.encode(TEXT + END)
 

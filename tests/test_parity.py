@@ -16,8 +16,10 @@ from jaxstream import sharding
 from jaxstream.data.video import read_clip
 from jaxstream.data.video.write import write_video
 from jaxstream.demo import shapes
+from jaxstream.model.backbones.llava_onevision import LMMS
 from jaxstream.model.layers import bind
-from jaxstream.model.network import TOWER, StreamingModel
+from jaxstream.model.network import StreamingModel
+from jaxstream.model.weight_names import TOWER
 from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.batches import BatchSource
@@ -25,7 +27,7 @@ from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.training.job import prepare
 from jaxstream.training.supervised import SupervisedObjective
 from jaxstream.weights.base import open_base
-from jaxstream.weights.names import LMMS, to_files
+from jaxstream.weights.names import to_files
 from jaxstream.weights.tensors import LazyTensor
 from tests import hf_models
 from tests.closeness import assert_close, error
@@ -89,9 +91,9 @@ def reference_for(base, config, start):
     return model
 
 
-def inputs_of(model, conversation, encoder):
+def inputs_of(model, conversation, template):
     frames = torch.from_numpy(np.stack(list(read_clip(conversation.clip, hf_models.IMAGE_SIZE))))
-    return as_example(conversation, encoder), model.features(frames)
+    return as_example(conversation, template), model.features(frames)
 
 
 CASES = {
@@ -147,7 +149,7 @@ def test_outputs_losses_and_gradients(case, data, tmp_path):
 
     model, errors = reference_for(base, config, start), {}
     for row, number in enumerate(batch.examples):
-        example, features = inputs_of(model, job.examples[number], job.encoder)
+        example, features = inputs_of(model, job.examples[number], job.template)
         outputs = model(example, features)
         terms, total = loss_terms(outputs, example, config.loss), example_loss(outputs, example, config.loss)
         total.backward()
@@ -197,10 +199,10 @@ def test_ten_optimiser_steps(recipe, settings, data, tmp_path):
 
     config = load_config(*everything)
     model = reference_for(base, config, new_parts(prepare(config, tmp_path), saved))
-    trainer, (conversations, encoder), errors = Trainer(model, config, 10), planned_examples(config, 4), {}
+    trainer, (conversations, template), errors = Trainer(model, config, 10), planned_examples(config, 4), {}
     assert len(history) == 10
     for step, entry in enumerate(history):
-        loss, norm = trainer.step(inputs_of(model, each, encoder) for each in conversations[8 * step :][:8])
+        loss, norm = trainer.step(inputs_of(model, each, template) for each in conversations[8 * step :][:8])
         errors["loss", step] = error(entry["loss"], loss)
         errors["gradient norm", step] = error(entry["grad_norm"], norm)
     assert max(entry["grad_norm"] for entry in history) > config.optimizer.clip_norm
@@ -211,7 +213,7 @@ def test_ten_optimiser_steps(recipe, settings, data, tmp_path):
 def test_tuned_pytorch_computes_what_the_reference_does(dtype, tolerance, data, tmp_path):
     saved = hf_models.save(hf_models.random_model(), tmp_path)
     config = load_config(*arguments("aha", data, saved), "examples_per_step=6")
-    start, (conversations, encoder) = (new_parts(prepare(config, tmp_path), saved), planned_examples(config, 49))
+    start, (conversations, template) = (new_parts(prepare(config, tmp_path), saved), planned_examples(config, 49))
     results = []
     for kind, precision in ((TorchModel, torch.float32), (TunedModel, dtype)):
         model = kind.load(saved.base, config.model, precision)
@@ -220,7 +222,7 @@ def test_tuned_pytorch_computes_what_the_reference_does(dtype, tolerance, data, 
         if kind is TunedModel:
             model.speed_up(compiled=False)
         trainer = Trainer(model, config, 1, fused=kind is TunedModel)
-        results.append(trainer.step(inputs_of(model, each, encoder) for each in conversations))
+        results.append(trainer.step(inputs_of(model, each, template) for each in conversations))
     (loss, norm), tuned = results
     errors = {("loss",): error(tuned[0], loss), ("gradient norm",): error(tuned[1], norm)}
     assert_close(f"tuned PyTorch in {dtype}", errors, tolerance)

@@ -14,9 +14,11 @@ import transformers
 from jaxstream import sharding
 from jaxstream.errors import UserError
 from jaxstream.model.layers import bind
-from jaxstream.model.network import TOWER, StreamingModel, encode_frames
+from jaxstream.model.network import StreamingModel, encode_frames
+from jaxstream.model.siglip import SiglipSpec
+from jaxstream.model.spec import DecoderSpec
+from jaxstream.model.weight_names import TOWER
 from jaxstream.training.forward import Execution, hidden_states
-from jaxstream.weights import hf_config
 from jaxstream.weights.base import open_base
 from jaxstream.weights.hub import local_folder
 from tests import hf_models
@@ -72,14 +74,14 @@ def test_smollm2():
 def test_decoder_defaults_are_those_of_transformers(family, given):
     whole = transformers.AutoConfig.for_model(family, **given).to_dict()
     brief, spelled_out = (
-        hf_config.decoder_spec(config, "", tied=False) for config in (given | {"model_type": family}, whole)
+        DecoderSpec.from_config(config, "", tied=False) for config in (given | {"model_type": family}, whole)
     )
     assert brief == spelled_out
     # A key that transformers no longer writes would fall back to our default on both sides.
-    assert {key for key, _ in hf_config._DECODER_KEYS.values()} <= {*whole, *whole["rope_parameters"]}
+    assert {key for key, _ in DecoderSpec.config_keys.values()} <= {*whole, *whole["rope_parameters"]}
 
 
 def test_tower_defaults_are_those_of_transformers():
-    ours = hf_config.tower_config(hf_config.tower_spec({}, "")) | {"vision_use_head": None}
+    ours = SiglipSpec.from_config({}, "").to_config() | {"vision_use_head": None}
     whole = transformers.SiglipVisionConfig().to_dict() | {"vision_use_head": None}
     assert ours == {key: whole[key] for key in ours}

@@ -23,12 +23,11 @@ from jaxstream.evaluation.journal import UNFINISHED
 from jaxstream.evaluation.passes import suited_rows
 from jaxstream.evaluation.prediction_files import PREDICTIONS, SUMMARY
 from jaxstream.files import Lease
-from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
+from jaxstream.model.weight_names import EMBEDDINGS
 from jaxstream.watch import watch
 from jaxstream.weights import converted
-from jaxstream.weights.names import EMBEDDINGS
 from jaxstream.weights.tensors import LazyTensor
 from tests.small_runs import finish, free_port
 from tests.test_session import HEADS, tiny_source
@@ -158,10 +157,10 @@ def test_the_default_batch_size(queries, platform, rows):
 def test_a_text_prompt_keeps_its_history(folder):
     model = LoadedModel.load(folder / "model", WatchSettings(**OPTIONS))
     item = passes.Item(None, messages=[Message(message["role"], message["content"]) for message in HISTORY])
-    dialogue = Engine(model).dialogue(passes._messages(item))
+    dialogue = model.dialogue(passes._messages(item))
     dialogue.ask()
-    turns = [id for message in HISTORY[:3] for id in model.encoder.message(message["role"], "red")]
-    assert dialogue.prompt(999) == model.encoder.system_turn() + turns + model.encoder.open_turn("assistant")
+    turns = [id for message in HISTORY[:3] for id in model.template.message(Message(message["role"], "red"))]
+    assert dialogue.prompt(999) == model.template.system_turn + turns + model.template.before_reply("turn")
 
 
 def test_evaluate_reads_it_and_names_the_degradation(folder, expected, tmp_path):

@@ -7,13 +7,13 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from jaxstream.inference.timeline import Thumbnails, Timeline
 
 from jaxstream.config import Usage
 from jaxstream.data.video import probe, read_frames
 from jaxstream.data.video.reel import is_reel, write_reel
 from jaxstream.inference.dialogue import FrameResult
 from jaxstream.inference.moments import best_spans, peaks
-from jaxstream.inference.timeline import Thumbnails, Timeline
 from tests.test_display import COLOURS, hdr_signal, patch_colours, patches, square, white_size, write_frames
 from tests.test_video import encode, number_of
 from tests.test_watch import remux

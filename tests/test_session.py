@@ -12,22 +12,21 @@ import pytest
 from jaxstream import sharding
 from jaxstream.config import Lora, Usage
 from jaxstream.data.example import Example, Message, StreamTurn
-from jaxstream.demo.random_model import learn_tokenizer, random_tensors
+from jaxstream.demo.random_model import SHAPES, learn_tokenizer, random_tensors
 from jaxstream.errors import UserError
 from jaxstream.inference import steps
 from jaxstream.inference.batch import Ended, Seen, Task, run_tasks
 from jaxstream.inference.engine import Engine
-from jaxstream.inference.loading import LoadedModel, read_weights
+from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.policy import Trigger
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.layers import bind
 from jaxstream.model.network import StreamingModel, tower_weights
-from jaxstream.model.spec import SHAPES
 from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.weights.source import ModelSource
 from jaxstream.weights.tensors import LazyTensor
-from tests.test_cache import plain_attention
+from tests.test_kv_cache import plain_attention
 
 HEADS = {"informative": "softmax", "relevance": "sigmoid", "uncertainty": "log_variance"}
 QUERY = "the red shape"
@@ -42,7 +41,7 @@ def tiny_source(heads=tuple(HEADS)):
     spec = SHAPES["tiny"].model_copy(update={"heads": kinds, "pool_stride": 2, "lora": Lora()})
     tokenizer, tensors = learn_tokenizer([QUERY, "Watch."], 512), random_tensors(spec)
     lm_head = tensors["lm_head.weight"].read(()).copy()
-    lm_head[tokenizer.end] *= 4
+    lm_head[tokenizer.marker_id("<|im_end|>")] *= 4
     tensors["lm_head.weight"] = LazyTensor.of(lm_head)
     return ModelSource(spec, tensors, tokenizer, Usage(system="Watch.", heads=heads))
 
@@ -90,7 +89,7 @@ def test_scores_equal_the_training_pass(layout):
         Message("user", "and <|im_end|> blue"),
         StreamTurn(7, per_frame),
     )
-    encoded = model.encoder.encode(Example("", "", None, turns))
+    encoded = model.template.encode(Example("", "", None, turns))
     execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), [model.device]), jnp.float32, "blocked")
     features = jnp.stack(model.features(FRAMES[:12], 4))[None]
     forward = jax.jit(
@@ -112,12 +111,14 @@ def test_merging_lora_keeps_bfloat16_as_near_to_float32(stored_as):
     small_lora = {name: LazyTensor.of(x.read(()) / 32) for name, x in source.tensors.items() if name.endswith("lora_B")}
     source = replace(source, tensors=source.tensors | small_lora)
     merged = load(source, dtype="bfloat16")
-    assert merged.fused and not [name for name in merged.weights if "lora" in name]
+    assert "decoder.layers.qkv_proj.weight" in merged.weights and not [
+        name for name in merged.weights if "lora" in name
+    ]
     mesh = sharding.make_mesh(sharding.MeshShape(1, 1, 1), [merged.device])
     tokens = np.random.default_rng(0).integers(0, 512, (8, 64))
 
     def states(dtype, weights=None):
-        apart = read_weights(source, source.tensors, dtype, merged.device)
+        apart = {name: jnp.asarray(tensor.read(()), dtype) for name, tensor in source.tensors.items()}
         execution = Execution(mesh, dtype, "blocked", unrolled=True)
         network = bind(StreamingModel(source.spec, fused=bool(weights)), weights or apart)
         return np.float32(jax.jit(lambda network: hidden_states(network, execution, tokens, None))(network))
@@ -159,7 +160,7 @@ def test_a_lone_bfloat16_row_gets_the_logits_that_it_would_get_among_others():
 @pytest.mark.parametrize("memory", ["sink", "window", "unbounded"])
 def test_past_the_window_scores_equal_a_plain_cache(memory):
     model = load(memory=memory, replies=False, window=128 if memory == "unbounded" else 32)
-    encoded = model.encoder.encode(Example("", "", None, (Message("user", QUERY), StreamTurn(len(FRAMES)))))
+    encoded = model.template.encode(Example("", "", None, (Message("user", QUERY), StreamTurn(len(FRAMES)))))
     sink = int(np.argmax(encoded.tokens < 0)) if memory == "sink" else 0
     rule = functools.partial(plain_attention, sink=sink, window=10**6 if memory == "unbounded" else 32)
 
@@ -172,7 +173,8 @@ def test_past_the_window_scores_equal_a_plain_cache(memory):
     @jax.jit
     def forward(weights, features):
         network = bind(StreamingModel(model.spec), weights)
-        return network.decoder(network.embed(encoded.tokens[None], features, jnp.float32), attend)[0]
+        inputs = network.embed(encoded.tokens[None], features, jnp.float32)
+        return network.decoder(inputs, jnp.zeros((1, 1)), None, attend)[0]  # the rule itself rotates
 
     hidden = forward(stacked(), jnp.stack(model.features(FRAMES, 4))[None])[0, encoded.frame_ends]
     wanted = scores_of(bind(StreamingModel(model.spec), stacked()), hidden)
@@ -185,7 +187,7 @@ def test_chunks_give_what_frame_by_frame_gives(keep_replies):
     session = Session(model, QUERY)
     session.say("a message of two steps", 9.2)
     one_by_one = [session.push(frame)[0] for frame in FRAMES]
-    ended = {m.reply.tokens[-1] == model.encoder.tokenizer.end for m in one_by_one if m.reply}
+    ended = {m.reply.tokens[-1] == model.template.end for m in one_by_one if m.reply}
     assert ended == {True, False}
     messages = [(0, QUERY), (9.2, "a message of two steps")]
     for chunk in (4, 13) if keep_replies else (4,):
@@ -210,7 +212,7 @@ def test_a_batch_gives_what_each_gives_alone(monkeypatch, tmp_path):
     events = list(run_tasks(Engine(model, rows=3, chunk=4), tasks))
     assert sum(towered) == 30 + 1 + 25
     errors = {event.task: str(event.error) for event in events if isinstance(event, Ended)}
-    assert len(errors) == len(tasks) and "absent" in errors[tasks[2]] and "--window" in errors[tasks[3]]
+    assert len(errors) == len(tasks) and "absent" in errors[tasks[2]] and "raise window" in errors[tasks[3]]
     for task in (*tasks[:2], *tasks[4:]):
         for number, messages in enumerate(task.conversations):
             found = [e.moment for e in events if isinstance(e, Seen) and e[:2] == (task, number)]
@@ -224,13 +226,13 @@ def test_a_batch_gives_what_each_gives_alone(monkeypatch, tmp_path):
 def test_nothing_compiles_or_grows_as_a_stream_goes_on():
     session = Session(load(**TALKATIVE), QUERY)
     session.compile()
-    compiled = [program._cache_size() for program in (steps.see, steps.advance, steps.generate)]
-    first = session.engine.cache
+    compiled = [program._cache_size() for program in (steps.encode, steps.prefill, steps.decode)]
+    first = session.scheduler.engine.cache
     places = {x.unsafe_buffer_pointer() for x in first}
     session.say("a message", 5)
     assert any([session.push(frame)[0].reply for frame in FRAMES])  # noqa: C419
-    assert [p._cache_size() for p in (steps.see, steps.advance, steps.generate)] == compiled
-    assert first.keys.is_deleted() and {x.unsafe_buffer_pointer() for x in session.engine.cache} == places
+    assert [p._cache_size() for p in (steps.encode, steps.prefill, steps.decode)] == compiled
+    assert first.keys.is_deleted() and {x.unsafe_buffer_pointer() for x in session.scheduler.engine.cache} == places
 
 
 def test_a_new_query_starts_again_and_the_clock_goes_on():
@@ -247,7 +249,7 @@ def test_stacked_weights_on_another_device_give_the_same():
     elsewhere = load(device=jax.devices()[-1], **TALKATIVE)
     assert Engine(elsewhere).cache.keys.devices() == {jax.devices()[-1]}
     assert_same(
-        watched(replace(elsewhere, weights=jax.device_put(stacked(), elsewhere.device), fused=False)),
+        watched(replace(elsewhere, weights=jax.device_put(stacked(), elsewhere.device))),
         watched(load(**TALKATIVE)),
     )
 

@@ -15,22 +15,22 @@ import transformers
 
 from jaxstream.config import GrpoSettings
 from jaxstream.convert import convert
-from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.example import Clip, Example, Message, StreamTurn
-from jaxstream.data.tokenizer import END, Tokenizer
-from jaxstream.demo.random_model import write_random_base
+from jaxstream.data.tokenizer import Tokenizer
+from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
+from jaxstream.inference.batch import Task, run_tasks
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.model.spec import SHAPES
 from jaxstream.train import train
-from jaxstream.training.grpo.rollouts import Episode, SamplingEngine
+from jaxstream.training.grpo.rollouts import Episode
 from jaxstream.weights.opening import open_model
 from tests import test_session
 from tests.test_convert import edit_json
 
+END = "<|im_end|>"
 SECOND = "<|endoftext|>"
 SYSTEM = 'Say "yes" \\ {{ 猫 }}.'
 
@@ -51,9 +51,7 @@ def base(tmp_path):
 
 def answer(model, query):
     engine = Engine(LoadedModel.load(model, WatchSettings(max_reply_tokens=12)))
-    engine.rows[0] = dialogue = engine.dialogue([(0, query)])
-    dialogue.ask()
-    return next(moment.reply for _ in range(4) for _, moment in engine.step())
+    return next(run_tasks(engine, [Task(None, [[(0, query)]])])).moment.reply
 
 
 def generated(model, ids):
@@ -61,13 +59,13 @@ def generated(model, ids):
 
 
 def prompt(source, query):
-    encoder = ChatTemplate(source.tokenizer, source.usage.system, 1)
-    return encoder.system_turn() + encoder.message("user", query) + encoder.open_turn("assistant")
+    template = source.chat_template()
+    return template.system_turn + template.message(Message("user", query)) + template.before_reply("turn")
 
 
 def test_a_reply_ends_where_transformers_ends_it(base, tmp_path):
     endless = answer(base, "say").tokens
-    edit_json(base / "generation_config.json", eos_token_id=[open_model(base).tokenizer.end, endless[3]])
+    edit_json(base / "generation_config.json", eos_token_id=[open_model(base).chat_template().end, endless[3]])
     source = open_model(base)
     wanted = generated(transformers.AutoModelForCausalLM.from_pretrained(base), prompt(source, "say"))
     assert len(wanted) <= 4 < len(endless)
@@ -77,11 +75,11 @@ def test_a_reply_ends_where_transformers_ends_it(base, tmp_path):
     # A folder that version 0.1.0 converted has them only among the base's files.
     for name in ("tokenizer_config.json", "generation_config.json"):
         (tmp_path / "ours" / name).unlink()
-    assert open_model(tmp_path / "ours").tokenizer.stops == source.tokenizer.stops
+    assert open_model(tmp_path / "ours").chat_template().stops == source.chat_template().stops
 
 
 def test_where_stop_tokens_are_declared(base):
-    end, second = open_model(base).tokenizer.stops
+    end, second = open_model(base).chat_template().stops
     edit_json(base / "config.json", eos_token_id=[7, 8])
     assert Tokenizer.load(base).stops == (end, second)
     (base / "generation_config.json").unlink()
@@ -101,7 +99,7 @@ def test_a_tuned_base_stops_in_transformers_and_peft(base, tmp_path):
     settings += ["model.train=[lora,lm_head]", "validation.share=0", "validation.at_start=false"]
     run = train(str(tmp_path / "recipe.yaml"), f"run_dir={tmp_path / 'run'}", *settings).folder
     source = open_model(run)
-    wanted = (*source.tokenizer.encode("yes"), source.tokenizer.end)
+    wanted = (*source.tokenizer.encode("yes"), source.chat_template().end)
 
     merged, adapter = (convert(run, tmp_path / kind, to=kind) for kind in ("hf", "peft"))
     card = {"base": transformers.AutoModelForCausalLM.from_pretrained(base)}
@@ -119,7 +117,7 @@ def test_a_tuned_base_stops_in_transformers_and_peft(base, tmp_path):
             assert text == source.tokenizer.decode(ids)
         assert (generated(model, ids), tokenizer.eos_token) == (wanted, END)
         assert model.generation_config.max_new_tokens == 12
-    assert transformers.AutoConfig.from_pretrained(merged).eos_token_id == list(source.tokenizer.stops)
+    assert transformers.AutoConfig.from_pretrained(merged).eos_token_id == list(source.chat_template().stops)
 
 
 def test_an_untrained_base_keeps_its_own_template(base, tmp_path):
@@ -138,14 +136,13 @@ def test_a_rollout_stops_and_closes_its_turn(sampled):
     example = Example("set", "one", Clip("a.mp4", "a.mp4", Fraction(2), 0, 12), turns)
     features = model.features(test_session.FRAMES[:12], 4)
     episode = Episode(model, GrpoSettings(), example, features, np.random.default_rng(0) if sampled else None)
-    engine, replies = SamplingEngine(model, 1, 4), []
-    engine.rows = [episode]
-    while engine.is_busy:
-        replies += [moment.reply.tokens for _, moment in engine.step() if moment.reply]
+    engine, replies = Engine(model, 1, 4, sampling=True), []
+    while episode.is_busy:
+        replies += [moment.reply.tokens for _, moment in engine.step([episode]) if moment.reply]
     assert any(reply[-1] in stops for reply in replies[:-1])
     assert not any(token in stops for reply in replies for token in reply[:-1])
-    actions = [episode.tokens[choice.position + 1] for choice in episode.token_choices]
-    end, said = source.tokenizer.end, [token for reply in replies for token in reply]
+    actions = [episode.tokens[choice.position + 1] for choice in episode.token_actions]
+    end, said = source.chat_template().end, [token for reply in replies for token in reply]
     # The trainer finds each sampled action in `tokens`. Otherwise the marker takes its place, as in `watch`.
     assert actions[:-1] == (said if sampled else [end if token in stops else token for token in said])[:-1]
-    assert episode.tokens.count(end) >= episode.tokens.count(source.tokenizer.start) - 1
+    assert episode.tokens.count(end) >= episode.tokens.count(source.tokenizer.marker_id("<|im_start|>")) - 1

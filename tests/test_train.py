@@ -144,7 +144,9 @@ def test_a_read_that_fails_once_is_tried_again(small, monkeypatch):
         return read_clip(*arguments)
 
     monkeypatch.setattr(clip_reader, "read_clip", flaky)
-    row = clip_reader.ClipReader([example.clip for example in job.examples], 32, (4, 48), np.dtype("u4"), None)(1)
+    row = clip_reader.ClipReader(
+        [example.clip for example in job.examples], job.source.spec.geometry, np.dtype("u4"), None
+    )(1)
     assert not failures and row.error is None and len(row.frames) == 4
 
 

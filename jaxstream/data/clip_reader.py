@@ -14,6 +14,7 @@ from jaxstream.data.example import Clip
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.video import read_clip
 from jaxstream.data.video.container import VideoError
+from jaxstream.data.video.transforms import FrameGeometry
 
 _CLIP = pydantic.TypeAdapter[Clip | None](Clip | None)
 
@@ -64,8 +65,7 @@ class LoadedClip(NamedTuple):
 @dataclass(frozen=True)
 class ClipReader:
     clips: ClipTable
-    image_size: int
-    feature_shape: tuple[int, int]
+    geometry: FrameGeometry
     feature_bits: np.dtype
     """An unsigned integer type as wide as a feature, since NumPy's files know no bfloat16."""
     cache: FeatureCache | None
@@ -88,7 +88,7 @@ class ClipReader:
         row, missing = LoadedClip(), np.arange(clip.count)
         if self.cache:
             entry = self.cache.entry(clip)
-            features = np.zeros((clip.count, *self.feature_shape), self.feature_bits)
+            features = np.zeros((clip.count, *self.geometry.features), self.feature_bits)
             damaged: list[Path] = []
             found = self.cache.migrate(entry, clip, features, damaged.append)
             found = self.cache.read(entry, clip.indices, features, damaged.append, found)
@@ -96,7 +96,8 @@ class ClipReader:
             missing = missing[~found]
         if not len(missing):
             return row
-        frames = np.empty((len(missing), self.image_size, self.image_size, 3), np.uint8)
-        for place, frame in enumerate(read_clip(clip, self.image_size, (clip.first + missing).tolist())):
+        frames = np.empty((len(missing), *self.geometry.pixels), np.uint8)
+        indices = (clip.first + missing).tolist()
+        for place, frame in enumerate(read_clip(clip, self.geometry.size, indices, self.geometry.resize)):
             frames[place] = frame
         return row._replace(missing=missing, frames=frames)

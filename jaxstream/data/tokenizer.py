@@ -116,9 +116,6 @@ def read_stops(folder: Path, backend: tokenizers.Tokenizer) -> list[int]:
     return [stop for stop in (*stops, own) if stop is not None and 0 <= stop < 2**31]
 
 
-START = "<|im_start|>"
-END = "<|im_end|>"
-
 _MARKUP = re.compile(r"<\|.*\|>|</?(image|video|tool_call|tool_response)>")
 """Markup that not every tokenizer calls special."""
 
@@ -128,10 +125,8 @@ class Tokenizer:
         self, backend: tokenizers.Tokenizer, stops: Iterable[int] = (), settings: Mapping[str, Any] | None = None
     ) -> None:
         self._backend = backend
-        self.start = self._marker(START)
-        self.end = self._marker(END)
-        self.stops = tuple(dict.fromkeys([self.end, *stops]))
-        """The tokens that end a reply."""
+        self.stops = tuple(dict.fromkeys(stops))
+        """The model's files say that these tokens end a reply. Its chat template may add more."""
         self.settings = dict(settings or {})
         """Those of tokenizer_config.json, which exports pass on."""
         self.size: int = backend.get_vocab_size(with_added_tokens=True)
@@ -148,12 +143,11 @@ class Tokenizer:
         self._plain.add_tokens(list(words.values()))
         self._word_ids = {self._plain.token_to_id(token.content): id for id, token in words.items()}
 
-    def _marker(self, token: str) -> int:
-        found = self._backend.token_to_id(token)
-        if found is None:
+    def marker_id(self, marker: str) -> int:
+        if (found := self._backend.token_to_id(marker)) is None:
             raise UserError(
-                f"the tokenizer has no {token} token; use a base model with {START} and {END} turns, "
-                "such as Qwen2 or SmolLM2-Instruct"
+                f"the tokenizer has no {marker} token, which its chat template needs; use a base that was trained "
+                "with it, such as Qwen2 or SmolLM2-Instruct"
             )
         return found
 
@@ -183,14 +177,11 @@ class Tokenizer:
     ) -> Self:
         stops = [*stops, *read_stops(folder, backend)]
         settings = {**settings, **read_settings(folder)}
-        try:
-            return cls(backend, stops, settings)
-        except UserError as error:
-            raise UserError(f"{folder}: {error}") from None
+        return cls(backend, stops, settings)
 
     def save(self, folder: Path) -> None:
         write_text(folder / FILE, self._backend.to_str())
-        if self.settings or self.stops != (self.end,):
+        if self.settings or self.stops:
             write_json(folder / SETTINGS, self.settings)
             write_json(folder / GENERATION, {"eos_token_id": self.stops})
 

@@ -5,8 +5,7 @@ from pathlib import Path
 from jaxstream.config import COUNTDOWN, DEMO, Config
 from jaxstream.data import prompts
 from jaxstream.demo import countdown, shapes
-from jaxstream.demo.random_model import write_random_base
-from jaxstream.model.spec import SHAPES
+from jaxstream.demo.random_model import SHAPES, write_random_base
 
 
 def make(config: Config, folder: Path) -> None:

@@ -8,15 +8,58 @@ import numpy as np
 import tokenizers
 from numpy.typing import DTypeLike
 
+from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.files import write_json
+from jaxstream.model.backbones.llava_onevision import LlavaOnevision
 from jaxstream.model.layers import Shape
-from jaxstream.model.network import is_stacked, parameter_shapes
-from jaxstream.model.spec import ModelSpec
-from jaxstream.weights import hf_config
+from jaxstream.model.network import parameter_shapes
+from jaxstream.model.siglip import SO400M, SiglipSpec
+from jaxstream.model.spec import DecoderSpec, ModelSpec
+from jaxstream.model.weight_names import is_stacked
 from jaxstream.weights.initial import seeded_rng
-from jaxstream.weights.names import LMMS, TRANSFORMERS, stand_ins, to_files
+from jaxstream.weights.names import to_files
 from jaxstream.weights.tensors import Index, LazyTensor, write_folder
+
+SHAPES = {
+    "7b": LlavaOnevision(
+        tower=SO400M.replace(num_layers=26),
+        decoder=DecoderSpec(
+            vocab_size=152_064,
+            hidden_size=3584,
+            intermediate_size=18_944,
+            num_heads=28,
+            num_kv_heads=4,
+            head_dim=128,
+            num_layers=28,
+        ),
+    ),
+    "quarter": LlavaOnevision(
+        tower=SO400M.replace(hidden_size=288, intermediate_size=1076, num_heads=4, num_layers=7),
+        decoder=DecoderSpec(
+            vocab_size=9504,
+            hidden_size=896,
+            intermediate_size=4736,
+            num_heads=7,
+            num_kv_heads=1,
+            head_dim=128,
+            num_layers=7,
+        ),
+    ),
+    "tiny": LlavaOnevision(
+        tower=SiglipSpec(image_size=32, patch_size=8, hidden_size=48, intermediate_size=96, num_heads=2, num_layers=2),
+        decoder=DecoderSpec(
+            vocab_size=512,
+            hidden_size=96,
+            intermediate_size=192,
+            num_heads=4,
+            num_kv_heads=2,
+            head_dim=24,
+            num_layers=2,
+        ),
+    ),
+}
+"""These are LLaVA-OneVision 7B, the shape that CPU benchmarks use, and the shape of the default run."""
 
 _PERIOD = 2**20 - 3
 """A prime, so that no two rows of a random weight are the same."""
@@ -47,14 +90,16 @@ def random_tensors(spec: ModelSpec, dtype: DTypeLike = np.float32, seed: int = 0
     }
 
 
-def learn_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
+def learn_tokenizer(
+    texts: Iterable[str], size: int, template: type[ChatTemplate] = LlavaOnevision.template
+) -> Tokenizer:
     """A byte-level BPE with the chat markers, for a random base."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size,
-        special_tokens=["<|im_start|>", "<|im_end|>"],
+        special_tokens=[template.start_of_turn, template.end_of_turn],
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -66,10 +111,7 @@ def write_random_base(folder: Path, spec: ModelSpec, texts: Iterable[str], dtype
     """Writes a random model as transformers lays it out. config.json comes last, and marks it whole."""
     folder.mkdir(parents=True, exist_ok=True)
     tensors = random_tensors(spec, dtype)
-    learn_tokenizer(texts, spec.decoder.vocab_size).save(folder)
-    if spec.tower:
-        write_folder(folder, to_files(tensors, TRANSFORMERS) | stand_ins(spec, dtype))
-        write_json(folder / "config.json", hf_config.onevision_config(spec.decoder, spec.tower))
-    else:
-        write_folder(folder, to_files(tensors, LMMS))
-        write_json(folder / "config.json", hf_config.decoder_config(spec.decoder))
+    learn_tokenizer(texts, spec.decoder.vocab_size, spec.template).save(folder)
+    stand_ins = {name: LazyTensor.of(values.astype(dtype)) for name, values in spec.stand_ins().items()}
+    write_folder(folder, to_files(tensors, spec.export_names) | stand_ins)
+    write_json(folder / "config.json", spec.to_config({}, ()))

@@ -21,6 +21,11 @@ UNFINISHED = "unfinished-predictions"
 _SIZES = "video_bytes"
 
 
+def flag(name: str) -> str:
+    """The stored inputs know each option by its flag."""
+    return "--" + name.replace("_", "-")
+
+
 class Kept(NamedTuple):
     """Where an item's line is, and what the summary needs of it. The lines may not all fit in memory."""
 

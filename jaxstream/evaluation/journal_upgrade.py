@@ -9,15 +9,15 @@ from jaxstream import console
 from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Usage, exact
 from jaxstream.data.annotations.item import Item
 from jaxstream.data.chat_template import ChatTemplate
+from jaxstream.data.example import Message
 from jaxstream.data.video import frames_differ
 from jaxstream.errors import UserError, counted
-from jaxstream.evaluation.journal import FORMAT, Journal, read_line
+from jaxstream.evaluation.journal import FORMAT, Journal, flag, read_line
 from jaxstream.evaluation.passes import View
 from jaxstream.evaluation.prediction_files import INPUTS
 from jaxstream.files import read_versioned, replacing, write_json
-from jaxstream.inference.dialogue import between_frames
+from jaxstream.inference.engine import frame_tokens
 from jaxstream.inference.policy import highlight_score
-from jaxstream.inference.settings import flag
 from jaxstream.weights.source import ModelSource
 
 _OLD_DEFAULTS = {"window": DEFAULT_WINDOW, **AHA_SCORE}
@@ -48,7 +48,7 @@ def upgrade(
     if any(upgraded.get(name) != value for name, value in inputs.items()):
         return
 
-    encoder = ChatTemplate(source.tokenizer, usage.system, source.spec.tokens_per_frame)
+    template = source.chat_template(usage.system)
     other_frames = functools.cache(lambda view: usage.layout != "published" and _has_other_frames(view))
     same_window = upgraded["--window"] == stored["--window"]
     by_id, dropped = {str(item.id): item for item in items}, set()
@@ -56,7 +56,7 @@ def upgrade(
         with file.open("rb") as old, replacing(file) as new:
             for line in (json.loads(text) for text in old if read_line(text, file, 0)):
                 item = by_id[str(line["question_id"])]
-                fits = same_window or _context_tokens(line, encoder, usage) <= usage.window
+                fits = same_window or _context_tokens(line, template, usage) <= usage.window
                 if (view := view_of(item, usage)) and (not fits or _read_replies(line, usage) or other_frames(view)):
                     dropped.add(item.id)
                     continue
@@ -71,13 +71,13 @@ def upgrade(
         )
 
 
-def _context_tokens(line: Mapping[str, Any], encoder: ChatTemplate, usage: Usage) -> int:
+def _context_tokens(line: Mapping[str, Any], template: ChatTemplate, usage: Usage) -> int:
     """At most how many tokens followed the sink."""
     said = [one for one in line.get("model_response_list", ()) if one["time"] or one["role"] == "assistant"]
     kept = [one for one in said if usage.keep_replies or one["role"] != "assistant"]
-    reopening = len(encoder.close_turn() + encoder.open_turn("stream"))
-    frames = len(line.get("debug_data", ())) * (encoder.tokens_per_frame + len(between_frames(encoder, usage)))
-    return frames + sum(len(encoder.message(one["role"], one["content"])) + reopening for one in kept)
+    reopening = len(template.before_frame("frame", per_frame=True))
+    frames = len(line.get("debug_data", ())) * frame_tokens(template, usage)
+    return frames + sum(len(template.message(Message(one["role"], one["content"]))) + reopening for one in kept)
 
 
 def _read_replies(line: Mapping[str, Any], usage: Usage) -> bool:

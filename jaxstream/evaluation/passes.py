@@ -17,8 +17,8 @@ from jaxstream.data.example import Degradation, Message
 from jaxstream.data.video import probe, read_frames
 from jaxstream.data.video.transforms import degrade
 from jaxstream.errors import UserError
-from jaxstream.inference.batch import Failed, Seen, Task, run_tasks, wants_published_frames
-from jaxstream.inference.dialogue import FrameResult, TimedText
+from jaxstream.inference.batch import Failed, Seen, Task, run_tasks
+from jaxstream.inference.dialogue import FrameResult
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
@@ -62,7 +62,7 @@ def run_passes(model: LoadedModel, rows: int, passes: Iterable[Pass], stop: thre
     def fits(item: Item) -> bool:
         """Asked of each alone, so that a bad query does not fail the others on its video."""
         try:
-            engine.dialogue(_messages(item))
+            model.dialogue(_messages(item))
         except UserError as error:
             refused.append(_line(item) | {"error": str(error)})
             return False
@@ -99,8 +99,8 @@ class _Opened(NamedTuple):
 
 
 def _open(view: View, model: LoadedModel) -> _Opened:
-    fps, published = model.usage.frame_rate, wants_published_frames(model)
-    fit = None if view.degradations else model.image_size  # Degradations act at the source's size.
+    fps, published = model.usage.frame_rate, model.reads_published_frames
+    fit = None if view.degradations else max(model.geometry.size)  # Degradations act at the source's size.
 
     def spoiled() -> Iterator[np.ndarray]:
         whole = read_frames(view.path, fps, source_fps=view.source_fps, published=published, fit=fit)
@@ -115,8 +115,8 @@ def _frames(opened: Future[_Opened]) -> Iterator[np.ndarray]:
     yield from opened.result().frames
 
 
-def _messages(item: Item) -> list[TimedText]:
-    return [((one.time or 0) if item.video else 0, one.text, one.role) for one in item.prompt()]
+def _messages(item: Item) -> list[Message]:
+    return item.prompt() if item.video else [one._replace(time=0) for one in item.prompt()]
 
 
 def _said(message: Message) -> dict[str, Any]:

@@ -20,12 +20,12 @@ from jaxstream.config import Usage
 from jaxstream.data.annotations.item import Item
 from jaxstream.data.example import Degradation, DegradationKind
 from jaxstream.errors import UserError, counted, listing
-from jaxstream.evaluation.journal import Journal
+from jaxstream.evaluation.journal import Journal, flag
 from jaxstream.evaluation.journal_upgrade import upgrade
 from jaxstream.evaluation.passes import Line, Pass, View, gathered, run_replicas, suited_rows
 from jaxstream.evaluation.prediction_files import PREDICTIONS, SUMMARY
 from jaxstream.files import Lease, read_json, write_json
-from jaxstream.inference.settings import WatchSettings, check_can_score, describe, flag
+from jaxstream.inference.settings import WatchSettings, check_can_score, describe
 from jaxstream.weights import training_videos
 from jaxstream.weights.opening import open_model
 from jaxstream.weights.source import ModelSource
@@ -38,7 +38,7 @@ _SECONDS_TO_APPEAR = 90
 
 
 @dataclass(frozen=True)
-class Request:
+class PredictionJob:
     """All that the predictions depend on."""
 
     model: str
@@ -80,7 +80,7 @@ class Request:
         } | {flag(name): value for name, value in options.items() if name not in ("chunk", "checkpoint")}
 
 
-def run(request: Request, out: Path, batch_size: int | None, most_devices: int | None) -> dict[str, Any]:
+def run(request: PredictionJob, out: Path, batch_size: int | None, most_devices: int | None) -> dict[str, Any]:
     began, journal = time.monotonic(), Journal(out)
     source = open_model(request.model, request.settings.checkpoint)
     usage = request.settings.applied_to(source.usage)
@@ -118,7 +118,7 @@ def run(request: Request, out: Path, batch_size: int | None, most_devices: int |
         return _finish(journal, request.items, done, summary, began)
 
 
-def _provenance(request: Request, source: ModelSource) -> dict[str, Any]:
+def _provenance(request: PredictionJob, source: ModelSource) -> dict[str, Any]:
     """What `evaluate` needs in order to tell whether a tested video has shaped the settings or the weights."""
     given, trained = request.settings.given(), training_videos.read(source.history)
     fitted = [

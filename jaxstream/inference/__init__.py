@@ -1,1 +1,1 @@
-"""Watching streams: one batched engine, and the sessions, plots and reels on top of it."""
+"""Watching streams. A scheduler feeds one batched engine, and sessions, recordings and the API all go through it."""

@@ -1,195 +1,202 @@
-"""Rows of dialogues that advance together, each at its own pace, in shapes that are compiled once."""
+"""A KV cache with a row for each dialogue, and the step that moves all rows on, in shapes that are compiled once."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
+from jaxstream import runtime, sharding
 from jaxstream.config import Usage
 from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.plan import round_up
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, option
 from jaxstream.inference import steps
-from jaxstream.inference.dialogue import Dialogue, FrameResult, Offer, TimedText, between_frames
+from jaxstream.inference.dialogue import Chunk, Dialogue, FrameResult
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.model.attention import choose_kernel
 from jaxstream.model.kv_cache import Cursor, KVCache, Slots
 
 _TOKENS_A_STEP = 800
-"""Enough that products, not reading the weights, take the time. More would only be wasted at each reply."""
+"""With this many, matmuls take the time and not reading the weights. More would only be wasted at each reply."""
 _MOST_FRAMES_A_STEP = 32
 _TEXT_TOKENS_A_STEP = 128
 _SINK_UNIT = 64
 
+Rows = Sequence[Dialogue | None]
+
 
 class Room(NamedTuple):
-    """The tokens that one step may add to a row."""
+    """How many tokens one step may add to a row."""
 
-    read: int
+    prefill: int
     prompt: int
-    """Those that open a reply."""
-    reach: int
-    """By reading or by replying."""
+    """These open a reply."""
+    most: int
+    """This covers a prefill, and also a prompt with its reply."""
 
     @classmethod
-    def of(cls, encoder: ChatTemplate, usage: Usage, chunk: int, reply_tokens: int, multiple: int = 8) -> Self:
-        after_reply = len(encoder.close_turn() + encoder.open_turn("stream")) if usage.keep_replies else 0
-        read = round_up(chunk * _frame_tokens(encoder, usage) + after_reply, multiple) if chunk else _TEXT_TOKENS_A_STEP
-        prompt = len(encoder.close_turn() + encoder.open_turn("assistant"))
-        return cls(read, prompt, max(read, prompt + reply_tokens))
+    def of(cls, template: ChatTemplate, usage: Usage, chunk: int, reply_tokens: int, multiple: int = 8) -> Self:
+        after_reply = 1 + len(template.before_frame("turn", per_frame=False)) if usage.keep_replies else 0
+        frames = round_up(chunk * frame_tokens(template, usage) + after_reply, multiple)
+        prefill, prompt = frames if chunk else _TEXT_TOKENS_A_STEP, len(template.before_reply("frame"))
+        return cls(prefill, prompt, max(prefill, prompt + reply_tokens))
 
 
-def _frame_tokens(encoder: ChatTemplate, usage: Usage) -> int:
-    return encoder.tokens_per_frame + len(between_frames(encoder, usage))
+def frame_tokens(template: ChatTemplate, usage: Usage) -> int:
+    """Counts the tokens that a frame adds after another."""
+    return len(template.before_frame("frame", usage.layout == "per-frame") + template.frame)
 
 
 class Engine:
-    """Put a `dialogue()` in any of `rows`, give it frames, and call `step` while `is_busy`.
+    """Runs `rows` dialogues together on the model's mesh, each at its own pace. A `Scheduler` fills the rows.
 
-    `chunk` is the most frames that a row reads in a step. A row may be emptied or reused at any time.
-    A dialogue that gets an `error` stops, and the others go on.
+    `chunk` is the most frames that a row reads in a step. Only with `sampling` does a dialogue's temperature count.
+    Where the mesh spans hosts, `rows` are this host's, all hosts step together, and the KV cache must not need to grow.
     """
 
-    def __init__(self, model: LoadedModel, rows: int = 1, chunk: int | None = None) -> None:
-        self.model = model
-        self.rows: list[Dialogue | None] = [None] * rows
-        spec, encoder, settings = model.spec, model.encoder, model.settings
-        window, on_cpu = model.usage.window, model.device.platform == "cpu"
+    def __init__(self, model: LoadedModel, rows: int = 1, chunk: int | None = None, *, sampling: bool = False) -> None:
+        self.model, self.rows, self._sampling = model, rows, sampling
+        spec, usage, settings, mesh = model.spec, model.usage, model.settings, model.mesh
         self.chunk = 0
         if spec.tower:
-            fitting = _TOKENS_A_STEP // (rows * _frame_tokens(encoder, model.usage))
+            fitting = _TOKENS_A_STEP // (rows * frame_tokens(model.template, usage))
             self.chunk = chunk or settings.chunk or min(max(1, fitting), _MOST_FRAMES_A_STEP)
-        self._room = room = Room.of(encoder, model.usage, self.chunk, settings.max_reply_tokens, 1 if on_cpu else 8)
+        multiple = 1 if model.device.platform == "cpu" else 8
+        self._room = room = Room.of(model.template, usage, self.chunk, settings.max_reply_tokens, multiple)
         # A reply that is not kept is taken back whole.
-        spare = max(room.read, room.prompt) if model.usage.keep_replies else room.reach
-        slots = Slots(0, window, round_up(window + spare, 16) - window)
-        self._setup = steps.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), model.fused)
-        self.cache = KVCache(*(self._zeros(slots.shape(spec.decoder, rows)) for _ in KVCache._fields))
-        self._no_frame = self._zeros(spec.feature_shape)
-        self._twins = None
-        if model.usage.silent_heads:
-            self._twins = Engine(replace(model, usage=model.usage.silent()), rows, self.chunk)
+        spare = max(room.prefill, room.prompt) if usage.keep_replies else room.most
+        slots = Slots(0, usage.window, round_up(usage.window + spare, 16) - usage.window)
+        self._setup = steps.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), mesh)
+        shape = slots.shape(spec.decoder, sharding.all_rows(mesh, rows))
+        placement = NamedSharding(mesh, steps.CACHE_PARTITION)
+        self.cache = KVCache._make(jnp.zeros(shape, model.dtype, device=placement) for _ in KVCache._fields)
+        beside_features = sharding.replicated(mesh) if mesh.size == 1 else model.device
+        self._no_frame = jnp.zeros(spec.geometry.features, model.dtype, device=beside_features)
+        self._twins = Engine(replace(model, usage=usage.silent()), rows, self.chunk) if usage.silent_heads else None
 
-    def _zeros(self, shape: Sequence[int]) -> jax.Array:
-        return jnp.zeros(shape, self.model.dtype, device=self.model.device)
+    def on_any_host(self, condition: bool) -> bool:
+        """A step runs on all the mesh's hosts or on none."""
+        return bool(runtime.each_hosts(np.array(condition)).any()) if self.model.mesh.is_multi_process else condition
 
-    def dialogue(self, messages: Iterable[TimedText]) -> Dialogue:
-        return Dialogue(self.model.encoder, self.model.usage, self.model.settings, messages)
+    def compile(self, rows: Rows) -> None:
+        """Runs each step on nothing, so that a live stream does not wait at its first frame or reply."""
+        if self._twins:
+            self._twins.compile([row and row.twin for row in rows])
+        if self.model.settings.memory == "sink":
+            self._make_room(max((row.opening_length() for row in rows if row), default=0), 0)
+        self._prefill(rows, [Chunk()] * self.rows)
+        if self.model.usage.trigger_heads or not self.model.usage.heads:  # A model without heads only answers text.
+            self._decode(rows, [[]] * self.rows)
 
-    @property
-    def is_busy(self) -> bool:
-        return any(row.is_busy for row in self.rows if row)
-
-    def check(self) -> None:
-        """Raises the error of a dialogue that has one."""
-        for row in self.rows:
-            if row and row.error:
-                raise row.error
-
-    def step(self) -> list[tuple[int, FrameResult]]:
-        """Reads a chunk in every row, and makes the replies that it calls for. Gives moments by row."""
+    def step(self, rows: Rows) -> list[tuple[int, FrameResult]]:
+        """Prefills a chunk in every row, and decodes the replies that this triggers. Each result comes with its row."""
         try:
-            return self._step()
+            if self._twins:
+                self._run_twins(self._twins, rows)
+            return self._read(rows) + self._reply(rows)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            advice = "use --memory sink" if self.model.settings.memory == "unbounded" else "lower --window or --chunk"
+            advice = f"lower {option('window')} or {option('chunk')}"
+            if self.model.settings.memory == "unbounded":
+                advice = f"use {option('memory', 'sink')}"
             raise UserError(
-                f"the device ran out of memory; {advice}, or run fewer queries at once (--batch-size)"
+                f"the device ran out of memory; {advice}, or run fewer queries at once ({option('batch_size')})"
             ) from None
 
-    def _borrow_scores(self, twins: "Engine") -> None:
+    def _run_twins(self, engine: "Engine", rows: Rows) -> None:
         """Has each dialogue's twin score the frames that the dialogue may read in this step."""
-        twins.rows = [row and row.twin for row in self.rows]
-        for row in self.rows:
-            if row and row.twin and row.is_busy and len(row.lent) < self.chunk:
-                row.twin.frames.extend(itertools.islice(row.frames, len(row.lent), len(row.lent) + self.chunk))
-        while twins.is_busy:
-            for place, moment in twins.step():
-                if row := self.rows[place]:
-                    row.lent.append(moment.scores)
-        for row in self.rows:
-            if row and row.twin:
-                row.error = row.error or row.twin.error
+        pairs = {place: (row, row.twin) for place, row in enumerate(rows) if row and row.twin}
+        for row, twin in pairs.values():
+            if row.is_busy and (scored := len(row.twin_scores)) < self.chunk:
+                twin.frames.extend(itertools.islice(row.frames, scored, scored + self.chunk))
+        while engine.on_any_host(any(twin.is_busy for _, twin in pairs.values())):
+            for place, result in engine.step([row and row.twin for row in rows]):
+                pairs[place][0].twin_scores.append(result.scores)
+        for row, twin in pairs.values():
+            row.error = row.error or twin.error
 
-    def _step(self) -> list[tuple[int, FrameResult]]:
-        if self._twins:
-            self._borrow_scores(self._twins)
-        offers = [
-            row.offer(self._room.read, self.chunk) if row and not row.prompt(self._room.prompt) else Offer()
-            for row in self.rows
+    def _read(self, rows: Rows) -> list[tuple[int, FrameResult]]:
+        room, trained = self._room, self.model.usage.heads
+        chunks = [
+            row.next_chunk(room.prefill, self.chunk) if row and not row.prompt(room.prompt) else Chunk() for row in rows
         ]
-        moments = []
-        if any(offer.ids for offer in offers):
-            names, trained = [name for name, _ in self.model.spec.heads], self.model.usage.heads
-            for place, (row, scores) in enumerate(zip(self.rows, self._advance(offers).tolist(), strict=True)):
+        if not self.on_any_host(any(chunk.ids for chunk in chunks)):
+            return []
+        results, spoiled, names = [], np.zeros(self.rows, bool), [name for name, _ in self.model.spec.heads]
+        for place, (row, chunk, scores) in enumerate(zip(rows, chunks, self._prefill(rows, chunks), strict=True)):
+            if row and chunk.ids:
                 named = ({n: x for n, x in zip(names, frame, strict=True) if n in trained} for frame in scores)
-                moments += [(place, moment) for moment in (row.accept(offers[place], named) if row else ())]
-                if row and row.error and offers[place].ids:
-                    # A masked value is multiplied by 0, so a NaN would spoil the row's next dialogue.
-                    self.cache = KVCache._make(x.at[:, place].set(0) for x in self.cache)
-        prompts = [row.prompt(self._room.prompt) if row else [] for row in self.rows]
-        if any(prompts):
-            ids, log_probabilities, counts = self._generate(prompts)
-            for place, (row, count) in enumerate(zip(self.rows, counts, strict=True)):
-                if row and count:
-                    reply = ids[place, :count].tolist(), log_probabilities[place, :count].tolist()
-                    moments.append((place, row.finish(prompts[place], *reply)))
-        return moments
+                results += [(place, result) for result in row.accept(chunk, named)]
+                spoiled[place] = row.error is not None
+        if self.on_any_host(bool(spoiled.any())):
+            # A masked value is multiplied by 0, so a NaN would spoil the row's next dialogue too.
+            mask = self._to_devices(spoiled)[:, None, None, None]
+            self.cache = KVCache._make(jnp.where(mask, 0, x) for x in self.cache)
+        return results
 
-    def compile(self) -> None:
-        """Runs each program on nothing, so that a live stream does not wait at its first frame or reply."""
-        if self._twins:
-            self._twins.rows = [row and row.twin for row in self.rows]
-            self._twins.compile()
-        if self.model.settings.memory == "sink":
-            self._make_room(max((row.opening_length() for row in self.rows if row), default=0), 0)
-        self._advance([Offer()] * len(self.rows))
-        if self.model.usage.trigger_heads or not self.model.usage.heads:  # without heads it can only answer text
-            self._generate([[]] * len(self.rows))
+    def _reply(self, rows: Rows) -> list[tuple[int, FrameResult]]:
+        prompts = [row.prompt(self._room.prompt) if row else [] for row in rows]
+        if not self.on_any_host(any(prompts)):
+            return []
+        ids, log_probabilities, counts = self._decode(rows, prompts)
+        return [
+            (place, row.finish(prompts[place], ids[place][:count], log_probabilities[place][:count]))
+            for place, (row, count) in enumerate(zip(rows, counts, strict=True))
+            if row and count
+        ]
 
-    def chooser(self) -> steps.Chooser:
-        """How the rows' next replies pick their tokens. Override it to sample."""
-        penalty = self.model.settings.repetition_penalty
-        if penalty == 1:
-            return steps.Greedy()
-        penalties: Any = np.ones((len(self.rows), self.model.spec.decoder.vocab_size), np.float32)
-        for place, row in enumerate(self.rows):
-            penalties[place, list(row.spoken) if row else []] = penalty
-        return steps.Greedy(penalties)
+    def _prefill(self, rows: Rows, chunks: Sequence[Chunk]) -> list:
+        tokens = self._tokens(rows, [chunk.ids for chunk in chunks], self._room.prefill)
+        padding = [self._no_frame] * self.chunk
+        features: Any = [x for chunk in chunks for x in (*chunk.features, *padding)[: self.chunk]]
+        if features and self.model.mesh.size > 1:
+            features = sharding.stack_rows(self.model.mesh, features)
+        ends = self._to_devices(_padded([chunk.frame_ends for chunk in chunks], max(1, self.chunk)))
+        self.cache, scores = steps.prefill(self._setup, self.model.weights, self.cache, tokens, features, ends)
+        return sharding.own_rows(scores).tolist()
 
-    def _advance(self, offers: Sequence[Offer]) -> np.ndarray:
-        tokens = self._tokens([offer.ids for offer in offers], self._room.read)
-        features = [x for o in offers for x in (*o.features, *[self._no_frame] * self.chunk)[: self.chunk]]
-        ends = _padded([offer.frame_ends for offer in offers], max(1, self.chunk))
-        self.cache, scores = steps.advance(self._setup, self.model.weights, self.cache, tokens, features, ends)
-        return np.asarray(scores)
+    def _decode(self, rows: Rows, prompts: Sequence[Sequence[int]]) -> list[list]:
+        model, tokens = self.model, self._tokens(rows, prompts, self._room.prompt)
+        limits, sampler = (model.settings.max_reply_tokens, model.template.stops), self._to_devices(self._sampler(rows))
+        self.cache, decoded = steps.decode(self._setup, *limits, model.weights, self.cache, tokens, sampler)
+        return [sharding.own_rows(x).tolist() for x in jax.copy_to_host_async(decoded)]
 
-    def _generate(self, prompts: Sequence[Sequence[int]]) -> steps.Generated:
-        model, tokens = self.model, self._tokens(prompts, self._room.prompt)
-        limits = model.settings.max_reply_tokens, model.encoder.tokenizer.stops
-        self.cache, generated = steps.generate(self._setup, *limits, model.weights, self.cache, tokens, self.chooser())
-        return jax.device_get(generated)
+    def _sampler(self, rows: Rows) -> steps.Sampler:
+        penalties = keys = temperatures = None
+        if (penalty := self.model.settings.repetition_penalty) != 1:
+            penalties = np.ones((self.rows, self.model.spec.decoder.vocab_size), np.float32)
+            for place, row in enumerate(rows):
+                penalties[place, list(row.spoken) if row else []] = penalty
+        if self._sampling:
+            keys = np.array([row.key if row else (0, 0) for row in rows], np.uint32)
+            temperatures = np.array([row.temperature if row else 0 for row in rows], np.float32)
+        return steps.Sampler(penalties, keys, temperatures)
 
-    def _tokens(self, ids: Sequence[Sequence[int]], room: int) -> steps.Tokens:
-        lengths = [row.length if row else 0 for row in self.rows]
-        sinks = [row.sink if row else 0 for row in self.rows]
-        self._make_room(max(sinks), max(lengths) + self._room.reach)
-        cursor = Cursor.at(lengths, sinks, self._setup.slots)
-        return steps.Tokens._make((_padded(ids, room), np.array(list(map(len, ids)), np.int32), cursor))
+    def _tokens(self, rows: Rows, ids: Sequence[Sequence[int]], room: int) -> steps.Tokens:
+        lengths, sinks = [row.length if row else 0 for row in rows], [row.sink if row else 0 for row in rows]
+        self._make_room(max(sinks), max(lengths) + self._room.most)
+        counts, cursor = np.array(list(map(len, ids)), np.int32), Cursor.at(lengths, sinks, self._setup.slots)
+        return self._to_devices(steps.Tokens._make((_padded(ids, room), counts, cursor)))
+
+    def _to_devices(self, arrays: Any) -> Any:
+        """On one device, a compiled step takes NumPy arrays faster by itself."""
+        return arrays if self.model.mesh.size == 1 else sharding.spread_rows(self.model.mesh, arrays)
 
     def _make_room(self, sink: int, length: int) -> None:
-        """The cache changes size only for a new query longer than any before, or if it is unbounded."""
+        """The KV cache changes size only for a new query longer than any before, or if it is unbounded."""
         old = self._setup.slots
         new = old._replace(sink=max(old.sink, round_up(sink, _SINK_UNIT)))
         while self.model.settings.memory == "unbounded" and new.window < length:
             new = new._replace(window=2 * new.window)
         if new != old:
-            self.cache, self._setup = self.cache.widened(old, new), self._setup._replace(slots=new)
+            widened = jax.device_put(self.cache.widened(old, new), self.cache.keys.sharding)
+            self.cache, self._setup = widened, self._setup._replace(slots=new)
 
 
 def _padded(rows: Sequence[Sequence[int]], length: int) -> np.ndarray:

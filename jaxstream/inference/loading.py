@@ -1,101 +1,119 @@
-"""A model on one device, with the settings it watches by. Any number of engines may share it."""
+"""Puts a model on its devices, with the settings that it watches by."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from os import PathLike, fspath
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxstream import runtime
+from jaxstream import runtime, sharding
 from jaxstream.config import Usage
 from jaxstream.data.chat_template import ChatTemplate
+from jaxstream.data.example import Message
+from jaxstream.data.video.transforms import FrameGeometry
 from jaxstream.errors import UserError
 from jaxstream.inference import steps
+from jaxstream.inference.dialogue import Dialogue
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.attention import choose_kernel
 from jaxstream.model.decoder import FUSED
-from jaxstream.model.network import LAYERS, TOWER, described, frames_per_block, parameter_shapes, tower_weights
+from jaxstream.model.layers import Weights
+from jaxstream.model.lora import merge
+from jaxstream.model.network import frames_per_block, parameter_shapes, tower_weights
 from jaxstream.model.spec import ModelSpec
+from jaxstream.model.weight_names import LAYERS, TOWER
 from jaxstream.weights.opening import open_model
 from jaxstream.weights.source import ModelSource, place
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False, eq=False)
 class LoadedModel:
+    """Any number of engines may share one of these."""
+
     spec: ModelSpec
-    weights: Mapping[str, Any]
-    """All but the tower's. The decoder's layers are stacks, as in training, or tuples of arrays."""
-    tower: Mapping[str, Any]
-    encoder: ChatTemplate
+    weights: Weights
+    """These are all but the tower's. They may be a trainer's own arrays, however it has sharded them."""
+    tower: Weights
+    template: ChatTemplate
     settings: WatchSettings
     usage: Usage
-    """The model's own, with what `settings` change."""
+    """This is the model's own usage, with what `settings` change."""
     dtype: np.dtype
-    device: Any
-    fused: bool = False
-    """Whether `weights` have LoRA merged in and their matmuls fused, as `load` leaves them."""
+    mesh: Mesh
 
     @classmethod
-    def load(cls, model: str | Path | ModelSource, settings: WatchSettings | None = None, device: Any = None) -> Self:
+    def load(
+        cls, model: str | PathLike | ModelSource, settings: WatchSettings | None = None, device: Any = None
+    ) -> Self:
+        """Loads onto one device, with LoRA merged in and the matmuls that share an input fused."""
         runtime.start()
         settings = settings or WatchSettings()
-        source = model if isinstance(model, ModelSource) else open_model(model, settings.checkpoint)
-        usage = settings.applied_to(source.usage)
-        if missing := [name for name in parameter_shapes(source.spec) if name not in source.tensors]:
+        source = model if isinstance(model, ModelSource) else open_model(fspath(model), settings.checkpoint)
+        usage, shapes = settings.applied_to(source.usage), parameter_shapes(source.spec)
+        if missing := [name for name in shapes if name not in source.tensors]:
             raise UserError(f"this model has no {missing[0]}; train it first")
         device = device or jax.local_devices()[0]
         dtype = runtime.compute_dtype(settings.dtype, device)
-        names = parameter_shapes(source.spec)
-        layers = [name for name in names if name.startswith(LAYERS)]
-        rest = [name for name in names if not name.startswith((LAYERS, TOWER))]
-        weights = read_weights(source, rest, dtype, device) | read_fused_layers(source, layers, dtype, device)
-        tower = source.load(
-            tower_weights(source.spec, dtype, jax.sharding.SingleDeviceSharding(device), device.platform)
-        )
-        encoder = ChatTemplate(source.tokenizer, usage.system, source.spec.tokens_per_frame)
-        return cls(source.spec, weights, tower, encoder, settings, usage, dtype, device, fused=True)
+        mesh = sharding.make_mesh(sharding.MeshShape(1, 1, 1), [device])
+        placement = sharding.replicated(mesh)
+        rest = [name for name in shapes if not name.startswith((LAYERS, TOWER))]
+        weights = source.load({name: jax.ShapeDtypeStruct(shapes[name], dtype, sharding=placement) for name in rest})
+        weights |= _read_fused_layers(source, [name for name in shapes if name.startswith(LAYERS)], dtype, placement)
+        tower = source.load(tower_weights(source.spec, dtype, placement, device.platform))
+        return cls(source.spec, weights, tower, source.chat_template(usage.system), settings, usage, dtype, mesh)
 
     @property
-    def image_size(self) -> int:
+    def device(self) -> Any:
+        return self.mesh.local_devices[0]
+
+    @property
+    def geometry(self) -> FrameGeometry:
         if self.spec.tower is None:
             raise UserError("this model has no vision tower, so it cannot watch a video")
-        return self.spec.tower.image_size
+        return self.spec.geometry
 
-    def features(self, pictures: Sequence[np.ndarray], most: int) -> list[jax.Array]:
-        """Starts the tower on letterboxed pictures, and does not wait. `most` come at once, as a rule."""
-        blocks = -(-most // frames_per_block(self.spec, self.device.platform))
+    @property
+    def reads_published_frames(self) -> bool:
+        """The published layout reproduces the papers' tables, so it also reads frames as their code does."""
+        return self.usage.layout == "published"
+
+    def dialogue(self, messages: Iterable[Message | tuple[float, str]]) -> Dialogue:
+        """Starts a dialogue. A user's message may be given as (seconds, text)."""
+        timed = [one if isinstance(one, Message) else Message("user", one[1], one[0]) for one in messages]
+        return Dialogue(self.template, self.usage, self.settings, timed)
+
+    @functools.cached_property
+    def _longest_block(self) -> int:
+        return frames_per_block(self.spec, self.device.platform)
+
+    def features(self, frames: Sequence[np.ndarray], most: int) -> list[jax.Array]:
+        """Starts the tower on preprocessed frames, and does not wait. Its blocks are sized for `most` at a time."""
+        blocks = -(-most // self._longest_block)
         block, kernel = -(-most // blocks), choose_kernel(self.device, self.dtype)
         features: list[jax.Array] = []
-        for first in range(0, len(pictures), block):
-            some = list(pictures[first : first + block])
+        for first in range(0, len(frames), block):
+            some = list(frames[first : first + block])
             pixels = np.stack(some + some[-1:] * (block - len(some)))
-            features += steps.see(self.spec, kernel, self.tower, pixels)[: len(some)]
+            features += steps.encode(self.spec, kernel, self.tower, pixels)[: len(some)]
         return features
 
 
-def read_weights(source: ModelSource, names: Iterable[str], dtype: np.dtype, device: Any) -> dict[str, Any]:
-    """The named weights as training has them, but on one device and with arrays of their own for each layer."""
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    return source.load(
-        {name: described(name, source.tensors[name].shape, dtype, sharding, unrolled=True) for name in names}
-    )
-
-
-def read_fused_layers(source: ModelSource, names: Sequence[str], dtype: np.dtype, device: Any) -> dict[str, Any]:
-    """The decoder's layers for `Model(spec, fused=True)`.
+def _read_fused_layers(source: ModelSource, names: Sequence[str], dtype: np.dtype, placement: Any) -> dict[str, Any]:
+    """Reads the decoder's layers for `StreamingModel(spec, fused=True)`, with an array for each layer.
 
     Each stack is read to its end before the next, because a checkpoint restores a whole stack for any of its layers.
     """
-    sharding, scale = jax.sharding.SingleDeviceSharding(device), source.spec.lora.scale if source.spec.lora else 0
+    scale = source.spec.lora.scale if source.spec.lora else 0
 
     def read(name: str, dtype: DTypeLike) -> Iterator[jax.Array]:
         stack = source.tensors[name]
-        like = jax.ShapeDtypeStruct(stack.shape[1:], dtype, sharding=sharding)
+        like = jax.ShapeDtypeStruct(stack.shape[1:], dtype, sharding=placement)
         return (place(stack.layer(index), like) for index in range(stack.shape[0]))
 
     def merged(name: str) -> list[jax.Array]:
@@ -104,10 +122,10 @@ def read_fused_layers(source: ModelSource, names: Sequence[str], dtype: np.dtype
             return list(read(name, dtype))
         a, b = (list(read(f"{module}.lora_{part}", np.float32)) for part in "AB")
         layers = zip(read(name, source.tensors[name].dtype), a, b, strict=True)
-        return [_merge(*layer, scale, dtype).block_until_ready() for layer in layers]
+        return [_merge_on_device(*layer, scale, dtype).block_until_ready() for layer in layers]
 
     weights = {name: merged(name) for name in names if ".lora_" not in name}
-    for parts, whole in FUSED.items():
+    for whole, parts in FUSED.items():
         for kind in [kind for kind in ("weight", "bias") if f"{LAYERS}{parts[0]}.{kind}" in weights]:
             stacks = [weights.pop(f"{LAYERS}{part}.{kind}") for part in parts]
             # A layer's parts are let go as they are joined, so that only one layer is on the device twice.
@@ -118,7 +136,4 @@ def read_fused_layers(source: ModelSource, names: Sequence[str], dtype: np.dtype
     return {name: tuple(layers) for name, layers in weights.items()}
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _merge(weight: jax.Array, a: jax.Array, b: jax.Array, scale: float, dtype: np.dtype) -> jax.Array:
-    """LoRA is merged in float32, so each weight is rounded once."""
-    return (weight + scale * jnp.matmul(b, a, precision="highest")).astype(dtype)
+_merge_on_device = jax.jit(merge, static_argnums=4)

@@ -1,19 +1,33 @@
-"""The stretches and the peaks of a video that its highlight scores pick."""
+"""Picks stretches of a video by their scores: the moments that match, the cuts of a reel, and the peaks."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxstream.config import Usage
-
 SHOT_SECONDS = 2
-"""A reel's shortest stretch, but for the one that fills it up. Briefer cuts cannot be followed."""
+"""Only the stretch that fills a reel up may be shorter than this, since briefer cuts cannot be followed."""
 
 
-def has_highlight_score(usage: Usage) -> bool:
-    return "informative" in usage.heads or "relevance" in usage.heads
+class Moment(NamedTuple):
+    """A stretch of a video, in seconds, with the mean score of its frames."""
+
+    start: float
+    end: float
+    score: float
+
+
+def find_moments(times: np.ndarray, probabilities: np.ndarray, fps: float) -> list[Moment]:
+    """Gives each run of frames that are more likely to match than not, best first. A frame lasts 1 / fps."""
+    runs = np.flatnonzero(np.diff(probabilities > 0.5, prepend=False, append=False)).reshape(-1, 2)
+    moments = [
+        Moment(float(times[first]), float(times[stop - 1] + 1 / fps), float(probabilities[first:stop].mean()))
+        for first, stop in runs
+    ]
+    return sorted(moments, key=lambda moment: -moment.score)
 
 
 def best_spans(scores: np.ndarray, fps: float, seconds: float) -> list[tuple[float, float]]:
-    """The best stretches in order of time, `seconds` in all or else the whole video."""
+    """Gives the best stretches in order of time, which make `seconds` in all or else the whole video."""
     left = min(seconds * fps, len(scores))
     shot = max(1, min(round(SHOT_SECONDS * fps), int(left)))
     taken = np.zeros(len(scores))
@@ -26,14 +40,14 @@ def best_spans(scores: np.ndarray, fps: float, seconds: float) -> list[tuple[flo
             break
     spans: list[tuple[float, float]] = []
     for frame in np.flatnonzero(taken).tolist():
-        share = float(taken[frame])
-        start = frame + 1 - share if taken[frame + 1 : frame + 2].any() else frame
-        spans.append((spans.pop()[0] if spans and spans[-1][1] >= start - 1e-9 else start, start + share))
+        fraction = float(taken[frame])
+        start = frame + 1 - fraction if taken[frame + 1 : frame + 2].any() else frame
+        spans.append((spans.pop()[0] if spans and spans[-1][1] >= start - 1e-9 else start, start + fraction))
     return [(start / fps, end / fps) for start, end in spans]
 
 
 def peaks(times: np.ndarray, scores: np.ndarray, count: int) -> list[int]:
-    """The best frames, best first, each the highest within a shot's length on both sides."""
+    """Gives the best frames, best first. Each is the highest within a shot's length on both sides."""
     found: list[int] = []
     outshone = np.zeros(len(times), bool)
     for frame in np.argsort(-scores, kind="stable").tolist():

@@ -12,6 +12,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 
+from jaxstream.data.example import Message
 from jaxstream.outputs import PLOT_SOFTWARE
 
 THUMBNAILS = 12
@@ -40,7 +41,7 @@ def thumbnail_places(frames: int) -> np.ndarray:
     return (2 * np.arange(count) + 1) * frames // (2 * count)
 
 
-def _mark_replies(axes: Axes, replies: Sequence[tuple[float, str]], span: tuple[float, float]) -> int:
+def _mark_replies(axes: Axes, replies: Sequence[Message], span: tuple[float, float]) -> int:
     """Marks every reply, and writes out those that are new and have room. Returns the lines that takes."""
     ends, last = [-1.0] * _REPLY_LINES, None
     marks: dict[str, Any] = {
@@ -49,8 +50,9 @@ def _mark_replies(axes: Axes, replies: Sequence[tuple[float, str]], span: tuple[
         "linewidth": 0.6,
         "linestyle": ":",
     }
-    axes.vlines([time for time, _ in replies], 0, 1, **marks)
-    for time, text in replies:
+    axes.vlines([reply.start for reply in replies], 0, 1, **marks)
+    for reply in replies:
+        time, text = reply.start, reply.text
         label = textwrap.shorten(text, 40, placeholder="…")
         width = len(label) * _LETTER_WIDTH
         left = min((time - span[0]) / (span[1] - span[0]) + _LETTER_WIDTH / 2, 1 - width)
@@ -68,7 +70,7 @@ def score_picture(
     scores: Mapping[str, np.ndarray],
     thumbnails: Sequence[np.ndarray],
     labels: Mapping[str, np.ndarray] | None = None,
-    replies: Sequence[tuple[float, str]] = (),
+    replies: Sequence[Message] = (),
 ) -> bytes:
     """A PNG. Thumbnails are equal in size and evenly spaced in time; labels are NaN where there is none."""
     strip = np.concatenate(thumbnails, axis=1)

@@ -1,4 +1,4 @@
-"""From the heads' scores to highlights and replies. Watching, scoring and calibration share these."""
+"""When a reply is triggered, and how the heads make the highlight score. Watching and evaluation share these."""
 
 from collections.abc import Mapping
 
@@ -61,3 +61,7 @@ class Trigger:
         if usage.reply_gap:
             self._last = np.where(fires, time, self._last)
         return fires
+
+
+def has_highlight_score(usage: Usage) -> bool:
+    return "informative" in usage.heads or "relevance" in usage.heads

@@ -1,12 +1,14 @@
 """How to watch: the options that `watch`, `predict` and `serve` share. Imports no JAX."""
 
-import argparse
-from typing import Any, Literal, get_args, get_origin
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from jaxstream.config import DEFAULT_WINDOW, Layout, Precision, Settings, Usage, validated
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, option, suggestion
+from jaxstream.inference.policy import has_highlight_score
 
 _WEIGHED_HEADS = {"alpha": "informative", "beta": "relevance", "epsilon": "uncertainty", "tau": "uncertainty"}
 
@@ -23,7 +25,7 @@ class WatchSettings(Settings):
         default="sink", description="sink keeps the system text and the query beside the window"
     )
     window: int | None = Field(
-        default=None, gt=0, le=2**20, description="tokens remembered; if unbounded, room to start with"
+        default=None, gt=0, le=2**20, description="tokens in the KV cache; if unbounded, room to start with"
     )
     chunk: int | None = Field(default=None, gt=0, le=1024, description="frames of a recording in each step")
     replies: bool = Field(default=True, description="whether the model may speak")
@@ -45,24 +47,32 @@ class WatchSettings(Settings):
     tau: float | None = Field(default=None, description="uncertainty that counts for nothing")
     smoothing: int | None = Field(default=None, ge=0, description="frames averaged on each side, in plots and reels")
 
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        """Gives a clear error for each option that is unknown or has a bad value."""
+        for name in options:
+            if name not in cls.model_fields:
+                raise UserError(f"there is no option called {name}; {suggestion(name, cls.model_fields)}")
+        return validated(cls, options, "an option", option)
+
     def given(self) -> dict[str, Any]:
-        """The settings that take the place of the model's own."""
+        """Gives the settings that take the place of the model's own."""
         return self.model_dump(include=set(Usage.model_fields), exclude_none=True)
 
     def applied_to(self, stored: Usage) -> Usage:
-        """The model's usage with these changes. It has no `trigger_heads` if the model will not speak."""
+        """Gives the model's usage with these changes. It has no `trigger_heads` if the model will not speak."""
         given = self.given()
         # The model's own window is what follows a sink. Without one, the query too must find room there.
         window = self.window or (None if self.memory == "sink" else DEFAULT_WINDOW)
         usage = stored.model_copy(update=given | ({"window": window, "silent_window": window} if window else {}))
-        needs = [(option, head) for option, head in _WEIGHED_HEADS.items() if given.get(option)]
+        needs = [(name, head) for name, head in _WEIGHED_HEADS.items() if given.get(name)]
         if self.replies:
             chosen = given.keys() | self.model_fields_set & {"replies"}
-            asked = [option for option in ("trigger_heads", "trigger", "threshold", "replies") if option in chosen]
-            needs += [(option, head) for option in asked for head in usage.trigger_heads or ("informative",)]
-        for option, head in needs:
+            asked = [name for name in ("trigger_heads", "trigger", "threshold", "replies") if name in chosen]
+            needs += [(name, head) for name in asked for head in usage.trigger_heads or ("informative",)]
+        for name, head in needs:
             if head not in usage.heads:
-                raise missing_head(flag(option), head, usage)
+                raise _missing_head(option(name), head, usage)
         speaks = self.replies and set(usage.trigger_heads) <= set(usage.heads)
         if not speaks:
             return usage.without_replies()
@@ -71,7 +81,7 @@ class WatchSettings(Settings):
         return usage.without_replies().model_copy(update={"trigger_heads": usage.trigger_heads})
 
 
-def missing_head(needed_by: str, head: str, usage: Usage) -> UserError:
+def _missing_head(needed_by: str, head: str, usage: Usage) -> UserError:
     return UserError(f"{needed_by} needs a trained {head} head, and this model has {', '.join(usage.heads) or 'none'}")
 
 
@@ -82,18 +92,18 @@ def check_can_score(model: object, has_tower: bool, usage: Usage) -> None:
 
 
 def describe(usage: Usage, settings: WatchSettings) -> list[str]:
-    """What is printed at the start."""
+    """Gives the lines that are printed at the start."""
     memory = {"sink": "the query and the last {:,} tokens", "window": "the last {:,} tokens"}
     summed = " + ".join(usage.trigger_heads)
     watched = f"the running total of {summed}" if usage.trigger == "total" else summed
-    manner = f", at least {usage.reply_gap:g} s apart" * bool(usage.reply_gap)
-    manner += ", kept in the context" * usage.keep_replies
-    manner += f" ({', '.join(usage.silent_heads)} read one without them)" * bool(usage.silent_heads)
-    terms = [f"{usage.alpha:g} × informative"] * bool(usage.alpha and "informative" in usage.heads)
-    terms += [f"{usage.beta:g} × relevance"] * bool(usage.beta and "relevance" in usage.heads)
-    terms += [f"{-usage.epsilon:g} × uncertainty above {usage.tau:g}"] * bool(
-        usage.epsilon and "uncertainty" in usage.heads
-    )
+    manner = f", at least {usage.reply_gap:g} s apart" if usage.reply_gap else ""
+    if usage.keep_replies:
+        manner += ", kept in the context"
+    if usage.silent_heads:
+        manner += f" ({', '.join(usage.silent_heads)} read one without them)"
+    weights = {"informative": usage.alpha, "relevance": usage.beta, "uncertainty": -usage.epsilon}
+    terms = [f"{weight:g} × {head}" for head, weight in weights.items() if weight and head in usage.heads]
+    terms = [term.replace("uncertainty", f"uncertainty above {usage.tau:g}") for term in terms]
     return [
         f"Frames:  {usage.fps:g} a second, {usage.layout} layout",
         f"System:  {usage.system}",
@@ -104,27 +114,16 @@ def describe(usage: Usage, settings: WatchSettings) -> list[str]:
     ]
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def check_queries(queries: Sequence[str]) -> Sequence[str]:
+    if not queries or not all(isinstance(query, str) and query.strip() for query in queries):
+        raise UserError("give a query that is not empty")
+    return queries
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds MODEL, and an option for each setting."""
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a converted folder or a hub id")
-    group = parser.add_argument_group("watching", "Where no default is shown, the model or device gives one.")
-    for name, field in WatchSettings.model_fields.items():
-        kind = get_args(field.annotation)[0] if field.default is None else field.annotation
-        form: dict[str, Any] = {"metavar": "TEXT" if kind is str else "N"}
-        if kind is bool:
-            form = {"action": argparse.BooleanOptionalAction}
-        elif get_origin(kind) is Literal:
-            form = {"choices": get_args(kind)}
-        elif get_origin(kind) is tuple:
-            form = {"metavar": "A,B", "type": lambda text: text.split(",")}
-        default = "" if field.default is None else f" (default: {field.default})"
-        group.add_argument(flag(name), help=f"{field.description}{default}", **form)
-
-
-def from_arguments(options: argparse.Namespace) -> WatchSettings:
-    given = {name: getattr(options, name) for name in WatchSettings.model_fields}
-    return validated(WatchSettings, {name: x for name, x in given.items() if x is not None}, "an option", flag)
+def check_reel(usage: Usage, seconds: float, is_live: bool) -> None:
+    if is_live:
+        raise UserError(f"{option('reel')} needs a file: a live source is not recorded")
+    if not has_highlight_score(usage):
+        raise _missing_head(option("reel"), "informative or relevance", usage)
+    if not 0 < seconds < math.inf:
+        raise UserError(f"a reel cannot last {seconds:g} seconds; give a length above 0")

@@ -1,108 +1,126 @@
-"""The three compiled programs of inference: see frames, advance rows, and generate replies."""
+"""The three compiled steps of inference: encode frames, prefill the KV cache, and decode replies."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
+from jaxstream import sharding
 from jaxstream.model.attention import Kernel
-from jaxstream.model.kv_cache import Access, Cursor, KVCache, Slots
-from jaxstream.model.layers import Weights, bind, is_unstacked, select, unstack
+from jaxstream.model.decoder import FUSED
+from jaxstream.model.kv_cache import Cursor, KVCache, Slots, attend_with_cache
+from jaxstream.model.layers import Weights, bind, is_unstacked
 from jaxstream.model.network import StreamingModel, encode_frames
 from jaxstream.model.spec import ModelSpec
+from jaxstream.model.weight_names import LAYERS
+
+CACHE_PARTITION = P(None, sharding.ROWS, None, "tensor")
 
 
 class Setup(NamedTuple):
-    """What a program is compiled for, beside its shapes."""
+    """What a step is compiled for, beside its shapes."""
 
     spec: ModelSpec
     slots: Slots
     dtype: np.dtype
     kernel: Kernel
-    fused: bool
+    mesh: Mesh
 
 
 class Tokens(NamedTuple):
     """What each row reads next."""
 
     ids: jax.Array
-    """[rows, length], padded at the end."""
+    """These are [rows, length], padded at the end."""
     counts: jax.Array
-    """[rows]. A row with none is left as it is."""
+    """This is [rows]. A row with no tokens is left as it is."""
     cursor: Cursor
 
 
-class Chooser(Protocol):
-    """A pytree that picks the token at `index` of each row's reply from [rows, vocabulary] logits."""
+class Sampler(NamedTuple):
+    """Picks the token at `index` of each row's reply from [rows, vocab_size] logits, and gives its log-probability."""
 
-    def __call__(self, logits: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The tokens and their log-probabilities."""
-
-
-class Greedy(NamedTuple):
-    penalties: jax.Array | None = None
-    """[rows, vocabulary], 1 where a token is not penalised."""
+    penalties: Any = None
+    """The repetition penalty is [rows, vocab_size], and 1 where a token is not penalised."""
+    keys: Any = None
+    """Each row has a random key of its own, so that its reply does not depend on the rows beside it."""
+    temperatures: Any = None
+    """A row with temperature 0 is greedy. Without keys and temperatures, all are."""
 
     def __call__(self, logits: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         if self.penalties is not None:
             logits = jnp.where(logits > 0, logits / self.penalties, logits * self.penalties)
-        return logits.argmax(axis=-1), logits.max(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
+        if self.keys is None:
+            return logits.argmax(axis=-1), logits.max(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
+
+        def noise(key: jax.Array) -> jax.Array:
+            key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), index)
+            return jax.random.gumbel(key, logits.shape[1:])
+
+        temperatures = self.temperatures[:, None]
+        tokens = jnp.argmax(logits + temperatures * jax.vmap(noise)(self.keys), axis=-1)
+        log_probabilities = jax.nn.log_softmax(logits / jnp.where(temperatures > 0, temperatures, 1))
+        return tokens, jnp.take_along_axis(log_probabilities, tokens[:, None], axis=1)[:, 0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def see(spec: ModelSpec, kernel: Kernel, tower: Weights, pixels: jax.Array) -> list[jax.Array]:
-    """An array for each frame, so that any rows can share it, and it is freed when the last has read it."""
-    return list(encode_frames(spec, kernel, tower, pixels))
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def advance(
-    setup: Setup,
-    weights: Mapping[str, Any],
-    cache: KVCache,
-    tokens: Tokens,
-    features: Sequence[jax.Array],
-    frame_ends: jax.Array,
-) -> tuple[KVCache, jax.Array]:
-    """Reads tokens, and gives the [rows, frames, heads] scores at `frame_ends`. Features go row by row."""
-    model = bind(StreamingModel(setup.spec, fused=setup.fused), weights)
-    frames = jnp.stack(features).reshape(*frame_ends.shape, *setup.spec.feature_shape) if features else None
-    hidden, cache = _decode(setup, model, cache, tokens, frames, frame_ends)
-    scores = list(model.scores(model.head_values(hidden)).values())
-    return cache, jnp.stack(scores, axis=-1) if scores else jnp.zeros((*frame_ends.shape, 0))
-
-
-class Generated(NamedTuple):
+class Decoded(NamedTuple):
     ids: jax.Array
     log_probabilities: jax.Array
     """Both are [rows, longest]."""
     counts: jax.Array
-    """[rows], a stop token included. Each row's last token is not yet in the cache."""
+    """This is [rows], and includes a stop token. Each row's last token is not yet in the KV cache."""
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def encode(spec: ModelSpec, kernel: Kernel, tower: Weights, pixels: jax.Array) -> list[jax.Array]:
+    """Gives an array for each frame, so that any rows can share it, and it is freed when the last has read it."""
+    return list(encode_frames(spec, kernel, tower, pixels))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def prefill(
+    setup: Setup,
+    weights: Weights,
+    cache: KVCache,
+    tokens: Tokens,
+    features: Sequence[jax.Array] | jax.Array,
+    frame_ends: jax.Array,
+) -> tuple[KVCache, jax.Array]:
+    """Reads tokens, and gives the [rows, frames, heads] scores at `frame_ends`. The features go row by row."""
+    model, frames = _bound(setup, weights), None
+    if len(features):
+        frames = jnp.stack(features).reshape(*frame_ends.shape, *setup.spec.geometry.features)
+    hidden, cache = _forward(setup, model, cache, tokens, frames, frame_ends)
+    scores = list(model.scores(model.head_values(hidden)).values())
+    stacked = jnp.stack(scores, axis=-1) if scores else jnp.zeros((*frame_ends.shape, 0))
+    return cache, _by_rows(stacked, setup.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
-def generate(
+def decode(
     setup: Setup,
     longest: int,
     stops: tuple[int, ...],
-    weights: Mapping[str, Any],
+    weights: Weights,
     cache: KVCache,
     prompt: Tokens,
-    choose: Chooser,
-) -> tuple[KVCache, Generated]:
-    """A reply from each row that has a prompt, in one loop on the device."""
-    model = bind(StreamingModel(setup.spec, fused=setup.fused), weights)
+    sample: Sampler,
+) -> tuple[KVCache, Decoded]:
+    """Decodes a reply in each row that has a prompt, in one loop on the devices."""
+    model = _bound(setup, weights)
 
-    def extend(state: tuple[KVCache, Tokens, Generated, jax.Array]) -> tuple[KVCache, Tokens, Generated, jax.Array]:
+    def extend(state: tuple[KVCache, Tokens, Decoded, jax.Array]) -> tuple[KVCache, Tokens, Decoded, jax.Array]:
         cache, tokens, so_far, index = state
         last = jnp.maximum(tokens.counts - 1, 0)[:, None]
-        hidden, cache = _decode(setup, model, cache, tokens, None, last)
-        chosen, log_probability = choose(model.logits(hidden[:, 0]), index)
+        hidden, cache = _forward(setup, model, cache, tokens, None, last)
+        chosen, log_probability = sample(model.logits(hidden[:, 0]), index)
         speaking = tokens.counts > 0
-        so_far = Generated(
+        so_far = Decoded(
             so_far.ids.at[:, index].set(chosen),
             so_far.log_probabilities.at[:, index].set(log_probability),
             so_far.counts + speaking,
@@ -112,36 +130,37 @@ def generate(
         return cache, following, so_far, index + 1
 
     shape = (len(prompt.ids), longest)
-    nothing = Generated(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros_like(prompt.counts))
+    nothing = Decoded(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros_like(prompt.counts))
     first = extend((cache, prompt, nothing, jnp.int32(0)))
-    cache, _, generated, _ = jax.lax.while_loop(lambda state: state[1].counts.any(), extend, first)
-    return cache, generated
+    cache, _, decoded, _ = jax.lax.while_loop(lambda state: state[1].counts.any(), extend, first)
+    return cache, _by_rows(decoded, setup.mesh)
 
 
-def _decode(
-    setup: Setup,
-    model: StreamingModel,
-    cache: KVCache,
-    tokens: Tokens,
-    features: jax.Array | None,
-    wanted: jax.Array,
+def _bound(setup: Setup, weights: Weights) -> StreamingModel:
+    """A loaded model's matmuls are fused, and those that a trainer lends are not."""
+    fused = all(f"{LAYERS}{name}.weight" in weights for name in FUSED)
+    return bind(StreamingModel(setup.spec, fused=fused), weights)
+
+
+def _by_rows(results: Any, mesh: Mesh) -> Any:
+    return results if mesh.size == 1 else sharding.pin_rows(results, mesh)
+
+
+def _forward(
+    setup: Setup, model: StreamingModel, cache: KVCache, tokens: Tokens, features: jax.Array | None, wanted: jax.Array
 ) -> tuple[jax.Array, KVCache]:
-    """The final normed states at the [rows, count] offsets that are wanted."""
-    spec, decoder = setup.spec.decoder, model.decoder
-    access = Access(spec, setup.slots, setup.kernel, tokens.cursor, tokens.counts)
-    x = model.embed(tokens.ids, features, setup.dtype)
-    if not is_unstacked(decoder.layers):
-        return decoder(x, access.attend, cache, wanted=wanted)
-
-    *layers, last = unstack(decoder.layers, spec.num_layers)
-    for index, layer in enumerate(layers):
-        x, cache = layer(x, access.attend, index, cache)
-
-    def attend_at_wanted(q: jax.Array, k: jax.Array, v: jax.Array, index: int, cache: KVCache) -> tuple[Any, KVCache]:
-        """Of the other tokens, the last layer needs only keys and values."""
-        cache = access.write(k, v, index, cache)
-        attended = access.read(select(q, wanted), wanted, index, cache)
-        return jnp.zeros_like(q).at[jnp.arange(len(q))[:, None], wanted].set(attended), cache
-
-    x, cache = last(x, attend_at_wanted, len(layers), cache, wanted=wanted)
-    return decoder.norm(x), cache
+    """Gives the final normed states at the [rows, count] offsets that are wanted."""
+    attend: Any = functools.partial(attend_with_cache, setup.spec.decoder, setup.slots, setup.kernel)
+    if setup.mesh.size > 1:
+        rows, heads = P(sharding.ROWS), sharding.HEADS
+        in_specs = (rows, heads, heads, heads, rows, rows, P(), CACHE_PARTITION)
+        attend = sharding.on_each_device(attend, setup.mesh, in_specs, (heads, CACHE_PARTITION))
+    return model.decoder(
+        model.embed(tokens.ids, features, setup.dtype),
+        positions=tokens.cursor.clock[:, None] + setup.spec.positions(tokens.ids),
+        segments=(jnp.arange(tokens.ids.shape[1]) < tokens.counts[:, None]).astype(jnp.int32),
+        attend=functools.partial(attend, tokens.cursor),
+        cache=cache,
+        wanted=wanted,
+        unrolled=is_unstacked(model.decoder.layers),
+    )

@@ -1,149 +1,170 @@
-"""The Qwen2 and Llama decoder. Training, scoring and generation differ only in how they attend."""
+"""The one decoder. Training, prefill and decoding differ only in the `attend` function that they give it."""
 
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxstream.config import Lora, Projection
+from jaxstream.config import Lora
 from jaxstream.model.attention import SAVED
-from jaxstream.model.layers import Embedding, RMSNorm, select, unstack
-from jaxstream.model.lora import Dropout, LoraLinear, project
+from jaxstream.model.layers import Embedding, Linear, RMSNorm, select, unstack
+from jaxstream.model.lora import PROJECTIONS, Dropout, LoraLinear, project
+from jaxstream.model.rope import Rope
 from jaxstream.model.spec import DecoderSpec
 
-PROJECTIONS: tuple[str, ...] = get_args(Projection)
-QKV = ("q_proj", "k_proj", "v_proj")
-GATE_UP = ("gate_proj", "up_proj")
-FUSED: dict[tuple[str, ...], str] = {QKV: "qkv_proj", GATE_UP: "gate_up_proj"}
-"""The projections that share an input, and the one matmul that stands for them in a fused layer."""
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+"""For inference, LoRA is merged into the weights, and projections that share an input become one matmul."""
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, Any], tuple[jax.Array, Any]]
-"""(q, k, v, layer index, memory) → (output, memory). Heads come unrotated: [rows, length, heads, size]."""
+Attend = Callable[..., tuple[jax.Array, Any]]
+"""It takes (q, k, v, segments, wanted, layer index, KV cache), and gives the output at `wanted` and the KV cache.
 
-
-def rotation(spec: DecoderSpec, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """RoPE's cosines and sines for [..., length] positions, ready for `rotate`."""
-    angles = positions[..., None, None].astype(jnp.float32) * spec.rope_frequencies().astype(np.float32)
-    return jnp.cos(angles), jnp.sin(angles)
+q, k and v are [rows, length, heads, head_dim]. RoPE has been applied to q and k, which leaves them in float32.
+"""
 
 
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+class Context(NamedTuple):
+    """What a layer is told beside its input. `Decoder.__call__` describes each field."""
+
+    attend: Attend
+    rope: Rope
+    segments: jax.Array | None
+    wanted: jax.Array | None
+    layer: jax.Array
+    dropout: Dropout | None
+
+    @property
+    def dropout_at_wanted(self) -> Dropout | None:
+        if self.dropout is None or self.wanted is None:
+            return self.dropout
+        return self.dropout._replace(positions=self.wanted)
 
 
-def projection_sizes(spec: DecoderSpec) -> dict[str, tuple[int, int]]:
-    """Each projection's (inputs, outputs)."""
-    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    return {
-        "q_proj": (spec.hidden_size, queries),
-        "k_proj": (spec.hidden_size, keys),
-        "v_proj": (spec.hidden_size, keys),
-        "o_proj": (queries, spec.hidden_size),
-        "gate_proj": (spec.hidden_size, spec.intermediate_size),
-        "up_proj": (spec.hidden_size, spec.intermediate_size),
-        "down_proj": (spec.intermediate_size, spec.hidden_size),
-    }
+def _projection(spec: DecoderSpec, name: str, lora: Lora | None, *, bias: bool = False) -> LoraLinear:
+    return LoraLinear(name, *spec.projections[name], bias=bias, lora=lora, stack=(spec.num_layers,))
 
 
-class DecoderLayers(nnx.Module):
-    """Every layer's weights, stacked. Calling takes one layer's slice of them.
+def _fused_projection(spec: DecoderSpec, name: str, *, bias: bool = False) -> Linear:
+    outputs = sum(spec.projections[part][1] for part in FUSED[name])
+    return Linear(spec.hidden_size, outputs, bias=bias, stack=(spec.num_layers,))
 
-    `fused` layers are for inference. They have LoRA merged into their weights, and the matmuls of `FUSED`.
-    """
 
-    def __init__(self, spec: DecoderSpec, lora: Lora | None, *, fused: bool = False) -> None:
+class Attention(nnx.Module):
+    """Grouped-query attention with RoPE."""
+
+    def __init__(self, spec: DecoderSpec, lora: Lora | None, fused: bool) -> None:
         self.spec, self.fused = spec, fused
-        stack, sizes = (spec.num_layers,), projection_sizes(spec)
-        self.input_layernorm = RMSNorm(spec.hidden_size, spec.eps, stack)
-        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.eps, stack)
-        for parts, whole in FUSED.items() if fused else ():
-            sizes[whole] = spec.hidden_size, sum(sizes.pop(part)[1] for part in parts)
-        for name, (inputs, outputs) in sizes.items():
-            bias = spec.qkv_bias and name in (*QKV, FUSED[QKV])
-            adapted = lora if lora and name in lora.targets and not fused else None
-            setattr(self, name, LoraLinear(inputs, outputs, bias=bias, lora=adapted, stack=stack))
+        if fused:
+            self.qkv_proj = _fused_projection(spec, "qkv_proj", bias=spec.qkv_bias)
+        else:
+            self.q_proj = _projection(spec, "q_proj", lora, bias=spec.qkv_bias)
+            self.k_proj = _projection(spec, "k_proj", lora, bias=spec.qkv_bias)
+            self.v_proj = _projection(spec, "v_proj", lora, bias=spec.qkv_bias)
+        self.o_proj = _projection(spec, "o_proj", lora)
 
-    def __call__(
-        self,
-        x: jax.Array,
-        attend: Attend,
-        index: jax.Array | int,
-        memory: Any,
-        seeds: jax.Array | None = None,
-        wanted: jax.Array | None = None,
-    ) -> tuple[jax.Array, Any]:
-        """With [rows, count] `wanted` positions, only those go on from attention and are returned."""
-        rows, length, width = x.shape
-        positions = jnp.arange(length)[None]
-
-        def projected(x: jax.Array, *names: str) -> list[jax.Array]:
-            if self.fused and names in FUSED:
-                ends = np.cumsum([projection_sizes(self.spec)[name][1] for name in names])
-                return jnp.split(getattr(self, FUSED[names])(x), ends[:-1], axis=1)
-            dropouts = [None if seeds is None else Dropout(seeds[:, PROJECTIONS.index(n)], positions) for n in names]
-            return project(x, [getattr(self, name) for name in names], dropouts)
-
-        # Tokens lie along one axis. Around a reshape for each matmul, a GPU's compiler would fuse less and copy more.
-        tokens = x.reshape(-1, width)
-        heads = projected(self.input_layernorm(tokens), *QKV)
-        q, k, v = (y.reshape(rows, length, -1, self.spec.head_dim) for y in heads)
-        attended, memory = attend(q, k, v, index, memory)
-        if wanted is not None:
-            tokens, attended, positions = select(x, wanted).reshape(-1, width), select(attended, wanted), wanted
+    def __call__(self, x: jax.Array, rows: int, context: Context, cache: Any) -> tuple[jax.Array, Any]:
+        if self.fused:
+            queries, keys = self.spec.projections["q_proj"][1], self.spec.projections["k_proj"][1]
+            qkv = jnp.split(self.qkv_proj(x), [queries, queries + keys], axis=1)
+        else:
+            qkv = project(x, [self.q_proj, self.k_proj, self.v_proj], context.dropout)
+        q, k, v = (y.reshape(rows, len(x) // rows, -1, self.spec.head_dim) for y in qkv)
+        q, k = context.rope(q), context.rope(k)
+        attended, cache = context.attend(q, k, v, context.segments, context.wanted, context.layer, cache)
         attended = jax.lax.collapse(jax.lax.collapse(attended, 2), 0, 2)
-        tokens = checkpoint_name(tokens + projected(attended, "o_proj")[0], SAVED)
-        gate, up = checkpoint_name(projected(self.post_attention_layernorm(tokens), *GATE_UP), SAVED)
-        tokens += projected(jax.nn.silu(gate) * up, "down_proj")[0]
-        return tokens.reshape(rows, positions.shape[1], width), memory
+        return project(attended, [self.o_proj], context.dropout_at_wanted)[0], cache
+
+
+class MLP(nnx.Module):
+    """The gated SiLU feed-forward block."""
+
+    def __init__(self, spec: DecoderSpec, lora: Lora | None, fused: bool) -> None:
+        self.fused = fused
+        if fused:
+            self.gate_up_proj = _fused_projection(spec, "gate_up_proj")
+        else:
+            self.gate_proj = _projection(spec, "gate_proj", lora)
+            self.up_proj = _projection(spec, "up_proj", lora)
+        self.down_proj = _projection(spec, "down_proj", lora)
+
+    def __call__(self, x: jax.Array, dropout: Dropout | None) -> jax.Array:
+        if self.fused:
+            gate, up = jnp.split(self.gate_up_proj(x), 2, axis=1)
+        else:
+            gate, up = checkpoint_name(project(x, [self.gate_proj, self.up_proj], dropout), SAVED)
+        return project(jax.nn.silu(gate) * up, [self.down_proj], dropout)[0]
+
+
+class DecoderLayer(nnx.Module):
+    """It is built with the weights of all layers stacked, and is called with one layer's slice of them."""
+
+    def __init__(self, spec: DecoderSpec, lora: Lora | None, fused: bool) -> None:
+        self.input_layernorm = RMSNorm(spec.hidden_size, spec.eps, (spec.num_layers,))
+        self.self_attn = Attention(spec, lora, fused)
+        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.eps, (spec.num_layers,))
+        self.mlp = MLP(spec, lora, fused)
+
+    def __call__(self, x: jax.Array, context: Context, cache: Any) -> tuple[jax.Array, Any]:
+        residual = x if context.wanted is None else select(x, context.wanted)
+        # All rows' tokens lie along one axis. Around a reshape for each matmul, XLA would fuse less and copy more.
+        with jax.named_scope("attention"):
+            attended, cache = self.self_attn(self.input_layernorm(jax.lax.collapse(x, 0, 2)), len(x), context, cache)
+            hidden = checkpoint_name(jax.lax.collapse(residual, 0, 2) + attended, SAVED)
+        with jax.named_scope("mlp"):
+            hidden += self.mlp(self.post_attention_layernorm(hidden), context.dropout_at_wanted)
+        return hidden.reshape(residual.shape), cache
 
 
 class Decoder(nnx.Module):
-    def __init__(self, spec: DecoderSpec, lora: Lora | None, *, fused: bool = False) -> None:
+    def __init__(self, spec: DecoderSpec, lora: Lora | None, fused: bool) -> None:
         self.spec = spec
         self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size)
-        self.layers = DecoderLayers(spec, lora, fused=fused)
+        self.layers = DecoderLayer(spec, None if fused else lora, fused)
         self.norm = RMSNorm(spec.hidden_size, spec.eps)
 
     def __call__(
         self,
         x: jax.Array,
+        positions: jax.Array,
+        segments: jax.Array | None,
         attend: Attend,
-        memory: Any = None,
+        cache: Any = None,
         *,
         wanted: jax.Array | None = None,
         dropout_keys: jax.Array | None = None,
-        wrap_layer: Callable[[Callable], Callable] = lambda layer: layer,
+        remat: Callable[[Callable], Callable] = lambda layer: layer,
         unrolled: bool = False,
     ) -> tuple[jax.Array, Any]:
-        """From [rows, length, width] inputs to the final normed states, and `attend`'s memory.
+        """Takes [rows, length, hidden_size] inputs to the final normed states, and gives back the KV cache.
 
-        The states are those at the [rows, count] `wanted` positions, or at all. `dropout_keys` has one key for each
-        row. `wrap_layer` is where training puts `jax.checkpoint`.
+        `positions` are those of RoPE. `segments` number the sequences within each row from 1, with 0 for padding, and a
+        token attends only within its own. With None, each row is one sequence with any padding at its end.
+        The states are those at the [rows, count] `wanted` places, or at all. `dropout_keys` has a key for each row.
 
-        A scan over the layers compiles quickly, but needs every parameter stacked, and copies each layer's weights
-        and saved activations out of their stacks. `unrolled` layers do not, and the last works only for `wanted`.
+        A scan over the layers compiles quickly, but needs every parameter stacked, and copies each layer's weights and
+        saved activations out of their stacks. `unrolled` layers do not, and the last computes only what is `wanted`.
         """
-        layers, seeds = self.spec.num_layers, None
+        num_layers, rope, seeds = self.spec.num_layers, Rope.at(self.spec, positions), None
         if dropout_keys is not None:
-            shape = (layers, len(PROJECTIONS), 2)
+            shape = (num_layers, len(PROJECTIONS), 2)
             seeds = jax.vmap(lambda key: jax.random.bits(key, shape), out_axes=1)(dropout_keys)
 
-        @wrap_layer
-        def run(carry: tuple[jax.Array, Any], inputs: tuple) -> tuple[tuple[jax.Array, Any], None]:
-            (x, memory), (layer, index, seeds, wanted) = carry, inputs
-            return layer(x, attend, index, memory, seeds, wanted), None
+        @remat
+        def run_layer(carry: tuple[jax.Array, Any], inputs: tuple) -> tuple[tuple[jax.Array, Any], None]:
+            (x, cache), (layer, index, seeds, wanted) = carry, inputs
+            dropout = None if seeds is None else Dropout(seeds, jnp.arange(x.shape[1])[None])
+            return layer(x, Context(attend, rope, segments, wanted, index, dropout), cache), None
 
-        if unrolled:
-            traced_once = jax.jit(run)
-            for index, layer in enumerate(unstack(self.layers, layers)):
-                own = None if seeds is None else seeds[index]
-                (x, memory), _ = traced_once((x, memory), (layer, index, own, wanted if index == layers - 1 else None))
-        else:
-            (x, memory), _ = jax.lax.scan(run, (x, memory), (self.layers, jnp.arange(layers), seeds, None))
-            x = x if wanted is None else select(x, wanted)
-        return self.norm(x), memory
+        with jax.named_scope("decoder"):
+            if unrolled:
+                traced_once = jax.jit(run_layer)
+                for index, layer in enumerate(unstack(self.layers, num_layers)):
+                    own_seeds = None if seeds is None else seeds[index]
+                    own_wanted = wanted if index == num_layers - 1 else None
+                    (x, cache), _ = traced_once((x, cache), (layer, index, own_seeds, own_wanted))
+            else:
+                (x, cache), _ = jax.lax.scan(run_layer, (x, cache), (self.layers, jnp.arange(num_layers), seeds, None))
+                x = x if wanted is None else select(x, wanted)
+            return self.norm(x), cache

@@ -5,6 +5,7 @@ unsharded. Weights keep PyTorch's [output, input] order, so files load and save 
 Modules inside a layer stack carry a leading axis, given as `stack`.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -31,8 +32,10 @@ def parameter(*shape: int) -> nnx.Param:
 
 
 def named_parameters(module: nnx.Module, prefix: str = "") -> dict[str, Any]:
-    nodes = nnx.iter_graph(module)
-    return {prefix + ".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Param)}
+    """Gives the parameters by the names in weight_names.py, which leave out the block that a projection is in."""
+    found = ((".".join(map(str, path)), node) for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Param))
+    parameters = {prefix + re.sub(r"(?<=layers\.)(self_attn|mlp)\.", "", path): node for path, node in found}
+    return dict(sorted(parameters.items()))
 
 
 def bind(module: Module, weights: Weights, prefix: str = "") -> Module:
@@ -47,12 +50,12 @@ def _is_tuple(value: object) -> bool:
 
 
 def is_unstacked(stack: nnx.Module) -> bool:
-    """Whether any parameter of a bound stack has an array for each layer, which rules out a scan."""
+    """Tells whether any parameter of a bound stack has an array for each layer, which rules out a scan."""
     return any(map(_is_tuple, jax.tree.leaves(stack, is_leaf=_is_tuple)))
 
 
 def unstack(stack: Module, layers: int) -> list[Module]:
-    """Each layer of a bound stack, as a module of its own."""
+    """Gives each layer of a bound stack as a module of its own."""
     parameters, structure = jax.tree.flatten(stack, is_leaf=_is_tuple)
     # The gradient of `jnp.unstack` is one concatenation. That of indexing would pad each layer to the whole stack.
     by_layer = [x if _is_tuple(x) else jnp.unstack(x) for x in parameters]
@@ -60,21 +63,24 @@ def unstack(stack: Module, layers: int) -> list[Module]:
 
 
 def select(states: jax.Array, positions: jax.Array) -> jax.Array:
-    """From [rows, length, width], each row's states at its [rows, count] positions."""
+    """Picks each row's [rows, count] positions out of [rows, length, ...]."""
     return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(states, positions)
 
 
 def matmul(x: jax.Array, weight: jax.Array, result: DTypeLike | None = None) -> jax.Array:
-    """`x @ weight.T` in the precision of `x`, which is also the result's unless `result` is given."""
+    """Computes `x @ weight.T` in the dtype of `x`, which is also the result's unless `result` is given.
+
+    Every weight of the model is applied through this function.
+    """
     is_mixed = weight.dtype != x.dtype or (result is not None and result != x.dtype)
-    return (_mixed_product if is_mixed else _plain_product)(x, weight, result)
+    return (_mixed_matmul if is_mixed else _plain_matmul)(x, weight, result)
 
 
-def _plain_product(x: jax.Array, weight: jax.Array, result: DTypeLike | None) -> jax.Array:
+def _plain_matmul(x: jax.Array, weight: jax.Array, result: DTypeLike | None) -> jax.Array:
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=result)
 
 
-def _product_backward(_: object, saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _matmul_backward(_: object, saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Plain autodiff would round a float32 weight's gradient to bf16, or else leave the bf16 tensor cores."""
     x, weight = saved
     g = g.astype(x.dtype)
@@ -82,8 +88,8 @@ def _product_backward(_: object, saved: tuple[jax.Array, ...], g: jax.Array) -> 
     return jnp.einsum("...o,oi->...i", g, weight.astype(x.dtype)), weight_gradient
 
 
-_mixed_product = jax.custom_vjp(_plain_product, nondiff_argnums=(2,))
-_mixed_product.defvjp(lambda x, weight, result: (_plain_product(x, weight, result), (x, weight)), _product_backward)
+_mixed_matmul = jax.custom_vjp(_plain_matmul, nondiff_argnums=(2,))
+_mixed_matmul.defvjp(lambda x, weight, result: (_plain_matmul(x, weight, result), (x, weight)), _matmul_backward)
 
 
 class Linear(nnx.Module):
@@ -97,8 +103,8 @@ class Linear(nnx.Module):
 
 
 class Embedding(nnx.Module):
-    def __init__(self, rows: int, width: int) -> None:
-        self.weight = parameter(rows, width)
+    def __init__(self, rows: int, hidden_size: int) -> None:
+        self.weight = parameter(rows, hidden_size)
 
 
 def _unit_rms(x: jax.Array, eps: float) -> jax.Array:
@@ -107,10 +113,10 @@ def _unit_rms(x: jax.Array, eps: float) -> jax.Array:
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int, eps: float, stack: Shape = ()) -> None:
+    def __init__(self, hidden_size: int, eps: float, stack: Shape = ()) -> None:
         self.eps = eps
-        self.weight = parameter(*stack, width)
-        self.bias = parameter(*stack, width)
+        self.weight = parameter(*stack, hidden_size)
+        self.bias = parameter(*stack, hidden_size)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
@@ -120,9 +126,9 @@ class LayerNorm(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, eps: float, stack: Shape = ()) -> None:
+    def __init__(self, hidden_size: int, eps: float, stack: Shape = ()) -> None:
         self.eps = eps
-        self.weight = parameter(*stack, width)
+        self.weight = parameter(*stack, hidden_size)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return (_unit_rms(x.astype(jnp.float32), self.eps) * self.weight[...]).astype(x.dtype)

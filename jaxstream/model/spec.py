@@ -1,11 +1,24 @@
-"""The sizes and choices that fix a model's function. Imports no JAX."""
+"""The sizes and choices that fix a model's function, and all that a backbone must say about its family."""
 
-import math
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from pydantic import ConfigDict, PositiveFloat, PositiveInt
 
-from jaxstream.config import HeadKind, Lora, Pooling, Settings
+from jaxstream.config import HeadKind, Lora, Settings, validated
+from jaxstream.data.chat_template import ChatTemplate
+from jaxstream.data.video.transforms import FrameGeometry
+from jaxstream.errors import UserError
+from jaxstream.model.weight_names import LM_HEAD, WeightNames
+
+HubConfig = Mapping[str, Any]
+"""The contents of a config.json, or a part of them."""
 
 _STORED_NAMES = {
     "vocab_size": "vocabulary",
@@ -19,29 +32,39 @@ _STORED_NAMES = {
 }
 
 
-class Sizes(Settings):
+def require(config: HubConfig, origin: object, **allowed: tuple) -> None:
+    """Refuses a key that is present with a value other than those allowed."""
+    for key, values in allowed.items():
+        if config.get(key) is not None and config[key] not in values:
+            allowed_text = " or ".join(map(repr, values))
+            raise UserError(f"{origin}: {key} = {config[key]!r} is not implemented; use {allowed_text}")
+
+
+class TransformerSpec(Settings):
     """The sizes of a transformer. Stored models spell some of the fields in their own way."""
 
     model_config = ConfigDict(
-        alias_generator=lambda name: _STORED_NAMES.get(name, name), validate_by_name=True, serialize_by_alias=True
+        alias_generator=lambda name: _STORED_NAMES.get(name, name),
+        validate_by_name=True,
+        serialize_by_alias=True,
+        loc_by_alias=False,
     )
 
+    config_keys: ClassVar[dict[str, tuple[str, Any]]]
+    """For each field, its key in config.json and transformers' default, which a nested config leaves out."""
 
-class TowerSpec(Sizes):
-    image_size: PositiveInt
-    patch_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_heads: PositiveInt
-    num_layers: PositiveInt
-    eps: PositiveFloat = 1e-6
+    @classmethod
+    def from_keys(cls, config: HubConfig, origin: object, **more: Any) -> Self:
+        fields = {field: config.get(key, default) for field, (key, default) in cls.config_keys.items()}
+        return validated(cls, fields | more, origin, lambda field: cls.config_keys.get(field, [field])[0])
 
-    @property
-    def grid(self) -> int:
-        return self.image_size // self.patch_size
+    def to_keys(self) -> dict[str, Any]:
+        return {key: getattr(self, field) for field, (key, _) in self.config_keys.items()}
 
 
-class DecoderSpec(Sizes):
+class DecoderSpec(TransformerSpec):
+    """A Qwen2 or Llama decoder."""
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -55,84 +78,179 @@ class DecoderSpec(Sizes):
     tied: bool = False
     """Whether the embeddings serve as `lm_head`."""
 
-    def rope_frequencies(self) -> np.ndarray:
-        return self.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
+    config_keys: ClassVar = {
+        "vocab_size": ("vocab_size", 151_936),
+        "hidden_size": ("hidden_size", 4096),
+        "intermediate_size": ("intermediate_size", 22_016),
+        "num_heads": ("num_attention_heads", 32),
+        "num_kv_heads": ("num_key_value_heads", 32),
+        "num_layers": ("num_hidden_layers", 32),
+        "rope_theta": ("rope_theta", 10_000.0),
+        "eps": ("rms_norm_eps", 1e-6),
+    }
+
+    @classmethod
+    def from_config(cls, config: HubConfig, origin: object, *, tied: bool) -> Self:
+        """Refuses each setting that would make transformers compute another function than we do."""
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
+            raise UserError(f"{origin}: RoPE scaling (rope_scaling or rope_parameters = {rope}) is not implemented")
+        is_llama = config.get("model_type") == "llama"
+        llama_defaults = {"vocab_size": 32_000, "intermediate_size": 11_008, "num_key_value_heads": None}
+        config = {**(llama_defaults if is_llama else {}), **config, **rope}
+        require(
+            config,
+            origin,
+            model_type=("qwen2", "llama"),
+            hidden_act=("silu",),
+            use_sliding_window=(False,),
+            attention_bias=(False,),
+            mlp_bias=(False,),
+            attention_dropout=(0,),
+            rope_interleaved=(False,),
+            partial_rotary_factor=(1,),
+            quantization_config=(None,),
+        )
+        if not config.get("num_key_value_heads", 32):
+            config["num_key_value_heads"] = config.get("num_attention_heads", 32)
+        spec = cls.from_keys(config, origin, head_dim=config.get("head_dim") or 1, qkv_bias=not is_llama, tied=tied)
+        return spec if config.get("head_dim") else spec.replace(head_dim=spec.hidden_size // spec.num_heads)
+
+    def to_config(self) -> dict[str, Any]:
+        model_type = "qwen2" if self.qkv_bias else "llama"
+        return {"model_type": model_type, "head_dim": self.head_dim, "tie_word_embeddings": self.tied} | self.to_keys()
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """The input and output size of each projection in a layer."""
+        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        return {
+            "q_proj": (self.hidden_size, queries),
+            "k_proj": (self.hidden_size, keys),
+            "v_proj": (self.hidden_size, keys),
+            "o_proj": (queries, self.hidden_size),
+            "gate_proj": (self.hidden_size, self.intermediate_size),
+            "up_proj": (self.hidden_size, self.intermediate_size),
+            "down_proj": (self.intermediate_size, self.hidden_size),
+        }
+
+
+class BaseFiles(NamedTuple):
+    """What a backbone may look at in order to open a Hugging Face folder."""
+
+    path: Path
+    config: HubConfig
+    """The folder's config.json, by its path and its contents."""
+    tensors: Collection[str]
+    """The names in its weight files. There are none when a run is only being planned."""
+    vocab_size: Callable[[], int]
+    """Finds the size for a config that does not give it."""
+    locate: Callable[[str], Path]
+    """Gives the folder of another model that the config names."""
+    strict: bool
+    """Whether to refuse settings that we would ignore. A run that began in format 1 was allowed to ignore them."""
+
+    def decoder(self, text_config: HubConfig, names: WeightNames) -> DecoderSpec:
+        may_tie = self.config.get("tie_word_embeddings") or text_config.get("tie_word_embeddings")
+        tied = bool(may_tie) and names.file_name(LM_HEAD) not in self.tensors
+        if text_config.get("vocab_size") is None:
+            text_config = {**text_config, "vocab_size": self.vocab_size()}
+        return DecoderSpec.from_config(text_config, self.path, tied=tied)
+
+
+class FileMap(NamedTuple):
+    """How the tensors in a folder become parameters."""
+
+    names: WeightNames
+    unused: Mapping[str, str | None]
+    """The tensors that video does not need, each with the name that exports keep it under, or None to drop it."""
+
+
+class FrameCosts(NamedTuple):
+    """What one frame costs before it reaches the decoder. The MFU and the memory plan are computed from this."""
+
+    patches: int = 0
+    tower_flops: int = 0
+    tower_activations: int = 0
+    projector_flops: int = 0
+    """The projector trains, so this includes its backward pass."""
+    projector_activations: int = 0
+    """Activations are counted in values, not bytes."""
 
 
 class ModelSpec(Settings):
+    """A whole model. Each backbone is a subclass, and nothing outside its file asks which one a model has."""
+
+    family: str
+    """The name that stored models know the subclass by."""
     decoder: DecoderSpec
-    tower: TowerSpec | None = None
-    pooling: Pooling = "bilinear"
-    pool_stride: PositiveInt = 4
+    tower: TransformerSpec | None = None
+    """This is None in a text-only model."""
     heads: tuple[tuple[str, HeadKind], ...] = ()
     lora: Lora | None = None
 
-    def pooling_matrix(self) -> np.ndarray:
-        """[pooled side, grid]: each output's weights along one side of the patch grid."""
-        if self.tower is None:
-            return np.zeros((0, 0), np.float32)
-        grid, stride = self.tower.grid, self.pool_stride
-        if self.pooling != "bilinear":
-            window = np.arange(grid) // stride == np.arange(grid // stride)[:, None]
-            return window.astype(np.float32) / stride
-        side = math.ceil(grid / stride)
-        centres = np.clip(((2 * np.arange(side) + 1) * grid - side) / (2 * side), 0, grid - 1)
-        return np.maximum(0, 1 - np.abs(centres[:, None] - np.arange(grid))).astype(np.float32)
+    model_types: ClassVar[dict[str, str]]
+    """The values of `model_type` in config.json that the backbone opens, each with the name that users know."""
+    options: ClassVar[tuple[str, ...]] = ()
+    """The fields that a run may choose with `model.NAME` settings. A trained model keeps them."""
+    template: ClassVar[type[ChatTemplate]]
+    stored_names: ClassVar[WeightNames]
+    """Converted folders and fingerprints use these names, so they may never change."""
+    adapter_names: ClassVar[tuple[WeightNames, ...]]
+    """The ways in which loaded PyTorch models name their modules, and so the ways in which PEFT adapters do."""
 
-    def pooled_lines(self) -> np.ndarray:
-        """The rows, and equally the columns, of the patch grid that pooling reads."""
-        return np.flatnonzero(self.pooling_matrix().any(axis=0))
+    # The computation.
+
+    @abstractmethod
+    def build_tower(self) -> nnx.Module:
+        """The module takes uint8 [frames, *geometry.pixels] and an attention kernel, and gives their features."""
+
+    @abstractmethod
+    def build_projector(self) -> nnx.Module:
+        """The module takes [..., *geometry.features] to [..., geometry.tokens, the decoder's hidden_size]."""
+
+    def positions(self, tokens: jax.Array) -> jax.Array:
+        """Gives the RoPE position of each of [rows, length] tokens, counted from the first."""
+        return jnp.arange(tokens.shape[1], dtype=jnp.uint32)[None]
 
     @property
-    def tokens_per_frame(self) -> int:
-        return len(self.pooling_matrix()) ** 2
+    @abstractmethod
+    def geometry(self) -> FrameGeometry: ...
 
     @property
-    def feature_shape(self) -> tuple[int, int]:
-        """What the tower hands over for one frame: the positions that pooling reads, by its width."""
-        return len(self.pooled_lines()) ** 2, self.tower.hidden_size if self.tower else 0
+    @abstractmethod
+    def costs(self) -> FrameCosts: ...
 
+    @property
+    def feature_key(self) -> str:
+        """All that decides the tower's features apart from its weights. The feature cache is keyed by it."""
+        return self.model_dump_json(include={"family", "tower", *self.options})
 
-SHAPES = {
-    "7b": ModelSpec(
-        tower=TowerSpec(
-            image_size=384, patch_size=14, hidden_size=1152, intermediate_size=4304, num_heads=16, num_layers=26
-        ),
-        decoder=DecoderSpec(
-            vocab_size=152_064,
-            hidden_size=3584,
-            intermediate_size=18_944,
-            num_heads=28,
-            num_kv_heads=4,
-            head_dim=128,
-            num_layers=28,
-        ),
-    ),
-    "quarter": ModelSpec(
-        tower=TowerSpec(
-            image_size=384, patch_size=14, hidden_size=288, intermediate_size=1076, num_heads=4, num_layers=7
-        ),
-        decoder=DecoderSpec(
-            vocab_size=9504,
-            hidden_size=896,
-            intermediate_size=4736,
-            num_heads=7,
-            num_kv_heads=1,
-            head_dim=128,
-            num_layers=7,
-        ),
-    ),
-    "tiny": ModelSpec(
-        tower=TowerSpec(image_size=32, patch_size=8, hidden_size=48, intermediate_size=96, num_heads=2, num_layers=2),
-        decoder=DecoderSpec(
-            vocab_size=512,
-            hidden_size=96,
-            intermediate_size=192,
-            num_heads=4,
-            num_kv_heads=2,
-            head_dim=24,
-            num_layers=2,
-        ),
-    ),
-}
-"""LLaVA-OneVision 7B, the shape that CPU benchmarks use, and the shape of the embedded default."""
+    # The files of Hugging Face.
+
+    @classmethod
+    @abstractmethod
+    def from_files(cls, files: BaseFiles) -> tuple[Self, FileMap]: ...
+
+    @abstractmethod
+    def to_config(self, original: HubConfig, unused: Collection[str]) -> dict[str, Any]:
+        """Gives an export's config.json. `original` is that of the base, and `unused` are the tensors kept from it."""
+
+    @property
+    def export_names(self) -> WeightNames:
+        return self.stored_names
+
+    def stand_ins(self) -> dict[str, np.ndarray]:
+        """Gives values for the tensors that video never reads, but that transformers expects to find."""
+        return {}
+
+    def with_tower(self, files: BaseFiles) -> tuple[Self, FileMap]:
+        """Adds the vision model that `model.tower` names to a text-only model."""
+        raise UserError(f"{files.path.parent} cannot be added to this base; unset model.tower")
+
+    def with_adapter_config(self, config: HubConfig, path: Path) -> Self:
+        """Gives the model that a config.json beside an adapter describes, so that it can be compared with this one."""
+        return self
+
+    def with_options_of(self, other: "ModelSpec") -> Self:
+        return self.replace(**other.model_dump(include=set(self.options)))

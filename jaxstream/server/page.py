@@ -1,4 +1,4 @@
-"""The web page. Visitors share the weights; each stream has its own cache, timeline and reel."""
+"""The web page. Visitors share the weights; each stream has its own cache, result and reel."""
 
 import html
 import math
@@ -16,11 +16,12 @@ import pandas as pd
 
 from jaxstream.errors import UserError
 from jaxstream.inference.loading import LoadedModel
-from jaxstream.inference.moments import has_highlight_score, peaks
+from jaxstream.inference.moments import peaks
 from jaxstream.inference.plots import colour
+from jaxstream.inference.policy import has_highlight_score
+from jaxstream.inference.results import WatchResult
 from jaxstream.inference.session import Session
-from jaxstream.inference.timeline import Timeline
-from jaxstream.inference.watching import recorded_moments
+from jaxstream.inference.watching import frame_results
 
 _STREAMS_AT_ONCE = 4
 _SECONDS_BETWEEN_UPDATES = 0.3
@@ -38,7 +39,7 @@ class _Camera:
     """One visitor's webcam."""
 
     session: Session
-    timeline: Timeline
+    result: WatchResult
     query: str
     started: float
 
@@ -48,13 +49,13 @@ def _clock(seconds: float) -> str:
     return f"{minutes}:{tenths / 10:04.1f}"
 
 
-def _shown(timeline: Timeline) -> tuple[pd.DataFrame, str]:
+def _shown(result: WatchResult) -> tuple[pd.DataFrame, str]:
     """The curves, thinned to the highest of each stretch so that no peak is lost, and the replies."""
-    times = timeline.times()
+    times = result.times
     starts = np.arange(0, len(times), math.ceil(len(times) / _MOST_POINTS))
-    curves = {name: np.maximum.reduceat(values, starts) for name, values in timeline.curves().items()}
+    curves = {name: np.maximum.reduceat(values, starts) for name, values in result.smoothed.items()}
     table = pd.DataFrame({"seconds": times[starts], **curves}).melt("seconds", var_name="curve")
-    return table, "\n".join(f"{_clock(at)}  {text}" for at, text in timeline.replies[-_MOST_REPLIES:])
+    return table, "\n".join(f"{_clock(reply.start)}  {reply.text}" for reply in result.replies[-_MOST_REPLIES:])
 
 
 @contextmanager
@@ -81,27 +82,27 @@ def _watch_upload(
         if not upload or not seconds or seconds <= 0:
             raise UserError("give the reel a length above 0" if upload else "upload a video first")
         yield (None, "", "Starting", gr.Radio(choices=[], value=None), None, gr.DownloadButton(interactive=False))
-        timeline, shown_at, stop = Timeline(model.usage), 0.0, None
+        result, shown_at, stop = WatchResult(_checked(query), model.usage, Path(upload)), 0.0, None
         try:
-            with closing(recorded_moments(model, Path(upload), [_checked(query)])) as moments:
-                for _, moment in moments:
-                    timeline.add(moment)
+            with closing(frame_results(model, Path(upload), [query])) as frames:
+                for _, frame in frames:
+                    result.add(frame)
                     if time.monotonic() - shown_at > _SECONDS_BETWEEN_UPDATES:
-                        yield *_shown(timeline), f"Watching, at {_clock(moment.time)}", *[gr.skip()] * 3
+                        yield *_shown(result), f"Watching, at {_clock(frame.time)}", *[gr.skip()] * 3
                         shown_at = time.monotonic()
         except UserError as error:
             stop = error
-        if timeline:
-            times = timeline.times()
+        if result:
+            times = result.times
             status = f"Stopped at {_clock(times[-1])}" if stop else f"Watched {len(times):,} frames"
             found: list[Any] = [gr.skip()] * 3
             if has_highlight_score(model.usage):
-                scores, reel = timeline.curves()["score"], folder / uuid.uuid4().hex / "reel.mp4"
+                scores, reel = result.smoothed["score"], folder / uuid.uuid4().hex / "reel.mp4"
                 best = [(f"{_clock(times[i])} ({scores[i]:.2f})", times[i]) for i in peaks(times, scores, _PEAKS)]
-                yield *_shown(timeline), "Cutting the reel", gr.Radio(choices=best), *found[1:]
-                timeline.write_reel(Path(upload), seconds, reel)
+                yield *_shown(result), "Cutting the reel", gr.Radio(choices=best), *found[1:]
+                result.reel(reel, seconds)
                 found[1:] = str(reel), gr.DownloadButton(value=str(reel), interactive=True)
-            yield *_shown(timeline), status, *found
+            yield *_shown(result), status, *found
         else:
             yield None, "", "Stopped", *[gr.skip()] * 3
         if stop:
@@ -115,10 +116,10 @@ def _watch_camera(model: LoadedModel, rgb: np.ndarray | None, query: str, camera
         if camera is None or camera.query != query:
             session = Session(model, query)
             session.compile()
-            camera = _Camera(session, Timeline(model.usage), query, time.monotonic())
-        (moment,) = camera.session.push(rgb, time.monotonic() - camera.started)
-    camera.timeline.add(moment)
-    return *_shown(camera.timeline), f"Watching, at {_clock(moment.time)}", camera
+            camera = _Camera(session, WatchResult(query, model.usage), query, time.monotonic())
+        (frame,) = camera.session.push(rgb, time.monotonic() - camera.started)
+    camera.result.add(frame)
+    return *_shown(camera.result), f"Watching, at {_clock(frame.time)}", camera
 
 
 def _build(model: LoadedModel, folder: Path) -> gr.Blocks:

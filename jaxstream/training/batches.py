@@ -19,7 +19,6 @@ from jaxstream.data.loader import Loader, affordable_workers
 from jaxstream.data.plan import SPARE, Bucket
 from jaxstream.hardware import usable_cores
 from jaxstream.training.features import FeatureStage, feature_bits
-from jaxstream.training.flops import tower_flops
 from jaxstream.training.forward import Execution
 from jaxstream.training.job import Job
 from jaxstream.training.step import Arrays
@@ -47,7 +46,7 @@ class Loaded(NamedTuple):
     def batch(self, local: dict[str, Any], mesh: Mesh) -> Batch:
         """With this host's rows of the objective's own arrays."""
         features = {} if self.features is None else {"features": self.features}
-        return Batch(spread_rows(local, mesh, len(self.examples)) | features, self.examples, self.bucket)
+        return Batch(sharding.spread_rows(mesh, local) | features, self.examples, self.bucket)
 
 
 def row_count(job: Job, execution: Execution) -> int:
@@ -61,15 +60,9 @@ def described(
     rows, placement = row_count(job, execution), sharding.by_rows(execution.mesh)
     arrays = empty_rows(bucket, rows)
     if bucket.frames:
-        shape = (rows, bucket.frames, *job.source.spec.feature_shape)
+        shape = (rows, bucket.frames, *job.source.spec.geometry.features)
         arrays["features"] = jax.ShapeDtypeStruct(shape, execution.dtype)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), arrays)
-
-
-def spread_rows(local: dict[str, Any], mesh: Mesh, rows: int) -> Arrays:
-    """Puts this host's share of a batch's `rows` on its devices."""
-    placement = sharding.by_rows(mesh)
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(placement, x, (rows, *x.shape[1:])), local)
 
 
 def _default_workers() -> int:
@@ -99,13 +92,13 @@ class BatchSource:
         self._stage = FeatureStage(job.source, execution, rows, cache) if tower else None
         self._folder = tempfile.TemporaryDirectory(prefix="jaxstream-")
         clips = ClipTable.write(Path(self._folder.name), [example.clip for example in job.examples], numbers)
-        side = tower.image_size if tower else 0
-        shape, bits = job.source.spec.feature_shape, feature_bits(execution.dtype)
-        row_bytes = int(job.sizes[:, 1].max()) * max(3 * side**2, math.prod(shape) * bits.itemsize)
+        geometry, bits = job.source.spec.geometry, feature_bits(execution.dtype)
+        frame_bytes = max(math.prod(geometry.pixels), math.prod(geometry.features) * bits.itemsize)
+        row_bytes = int(job.sizes[:, 1].max()) * frame_bytes
         settings = job.config.loader
         wanted = _default_workers() if settings.workers is None else settings.workers
         workers = affordable_workers(wanted, row_bytes) if row_bytes else 0
-        reader = ClipReader(clips, side, shape, bits, cache)
+        reader = ClipReader(clips, geometry, bits, cache)
         self.loader = Loader(reader, len(numbers), workers, settings.timeout_seconds, len(self._local), row_bytes)
 
     def training(self, step: int) -> Iterator[Loaded]:
@@ -117,7 +110,7 @@ class BatchSource:
     def take_tower_operations(self) -> float:
         """The tower's work since the last call, taking the other hosts to have done as much as this one."""
         frames, self._encoded = self._encoded, 0
-        return frames * self._rows / len(self._local) * tower_flops(self._job.source.spec)
+        return frames * self._rows / len(self._local) * self._job.source.spec.costs.tower_flops
 
     def _load(self, examples: np.ndarray, bucket: Bucket, step: int) -> Loaded:
         numbers = examples[self._local].tolist()

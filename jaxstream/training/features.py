@@ -20,7 +20,8 @@ from jaxstream.config import CacheSettings
 from jaxstream.data.clip_reader import LoadedClip
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.files import cache_home
-from jaxstream.model.network import TOWER, encode_frames, frames_per_block, tower_weights
+from jaxstream.model.network import encode_frames, frames_per_block, tower_weights
+from jaxstream.model.weight_names import TOWER
 from jaxstream.training.forward import Execution
 from jaxstream.weights.source import ModelSource
 
@@ -98,10 +99,7 @@ def open_cache(settings: CacheSettings, source: ModelSource, execution: Executio
     if not settings.gigabytes or source.spec.tower is None:
         return None
     device = execution.mesh.devices.flat[0]
-    sizes = ", ".join(f"{name}={value!r}" for name, value in source.spec.tower.model_dump().items())
-    computed_as = (
-        f"(TowerSpec({sizes}), {source.spec.pooled_lines().tolist()}, {str(execution.dtype)!r}, {device.device_kind!r})"
-    )
+    computed_as = f"({source.spec.feature_key}, {str(execution.dtype)!r}, {device.device_kind!r})"
     digest = hashlib.sha256(computed_as.encode())
     for name in sorted(name for name in source.tensors if name.startswith(TOWER)):
         digest.update(np.ascontiguousarray(source.tensors[name].read(())).view(np.uint8).data)
@@ -117,7 +115,7 @@ class FeatureStage:
     """
 
     def __init__(self, source: ModelSource, execution: Execution, rows: int, cache: FeatureCache | None) -> None:
-        self._spec, self._execution, self._rows, self._cache = source.spec, execution, rows, cache
+        self._spec, self._execution, self._cache = source.spec, execution, cache
         self._holders = list(sharding.local_rows(execution.mesh, rows).values())
         mesh = Mesh([devices[0] for devices in self._holders], "rows", axis_types=(AxisType.Auto,))
         self._split = NamedSharding(mesh, P("rows"))
@@ -134,7 +132,7 @@ class FeatureStage:
 
     def features(self, rows: Sequence[LoadedClip], firsts: Sequence[int], frames: int) -> jax.Array:
         """The whole batch's [rows, frames, positions, width], given this host's rows and their first frames."""
-        shape, devices = (len(rows), frames, *self._spec.feature_shape), len(self._holders)
+        shape, devices = (len(rows), frames, *self._spec.geometry.features), len(self._holders)
         local = self._zeros(shape, self._execution.dtype)
         for places, blocks in cached_blocks(rows, devices, self._block, self._execution.dtype):
             local = self._insert(local, self._upload(places), self._upload(blocks))
@@ -142,10 +140,7 @@ class FeatureStage:
             local = self._insert(local, self._upload(places), self._encode(self._weights, self._upload(blocks)))
         if any(row.missing is not None for row in rows):
             self._store(rows, firsts, local)
-        held = {shard.device: shard.data for shard in local.addressable_shards}
-        copies = [jax.device_put(held[devices[0]], device) for devices in self._holders for device in devices]
-        whole = (self._rows, *shape[1:])
-        return jax.make_array_from_single_device_arrays(whole, sharding.by_rows(self._execution.mesh), copies)
+        return sharding.join_rows(self._execution.mesh, sharding.own_shards(local))
 
     def _upload(self, blocks: Sequence[np.ndarray]) -> jax.Array:
         """One array from a block for each device, with no copy on the host to join them."""
@@ -157,8 +152,11 @@ class FeatureStage:
         wanted = [(row.cache_entry, row.missing) for row in rows]
 
         def write(cache: FeatureCache) -> None:
-            shards = sorted(features.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-            bits = (row for shard in shards for row in np.asarray(shard.data).view(feature_bits(features.dtype)))
+            bits = (
+                row
+                for shard in sharding.own_shards(features)
+                for row in np.asarray(shard).view(feature_bits(shard.dtype))
+            )
             for row, first, (entry, missing) in zip(bits, firsts, wanted, strict=True):
                 if entry is None or missing is None or not self._cache:
                     continue

@@ -9,22 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstream.hardware import card_of
-from jaxstream.model.decoder import QKV, projection_sizes
+from jaxstream.model.decoder import FUSED
 from jaxstream.model.spec import ModelSpec
-
-
-def tower_flops(spec: ModelSpec) -> float:
-    """For one frame. The last layer works only for the positions that pooling reads."""
-    if spec.tower is None:
-        return 0
-    tower, patches = spec.tower, spec.tower.grid**2
-    for_each_key = 4 * tower.hidden_size**2
-    for_each_query = 4 * tower.hidden_size * (tower.hidden_size + tower.intermediate_size + patches)
-    queries = (tower.num_layers - 1) * patches + spec.feature_shape[0]
-    return (
-        patches * (6 * tower.patch_size**2 * tower.hidden_size + tower.num_layers * for_each_key)
-        + queries * for_each_query
-    )
 
 
 def step_flops(spec: ModelSpec, train: Collection[str], sizes: np.ndarray) -> np.ndarray:
@@ -34,16 +20,18 @@ def step_flops(spec: ModelSpec, train: Collection[str], sizes: np.ndarray) -> np
     """
     tokens, frames, learned = sizes.astype(float).T
     decoder, projections = spec.decoder, 0.0
-    for name, (inputs, outputs) in projection_sizes(decoder).items():
+    for name, (inputs, outputs) in decoder.projections.items():
         rank = spec.lora.rank if spec.lora and name in spec.lora.targets else 0
         each = (6 if "decoder" in train else 4) * inputs * outputs + 6 * rank * (inputs + outputs)
-        projections += each * ((decoder.num_layers - 1) * tokens + (tokens if name in QKV else frames + learned))
+        projections += each * (
+            (decoder.num_layers - 1) * tokens + (tokens if name in FUSED["qkv_proj"] else frames + learned)
+        )
     # Half of the score matrix, in two products forward and five back, as fused kernels compute it.
     attention = 7 * tokens * decoder.num_heads * decoder.head_dim
-    positions, width = spec.feature_shape
-    projector = 4 * positions * width * decoder.hidden_size + 6 * spec.tokens_per_frame * decoder.hidden_size**2
     logits = (6 if "lm_head" in train else 4) * decoder.hidden_size * decoder.vocab_size
-    return projections + decoder.num_layers * tokens * attention + frames * projector + learned * logits
+    return (
+        projections + decoder.num_layers * tokens * attention + frames * spec.costs.projector_flops + learned * logits
+    )
 
 
 def peak_flops(dtype: Any) -> float:

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import optax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxstream import sharding
 from jaxstream.model.attention import SAVED, Kernel, attention, save_matmuls
-from jaxstream.model.decoder import rotate, rotation
+from jaxstream.model.layers import select
 from jaxstream.model.network import StreamingModel
 
 Remat = Literal["named", "full"]
@@ -52,24 +53,32 @@ def hidden_states(
     features: jax.Array | None,
     wanted: jax.Array | None = None,
     dropout_keys: jax.Array | None = None,
+    segments: jax.Array | None = None,
 ) -> jax.Array:
     """The final normed states at the [rows, count] `wanted` positions, or at all."""
-    angles = rotation(model.spec.decoder, jnp.arange(tokens.shape[1]))
     causal = functools.partial(attention, causal=True, kernel=execution.kernel)
+    in_specs = (sharding.HEADS, sharding.HEADS, sharding.HEADS, P(sharding.ROWS))
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, *_: Any) -> tuple[jax.Array, None]:
-        q, k, v = checkpoint_name((rotate(q, *angles), rotate(k, *angles), v), SAVED)
-        return sharding.on_each_device(causal, execution.mesh)(q, k, v), None
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, wanted: Any, *_: Any) -> tuple[jax.Array, None]:
+        q, k, v = checkpoint_name((q.astype(v.dtype), k.astype(v.dtype), v), SAVED)
+        attended = sharding.on_each_device(causal, execution.mesh, in_specs, sharding.HEADS)(q, k, v, segments)
+        return attended if wanted is None else select(attended, wanted), None
 
-    def wrap_layer(layer: Callable) -> Callable:
+    def remat(layer: Callable) -> Callable:
         def pinned(carry: tuple[jax.Array, None], inputs: Any) -> Any:
             return layer((execution.by_rows(carry[0]), None), inputs)
 
         return execution.checkpointed(pinned, scanned=not execution.unrolled)
 
-    x = execution.by_rows(model.embed(tokens, features, execution.dtype))
     hidden, _ = model.decoder(
-        x, attend, wanted=wanted, dropout_keys=dropout_keys, wrap_layer=wrap_layer, unrolled=execution.unrolled
+        execution.by_rows(model.embed(tokens, features, execution.dtype)),
+        model.spec.positions(tokens),
+        segments,
+        attend,
+        wanted=wanted,
+        dropout_keys=dropout_keys,
+        remat=remat,
+        unrolled=execution.unrolled,
     )
     return execution.by_rows(hidden)
 

@@ -17,10 +17,10 @@ from jaxstream.data.plan import Bucket, Plan, fit_buckets, make_plan
 from jaxstream.data.validation import with_shuffled_queries
 from jaxstream.errors import UserError, listing
 from jaxstream.model.layers import Shape
-from jaxstream.model.network import TOWER, parameter_shapes
+from jaxstream.model.network import parameter_shapes
+from jaxstream.model.weight_names import TOWER, part_of
 from jaxstream.weights import opening
 from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.names import part_of
 from jaxstream.weights.runs import ModelRecord
 from jaxstream.weights.source import ModelSource
 
@@ -45,7 +45,7 @@ class Job:
     """Training examples, then validation examples, then their controls. Batches number them so."""
     sizes: np.ndarray
     """For each example: its tokens, frames and learned tokens."""
-    encoder: ChatTemplate
+    template: ChatTemplate
     plan: Plan
     buckets: tuple[Bucket, ...]
     validation_buckets: tuple[Bucket, ...]
@@ -98,8 +98,7 @@ def prepare(
     start = opening.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights, whole=whole)
     source = with_new_parts(start, settings, config.seed)
     if record:
-        pooling = record.spec.model_dump(include={"pooling", "pool_stride"})
-        source = replace(source, spec=source.spec.model_copy(update=pooling))
+        source = replace(source, spec=source.spec.with_options_of(record.spec))
 
     controls = with_shuffled_queries(corpus.validation, config.seed) if config.validation.shuffled_queries else []
     examples, system = [*corpus.train, *corpus.validation, *controls], config.prompts.system
@@ -108,10 +107,8 @@ def prepare(
         examples = [_laid_out(example, start.usage.layout == "per-frame") for example in examples]
         corpus = replace(corpus, train=examples[: len(corpus.train)])
         system = start.usage.system if system == Usage().system else system
-    encoder = ChatTemplate(
-        source.tokenizer, record.usage.system if record else system, source.spec.tokens_per_frame or 1
-    )
-    sizes = encoder.sizes(examples)
+    template = source.chat_template(record.usage.system if record else system)
+    sizes = template.sizes(examples)
     training_sizes, validation_sizes = np.split(sizes, [len(corpus.train)])
     job = Job(
         config=config,
@@ -122,7 +119,7 @@ def prepare(
         corpus=corpus,
         examples=examples,
         sizes=sizes,
-        encoder=encoder,
+        template=template,
         plan=make_plan(corpus, training_sizes, config),
         buckets=fit_buckets(training_sizes),
         validation_buckets=fit_buckets(validation_sizes, _VALIDATION_BUCKETS),

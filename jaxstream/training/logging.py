@@ -213,7 +213,7 @@ def cache_line(job: Job, cache: FeatureCache | None, dtype: np.dtype) -> str:
         reached = 0
         for first, stop in sorted(spans):
             frames, reached = frames + max(0, stop - max(first, reached)), max(reached, stop)
-    needed = max(1, frames * math.prod(job.source.spec.feature_shape) * dtype.itemsize)
+    needed = max(1, frames * math.prod(job.source.spec.geometry.features) * dtype.itemsize)
     return (
         f"Feature cache: {cache.folder} holds {cache.used() / 1e9:.3g} of {cache.budget / 1e9:g} GB. This run's "
         f"{frames:,} frames take {needed / 1e9:.3g} GB, so up to {min(1, cache.budget / needed):.0%} of them fit"

@@ -14,13 +14,12 @@ from jaxstream.data.plan import Bucket
 from jaxstream.errors import UserError, listing
 from jaxstream.hardware import GIB
 from jaxstream.model.attention import backward_workspace, platform_kernel
-from jaxstream.model.decoder import projection_sizes
 from jaxstream.model.layers import Shape
-from jaxstream.model.network import TOWER, frames_per_block
+from jaxstream.model.network import frames_per_block
 from jaxstream.model.spec import ModelSpec
+from jaxstream.model.weight_names import TOWER, part_of
 from jaxstream.sharding import MeshShape
 from jaxstream.training.forward import TEXT_CHUNK, Remat
-from jaxstream.weights.names import part_of
 
 _BATCHES_IN_FLIGHT = 3
 
@@ -96,21 +95,17 @@ class Demand:
         layers = tokens * size * (decoder.num_layers * saved + 4 * mlp + 4 * decoder.hidden_size)
         chunk = min(self.largest.text, TEXT_CHUNK)
         logits = 4 * rows * decoder.vocab_size / mesh.tensor * (2 * chunk + (recompute == "named") * self.largest.text)
-        layer = sum(map(math.prod, projection_sizes(decoder).values()))
+        layer = sum(map(math.prod, decoder.projections.values()))
         gathered = (mesh.fsdp > 1) * size * (2 * layer + 2 * decoder.vocab_size * decoder.hidden_size) / mesh.tensor
-        projector = 2 * frames * self.spec.feature_shape[0] * decoder.hidden_size * size
+        projector = frames * self.spec.costs.projector_activations * size
         length, kernel = self.largest.tokens, platform_kernel(platform, in_bfloat16=size == 2)
         queries = length * decoder.num_heads * decoder.head_dim * size / mesh.tensor
         attention = rows * backward_workspace(kernel, length, queries, decoder.num_kv_heads / mesh.tensor)
         step = layers + attention + logits + gathered + projector + 4 * trained
 
-        features = _BATCHES_IN_FLIGHT * frames * math.prod(self.spec.feature_shape)
-        if vision := self.spec.tower:
-            features += (
-                frames_per_block(self.spec, platform)
-                * vision.grid**2
-                * (2 * vision.intermediate_size + 6 * vision.hidden_size)
-            )
+        features = _BATCHES_IN_FLIGHT * frames * math.prod(self.spec.geometry.features)
+        if self.spec.tower:
+            features += frames_per_block(self.spec, platform) * self.spec.costs.tower_activations
         return Memory(
             size * (sum(held.values()) - tower - trained + self.extra_values),
             16 * trained,
@@ -183,7 +178,7 @@ def _remedies(config: Config, demand: Demand, devices: Devices) -> list[str]:
         )
     if frames := demand.largest.frames // 2:
         shorter = replace(
-            demand.largest, tokens=demand.largest.tokens - frames * demand.spec.tokens_per_frame, frames=frames
+            demand.largest, tokens=demand.largest.tokens - frames * demand.spec.geometry.tokens, frames=frames
         )
         options.append(
             (f"max_num_frames: {frames} in each data set, with ", free, replace(demand, largest=shorter), devices)

@@ -44,7 +44,8 @@ def _pays_to_unroll(job: Job, layout: memory.Strategy, platform: str) -> bool:
     if platform == "tpu" or layout.mesh.fsdp > 1:
         return False
     is_shallow = job.source.spec.decoder.num_layers <= _MOST_UNROLLED_CPU_LAYERS
-    return platform == "gpu" or (is_shallow and layout.recompute == "named")
+    decodes = job.config.objective == "grpo"  # A scan would copy every layer's weights for each decoded token.
+    return platform == "gpu" or ((is_shallow or decodes) and layout.recompute == "named")
 
 
 def make_stepper(

@@ -15,7 +15,8 @@ from jaxstream import console, sharding
 from jaxstream.config import OptimizerSettings
 from jaxstream.data.plan import Bucket
 from jaxstream.model.layers import Shape, Weights
-from jaxstream.model.network import described, is_stacked
+from jaxstream.model.network import described
+from jaxstream.model.weight_names import is_stacked
 from jaxstream.training.forward import Execution
 
 Arrays = dict[str, Any]

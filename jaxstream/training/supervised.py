@@ -86,8 +86,8 @@ class SupervisedObjective:
             if number == SPARE:
                 continue
             example = self._job.examples[number]
-            encoded = self._job.encoder.encode(example)
-            for name, values in vars(encoded).items():
+            encoded = self._job.template.encode(example)
+            for name, values in encoded._asdict().items():
                 arrays[name][place, : len(values)] = values
             for name in example.labels.keys() & arrays["labels"].keys():
                 arrays["labels"][name][place, : len(example.labels[name])] = example.labels[name]

@@ -33,7 +33,7 @@ def usage_of(job: Job, trained_heads: set[str]) -> Usage:
     heads = tuple(name for name, _ in job.source.spec.heads if name in {*trained_heads, *start.heads})
     rewarded = job.config.objective == "grpo"
     update: dict[str, Any] = {
-        "system": job.encoder.system,
+        "system": job.template.system,
         "heads": heads,
         "trigger_heads": tuple(name for name in start.trigger_heads or ["informative"] if name in heads),
         # Relevance is never labelled after a reply, so a kept reply can be taken for a new query.
@@ -66,13 +66,13 @@ def _trained_windows(job: Job, heads: Collection[str]) -> dict[str, int]:
     """A head with no labels of its own, such as uncertainty, learns from the examples of the others."""
     watched = [example for example in job.corpus.train if example.clip]
     labelled = {head: [example for example in watched if head in example.labels] for head in heads}
-    windows = {head: _context_tokens(job.encoder, examples) for head, examples in labelled.items() if examples}
-    return dict.fromkeys(heads, min(windows.values()) if windows else _context_tokens(job.encoder, watched)) | windows
+    windows = {head: _context_tokens(job.template, examples) for head, examples in labelled.items() if examples}
+    return dict.fromkeys(heads, min(windows.values()) if windows else _context_tokens(job.template, watched)) | windows
 
 
-def _context_tokens(encoder: ChatTemplate, examples: Sequence[Example]) -> int:
+def _context_tokens(template: ChatTemplate, examples: Sequence[Example]) -> int:
     """The tokens from the first frame to the last. What comes before them is the sink."""
     some = examples[:: max(1, len(examples) // _MEASURED_EXAMPLES)]
-    ends = (encoder.encode(example).frame_ends for example in some)
-    lengths = [int(end[-1] - end[0]) + encoder.tokens_per_frame for end in ends if len(end)]
+    ends = (template.encode(example).frame_ends for example in some)
+    lengths = [int(end[-1] - end[0]) + len(template.frame) for end in ends if len(end)]
     return int(np.quantile(lengths, _COVERED_FRACTION, method="higher")) if lengths else DEFAULT_WINDOW

@@ -1,7 +1,7 @@
 """Puts a PEFT adapter on its base."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ from jaxstream.config import AHA_SCORE, HeadKind, Usage
 from jaxstream.errors import UserError, listing
 from jaxstream.files import expanded, read_object
 from jaxstream.model.network import parameter_shapes
-from jaxstream.weights import adapter_config, hf_config
+from jaxstream.model.weight_names import EMBEDDINGS, LM_HEAD, WeightNames, part_of
+from jaxstream.weights import adapter_config
 from jaxstream.weights.adapter_files import open_tensors
 from jaxstream.weights.base import open_base, sample_of
 from jaxstream.weights.description import Description, read_description
 from jaxstream.weights.hub import is_hub_id
-from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, MODULES, WeightNames, from_files, part_of
+from jaxstream.weights.names import from_files
 from jaxstream.weights.source import ModelSource
 from jaxstream.weights.tensors import LazyTensor
 
@@ -62,16 +63,14 @@ def with_adapter(base: ModelSource, folder: Path, *, whole: bool = True) -> Mode
     known = base.tokenizer.size
     if whole:
         base = _as_trained(base, folder)
-    layout = _layout_of(files)
+    layout = _layout_of(files, base.spec.adapter_names)
     heads = described.spec.heads if described else _published_heads(files, config)
     lora = adapter_config.lora_of(config, layout, folder / adapter_config.FILE)
     update: dict[str, Any] = {"lora": lora, "heads": heads or base.spec.heads}
-    if described:
-        update |= {"pooling": described.spec.pooling, "pool_stride": described.spec.pool_stride}
     if heads and not base.spec.tower:
         raise UserError(f"{folder} scores frames, and {base.origin.base} has no vision tower; name one")
     fitted = _fit_vocabulary(base, files, layout, bool(config.get("ensure_weight_tying")))
-    spec = fitted.spec.model_copy(update=update)
+    spec = (fitted.spec.with_options_of(described.spec) if described else fitted.spec).replace(**update)
     if base.tokenizer.size > max(spec.decoder.vocab_size, known):
         raise UserError(
             f"{folder}: its tokenizer has {base.tokenizer.size:,} tokens, and the embeddings have only "
@@ -84,7 +83,7 @@ def with_adapter(base: ModelSource, folder: Path, *, whole: bool = True) -> Mode
         if described and name in described.origin.changed:
             return True
         if part_of(name) == "projector":  # PEFT saves a module whole
-            return any(key.startswith(layout.projector) for key in files)
+            return any(layout.file_name(key) in files for key in fitted.tensors if part_of(key) == "projector")
         return name in (LM_HEAD, EMBEDDINGS) and layout.file_name(name) in files
 
     shapes = {name: shape for name, shape in parameter_shapes(spec).items() if is_held(name)}
@@ -92,7 +91,7 @@ def with_adapter(base: ModelSource, folder: Path, *, whole: bool = True) -> Mode
     _check_same_base(base, config, described, folder)
     origin = fitted.origin.with_changed(
         *held,
-        names="lmms" if layout.decoder == LMMS.decoder else "transformers",
+        names=layout.style,
         training=described.origin.training if described else None,
     )
     # The adapter changes what the base's own heads read, so a calibration of the base no longer holds.
@@ -108,21 +107,16 @@ def _as_trained(base: ModelSource, folder: Path) -> ModelSource:
     base, path = replace(base, tokenizer=base.tokenizer.adapted(folder)), folder / "config.json"
     if not path.exists():
         return base
-    config, decoder = read_object(path), base.spec.decoder
-    hf_config.require(config, path, mm_resampler_type=(None,))
-    # QLoRA trains on a quantised base, and its adapters are meant for the plain one too.
-    text = dict(hf_config.text_config(config | {"quantization_config": None}, path))
-    text = hf_config.decoder_config(decoder) | text | {"vocab_size": decoder.vocab_size}
-    own = hf_config.decoder_spec(text, path, tied=decoder.tied)
-    if differing := hf_config.differences(own, decoder):
+    spec = base.spec.with_adapter_config(read_object(path), path)
+    own, given = spec.decoder.to_config(), base.spec.decoder.to_config()
+    if differing := [f"{key} is {own[key]}, and the base's is {given[key]}" for key in own if own[key] != given[key]]:
         title = f"{path} describes another decoder than {base.origin.base}; use the base that it was trained on:"
-        raise UserError(listing(title, (f"{key} is {x}, and the base's is {y}" for key, (x, y) in differing.items())))
-    pooling = config.get("mm_spatial_pool_mode") if hf_config.is_lmms(config) else None
-    return replace(base, spec=base.spec.model_copy(update={"pooling": pooling or base.spec.pooling}))
+        raise UserError(listing(title, differing))
+    return replace(base, spec=spec)
 
 
-def _layout_of(files: Mapping[str, LazyTensor]) -> WeightNames:
-    return next((way for way in MODULES if any(key.startswith(f"{way.decoder}layers.") for key in files)), LMMS)
+def _layout_of(files: Mapping[str, LazyTensor], ways: Sequence[WeightNames]) -> WeightNames:
+    return next((way for way in ways if any(key.startswith(f"{way.decoder}layers.") for key in files)), ways[0])
 
 
 def _published_heads(files: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> tuple[tuple[str, HeadKind], ...]:

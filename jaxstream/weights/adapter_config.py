@@ -9,9 +9,9 @@ from typing import Any
 from jaxstream.config import Lora, validated
 from jaxstream.errors import UserError
 from jaxstream.files import read_object
-from jaxstream.model.decoder import PROJECTIONS
-from jaxstream.weights import hf_config
-from jaxstream.weights.names import WeightNames
+from jaxstream.model.lora import PROJECTIONS
+from jaxstream.model.spec import require
+from jaxstream.model.weight_names import WeightNames
 
 FILE = "adapter_config.json"
 
@@ -38,7 +38,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 def read(folder: Path) -> dict[str, Any]:
     path = folder / FILE
     config = read_object(path)
-    hf_config.require(config, path, peft_type=("LORA",), bias=("none",), init_lora_weights=_PLAIN_STARTS)
+    require(config, path, peft_type=("LORA",), bias=("none",), init_lora_weights=_PLAIN_STARTS)
     for key in _UNIMPLEMENTED:
         if config.get(key):
             raise UserError(f"{path}: {key} = {config[key]!r} is not implemented; only plain LoRA is")

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from jaxstream.config import Target
 from jaxstream.files import read_object, write_json, write_text
-from jaxstream.weights.description import Target
 from jaxstream.weights.hub import is_hub_id
 from jaxstream.weights.manifest import CARD, CARD_ENDING
 from jaxstream.weights.runs import STATE
@@ -54,7 +54,7 @@ def _in_pytorch(source: ModelSource, kind: Target, name: str) -> list[str]:
         )
         lead = f"In PyTorch, `base` is the loaded base model, with module names in the {source.origin.names} layout."
         return [lead + needs, f"```python\n{code}\n```"]
-    model = "LlavaOnevisionForConditionalGeneration" if source.spec.tower else "AutoModelForCausalLM"
+    model = source.spec.to_config({}, ())["architectures"][0] if source.spec.tower else "AutoModelForCausalLM"
     code = f'from transformers import {model}\n\nmodel = {model}.from_pretrained("{name}")'
     beside = f" The heads ({heads}) are in `heads.safetensors`, and read the final hidden state." * bool(heads)
     return [f"In PyTorch, LoRA is already merged in.{beside}", f"```python\n{code}\n```"]
@@ -73,7 +73,7 @@ def _card(source: ModelSource, kind: Target, name: str) -> str:
         "heads": [f"{head} ({head_kind})" for head, head_kind in spec.heads],
     }
     if spec.tower:
-        model["pooling"] = f"{spec.pooling}, stride {spec.pool_stride}: {spec.tokens_per_frame} tokens a frame"
+        model |= spec.model_dump(include=set(spec.options)) | {"tokens a frame": spec.geometry.tokens}
     if spec.lora:
         model["LoRA"] = f"rank {spec.lora.rank}, alpha {spec.lora.alpha:g}, on {', '.join(spec.lora.targets)}"
     blocks = [f"---\n{yaml.safe_dump(metadata)}---", f"# {Path(name).name}", _table("model", model)]

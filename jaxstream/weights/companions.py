@@ -1,12 +1,11 @@
 """The small files beside the weights that tell PyTorch tools how to prompt a model, and where it stops."""
 
-import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxstream.data.tokenizer import END, GENERATION, SETTINGS, SPECIAL, START, TEMPLATE
+from jaxstream.data.tokenizer import GENERATION, SETTINGS, SPECIAL, TEMPLATE
 from jaxstream.files import read_object, write_json, write_text
 
 if TYPE_CHECKING:
@@ -15,21 +14,6 @@ if TYPE_CHECKING:
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 FILES = (SETTINGS, SPECIAL, TEMPLATE, GENERATION, _PROCESSOR_TEMPLATE, *_PROCESSOR)
-
-_CONVERSATION = r"""
-{%- if messages[0]['role'] != 'system' %}{{ start + 'system\n' + system + end }}{% endif %}
-{%- for message in messages %}
-    {%- if not loop.first or message['role'] != 'system' %}{{ '\n' }}{% endif %}
-    {{- start + message['role'] + '\n' }}
-    {%- if message['content'] is string %}{{ message['content'] }}
-    {%- else %}
-        {%- for part in message['content'] %}
-            {{- part['text'] if part['type'] == 'text' else '<' + part['type'] + '>' }}
-        {%- endfor %}
-    {%- endif %}
-    {{- end }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '\n' + start + 'assistant\n' }}{% endif %}"""
 
 
 def copy(source: Path | None, folder: Path, *more: str) -> None:
@@ -51,22 +35,19 @@ def original(source: "ModelSource", name: str) -> dict[str, Any]:
 
 def export(source: "ModelSource", folder: Path) -> None:
     """Writes the tokenizer and these files. The base's settings stay wherever training did not change them."""
+    template = source.chat_template()
     source.tokenizer.save(folder)
     _copy(source.companions, folder, _PROCESSOR)
     # Without a class transformers guesses one, which may split text by other rules.
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END} | source.tokenizer.settings
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": template.end_of_turn,
+    } | source.tokenizer.settings
     if source.origin.training or source.spec.heads:
-        settings |= {"eos_token": END, "chat_template": _chat_template(source.usage.system)}
+        settings |= {"eos_token": template.end_of_turn, "chat_template": template.jinja()}
     else:
         _copy(source.companions, folder, [_PROCESSOR_TEMPLATE])
     if isinstance(settings.get("chat_template"), str) and not (folder / _PROCESSOR_TEMPLATE).exists():
         write_text(folder / TEMPLATE, settings["chat_template"])  # a processor does not read the tokenizer's
     write_json(folder / SETTINGS, settings)
-    write_json(folder / GENERATION, original(source, GENERATION) | {"eos_token_id": source.tokenizer.stops})
-
-
-def _chat_template(system: str) -> str:
-    """Lays a conversation out as training does, and opens it with the trained system text if it has none."""
-    values = {"start": START, "end": END, "system": system}
-    lines = [f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} %}}" for name, text in values.items()]
-    return "\n".join(lines) + _CONVERSATION
+    write_json(folder / GENERATION, original(source, GENERATION) | {"eos_token_id": template.stops})

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxstream import console
+from jaxstream.config import Target
 from jaxstream.weights import card, checksums, converted, destination, export_hf, export_peft, training_videos
-from jaxstream.weights.description import Target, read_description
+from jaxstream.weights.description import read_description
 from jaxstream.weights.source import ModelSource
 from jaxstream.weights.tensors import Index, LazyTensor
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.model.network import parameter_shapes
+from jaxstream.model.weight_names import part_of
 from jaxstream.weights import checksums, companions, orbax_io
 from jaxstream.weights.description import Description
 from jaxstream.weights.fingerprint import digest_of
-from jaxstream.weights.names import TRANSFORMERS, from_files, part_of, to_files
+from jaxstream.weights.names import from_files, to_files
 from jaxstream.weights.source import ModelSource
 from jaxstream.weights.tensors import LazyTensor, groups
 
@@ -25,7 +26,7 @@ def _part(folder: Path, number: int) -> Path:
 
 def tensors_of(source: ModelSource) -> dict[str, LazyTensor]:
     """One array for each layer, so that neither writing nor reading holds a whole stack."""
-    return to_files(source.tensors, TRANSFORMERS) | dict(source.unused)
+    return to_files(source.tensors, source.spec.stored_names) | dict(source.unused)
 
 
 def _write_part(folder: Path, number: int, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
@@ -50,18 +51,19 @@ def open_converted(folder: Path, described: Description) -> ModelSource:
     parts = [_part(folder, number) for number in range(described.parts)]
     for part, verify in zip(parts, checksums.verifiers(folder, parts), strict=True):
         files |= {name: tensor.after(verify) for name, tensor in orbax_io.open_sliceable(part, _BRANCH).items()}
+    names = described.spec.stored_names
     shapes, origin = parameter_shapes(described.spec), described.origin
     if origin.tower:  # separate parts have a projector only once it is trained
         shapes = {
             name: shape for name, shape in shapes.items() if part_of(name) != "projector" or name in origin.changed
         }
-    used = {key for name, shape in shapes.items() for key in TRANSFORMERS.file_names(name, shape)}
+    used = {key for name, shape in shapes.items() for key in names.file_names(name, shape)}
     unused = {name: tensor for name, tensor in files.items() if name not in used}
-    tensors = from_files(files, shapes, TRANSFORMERS, folder, unused)
+    tensors = from_files(files, shapes, names, folder, unused)
     digests = {
         tensors[name]: [described.digests[key] for key in keys]
         for name, shape in shapes.items()
-        if set(keys := TRANSFORMERS.file_names(name, shape)) <= described.digests.keys()
+        if set(keys := names.file_names(name, shape)) <= described.digests.keys()
     }
     return ModelSource(
         described.spec,

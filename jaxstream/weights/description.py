@@ -1,18 +1,15 @@
-"""`jaxstream.json`: what a folder of weights cannot say for itself. Imports no JAX."""
+"""`jaxstream.json`: what a folder of weights cannot say for itself."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from jaxstream.config import Settings, Usage, validated
+from jaxstream.config import AdapterNames, Settings, Target, Usage, validated
 from jaxstream.files import read_versioned, write_json
-from jaxstream.model.spec import ModelSpec
+from jaxstream.model.backbones import StoredSpec
 from jaxstream.weights import upgrade
 
 FORMAT = 2
 FILE = "jaxstream.json"
-
-Target = Literal["jaxstream", "hf", "peft"]
-Names = Literal["lmms", "transformers"]
 
 
 class Training(Settings):
@@ -31,7 +28,7 @@ class Origin(Settings):
     base: str = ""
     tower: str | None = None
     """Each is a hub id or an absolute path."""
-    names: Names = "lmms"
+    names: AdapterNames = "lmms"
     """The module names that an adapter for it uses."""
     sample: tuple[float, ...] = ()
     """A few of the base's weights. Unlike a hash, they know it again in another precision."""
@@ -46,7 +43,7 @@ class Origin(Settings):
 class Description(Settings):
     format: int = FORMAT
     kind: Target
-    spec: ModelSpec
+    spec: StoredSpec
     usage: Usage
     origin: Origin
     parts: int = 0

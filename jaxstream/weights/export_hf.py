@@ -9,24 +9,24 @@ import numpy as np
 
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
-from jaxstream.weights import companions, hf_config
+from jaxstream.model.lora import merge
+from jaxstream.model.weight_names import EMBEDDINGS, part_of
+from jaxstream.weights import companions
 from jaxstream.weights.base import HEADS_FILE
-from jaxstream.weights.names import EMBEDDINGS, LMMS, TRANSFORMERS, part_of, stand_ins, to_files
+from jaxstream.weights.names import to_files
 from jaxstream.weights.source import ModelSource
-from jaxstream.weights.tensors import LazyTensor, write_folder, write_safetensors
+from jaxstream.weights.tensors import Index, LazyTensor, write_folder, write_safetensors
 
 _KEPT_KEYS = ("max_position_embeddings", "bos_token_id", "pad_token_id")
-_KEPT_IMAGE_KEYS = ("image_token_index", "video_token_index", "image_grid_pinpoints", "vision_aspect_ratio")
 
 
 def _merged_layer(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float) -> LazyTensor:
-    def merge() -> np.ndarray:
-        total = b.read(()).astype(np.float32) @ a.read(()).astype(np.float32)
-        total *= scale
-        total += weight.read(())
-        return total.astype(weight.dtype, copy=False)
+    def read(index: Index) -> np.ndarray:
+        return merge(
+            weight.read(()), a.read(()).astype(np.float32), b.read(()).astype(np.float32), scale, weight.dtype
+        )[index]
 
-    return replace(weight, read=lambda index: merge()[index])
+    return replace(weight, read=read)
 
 
 def _merged(source: ModelSource) -> dict[str, LazyTensor]:
@@ -44,31 +44,25 @@ def _merged(source: ModelSource) -> dict[str, LazyTensor]:
 
 def tensors_of(source: ModelSource) -> dict[str, LazyTensor]:
     spec, dtype = source.spec, source.tensors[EMBEDDINGS].dtype
+    tensors = to_files(_merged(source), spec.export_names)
     if not spec.tower:
-        return to_files(_merged(source), LMMS)
-    if "projector.linear_1.weight" not in source.tensors:
+        return tensors
+    if not source.has_projector:
         raise UserError(f"{source.origin.base} and {source.origin.tower} have no projector yet; train one first")
-    return to_files(_merged(source), TRANSFORMERS) | stand_ins(spec, dtype) | dict(source.unused)
+    stand_ins = {name: LazyTensor.of(values.astype(dtype)) for name, values in spec.stand_ins().items()}
+    return tensors | stand_ins | dict(source.unused)
 
 
 def _config(source: ModelSource) -> dict[str, Any]:
-    spec, original = source.spec, companions.original(source, "config.json")
-    text = original.get("text_config", original)
-    kept = {key: text[key] for key in _KEPT_KEYS if key in text} | {"eos_token_id": source.tokenizer.stops}
-    dtype: dict[str, Any] = {"dtype": source.tensors["decoder.layers.q_proj.weight"].dtype.name}
-    if not spec.tower:
-        architecture = "Qwen2ForCausalLM" if spec.decoder.qkv_bias else "LlamaForCausalLM"
-        return hf_config.decoder_config(spec.decoder) | kept | dtype | {"architectures": [architecture]}
-    config = hf_config.onevision_config(spec.decoder, spec.tower) | dtype
-    config["text_config"] |= kept
-    config["vision_config"]["vision_use_head"] = f"{TRANSFORMERS.tower}head.probe" in source.unused
-    if "text_config" in original:
-        config |= {key: original[key] for key in _KEPT_IMAGE_KEYS if key in original}
-    return config
+    original = companions.original(source, "config.json")
+    text, config = original.get("text_config", original), source.spec.to_config(original, source.unused)
+    kept = {key: text[key] for key in _KEPT_KEYS if key in text} | {"eos_token_id": source.chat_template().stops}
+    config.get("text_config", config).update(kept)
+    return config | {"dtype": source.tensors["decoder.layers.q_proj.weight"].dtype.name}
 
 
 def write(source: ModelSource, tensors: Mapping[str, LazyTensor], folder: Path) -> None:
-    heads = [LMMS.file_name(name) for name in source.tensors if part_of(name) == "heads"]
+    heads = [source.spec.export_names.file_name(name) for name in source.tensors if part_of(name) == "heads"]
     write_folder(folder, {name: tensor for name, tensor in tensors.items() if name not in heads}, checksummed=True)
     if heads:
         write_safetensors(folder / HEADS_FILE, {name: tensors[name] for name in heads})

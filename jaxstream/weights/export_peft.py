@@ -10,9 +10,10 @@ from jaxstream.config import Lora
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.model.network import parameter_shapes
+from jaxstream.model.weight_names import EMBEDDINGS, LM_HEAD, WeightNames, part_of
 from jaxstream.weights import adapter_config, companions
 from jaxstream.weights.adapter_files import PREFIX, WEIGHTS
-from jaxstream.weights.names import EMBEDDINGS, LM_HEAD, LMMS, TRANSFORMERS_MODULES, WeightNames, part_of, to_files
+from jaxstream.weights.names import to_files
 from jaxstream.weights.source import ModelSource
 from jaxstream.weights.tensors import LazyTensor, write_safetensors
 
@@ -20,7 +21,7 @@ _IDLE_LORA = Lora(rank=1, alpha=1, dropout=0, targets=("q_proj",))
 
 
 def _layout(source: ModelSource) -> WeightNames:
-    return LMMS if source.origin.names == "lmms" else TRANSFORMERS_MODULES
+    return next(names for names in source.spec.adapter_names if names.style == source.origin.names)
 
 
 def _as_peft_holds_it(source: ModelSource) -> ModelSource:
@@ -56,8 +57,7 @@ def write(source: ModelSource, tensors: Mapping[str, LazyTensor], folder: Path) 
     companions.export(source, folder)
     source.description("peft").write(folder)
     # The projector is one module of two layers; any other tensor belongs to the module just above it.
-    whole = {
-        name.split(".")[-3 if name.startswith(layout.projector) else -2] for name in tensors if ".lora_" not in name
-    }
+    saved = [name for name in source.origin.changed if part_of(name) != "lora"]
+    whole = {layout.file_name(name).split(".")[-3 if part_of(name) == "projector" else -2] for name in saved}
     config = adapter_config.of_lora(source.spec.lora, layout, source.origin.base, whole)
     write_json(folder / adapter_config.FILE, config)

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import xxhash
 
-from jaxstream.weights.names import TRANSFORMERS, to_files
+from jaxstream.model.weight_names import WeightNames
+from jaxstream.weights.names import to_files
 from jaxstream.weights.tensors import LazyTensor
 
 VERSION = 2
@@ -19,14 +20,16 @@ _SAMPLED_VALUES = 2**16
 _FEWEST_ROWS = 8
 
 
-def fingerprint(tensors: Mapping[str, LazyTensor], known: Mapping[LazyTensor, Sequence[str]]) -> str:
+def fingerprint(
+    tensors: Mapping[str, LazyTensor], known: Mapping[LazyTensor, Sequence[str]], names: WeightNames
+) -> str:
     """Covers every layer of every tensor, under its name in transformers, so our own names may change.
 
     `known` holds each layer's digest for the tensors that need not be read for it.
     """
     entries: list[str] = []
     for name, tensor in tensors.items():
-        layers = to_files({name: tensor}, TRANSFORMERS)
+        layers = to_files({name: tensor}, names)
         digests = known.get(tensor) or map(digest_of, layers.values())
         entries += map("{}={}".format, layers, digests)
     return f"{VERSION}:{xxhash.xxh3_64_hexdigest(' '.join(sorted(entries)).encode())}"

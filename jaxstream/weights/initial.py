@@ -9,7 +9,7 @@ from jaxstream.config import ModelSettings
 from jaxstream.errors import UserError
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import parameter_shapes
-from jaxstream.weights.names import EMBEDDINGS, LM_HEAD
+from jaxstream.model.weight_names import EMBEDDINGS, LM_HEAD
 from jaxstream.weights.source import ModelSource
 from jaxstream.weights.tensors import LazyTensor
 
@@ -33,10 +33,9 @@ def with_new_parts(source: ModelSource, settings: ModelSettings, seed: int) -> M
     """The model that `settings` train. What the source already has, such as an adapter's parts, stays."""
     spec, tensors = source.spec, dict(source.tensors)
     update: dict[str, object] = {}
-    if not spec.heads and not (source.origin.training and "projector.linear_1.weight" in tensors):
-        update["pool_stride"] = settings.pool_stride
-        if settings.pooling != "auto":  # otherwise it is the one that the base's config names
-            update["pooling"] = settings.pooling
+    if not spec.heads and not (source.origin.training and source.has_projector):
+        chosen = settings.model_dump(include=set(spec.options))
+        update |= {name: value for name, value in chosen.items() if value != "auto"}  # `auto` keeps the base's
     if spec.tower and "heads" in settings.train:
         wanted = {name: kind for name, kind in settings.heads.items() if kind}
         update["heads"] = tuple((wanted | dict(spec.heads)).items())
@@ -46,9 +45,7 @@ def with_new_parts(source: ModelSource, settings: ModelSettings, seed: int) -> M
         update["decoder"] = spec.decoder.model_copy(update={"tied": False})
         tensors[LM_HEAD] = tensors[EMBEDDINGS]
     spec = spec.model_copy(update=update)
-    if spec.tower and not spec.tokens_per_frame:
-        raise UserError(f"model.pool_stride={spec.pool_stride} is more than the tower's {spec.tower.grid} patches")
-    if spec.tower and "projector.linear_1.weight" not in tensors and "projector" not in settings.train:
+    if spec.tower and not source.has_projector and "projector" not in settings.train:
         raise UserError("this base has no projector, so model.train must include projector")
     shapes = parameter_shapes(spec)
     new = {name: _new_part(name, shapes, seed).astype(np.float32) for name in shapes if name not in tensors}

@@ -1,4 +1,4 @@
-"""Which files of a folder a conversion wrote, so that the next one replaces those and no others. Imports no JAX."""
+"""Which files of a folder a conversion wrote, so that the next one replaces those and no others."""
 
 import hashlib
 from collections.abc import Iterator

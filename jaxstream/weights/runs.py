@@ -11,7 +11,7 @@ from jaxstream import console, recipes
 from jaxstream.config import Settings, Usage, validated
 from jaxstream.errors import UserError
 from jaxstream.files import expanded, read_text, read_versioned
-from jaxstream.model.spec import ModelSpec
+from jaxstream.model.backbones import StoredSpec
 from jaxstream.weights import checkpoints, orbax_io, upgrade
 from jaxstream.weights.calibration_file import Calibration
 from jaxstream.weights.checksums import Damaged
@@ -40,7 +40,7 @@ class ModelRecord(Settings):
     """Whether they were read with all the files beside their weights. A run that began in format 1 read fewer,
     and took no system text or layout from its base.
     """
-    spec: ModelSpec
+    spec: StoredSpec
     usage: Usage
     best_metric: str | None
 

@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstream.config import Usage
+from jaxstream.config import Target, Usage
+from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.model.spec import ModelSpec
+from jaxstream.model.weight_names import part_of
 from jaxstream.weights import fingerprint
-from jaxstream.weights.description import Description, Origin, Target
+from jaxstream.weights.description import Description, Origin
 from jaxstream.weights.tensors import LazyTensor
 
 
@@ -37,6 +39,15 @@ class ModelSource:
     checkpoint: Path | None = None
     """The folder of the run's checkpoint that these weights end with."""
 
+    @property
+    def has_projector(self) -> bool:
+        return any(part_of(name) == "projector" for name in self.tensors)
+
+    def chat_template(self, system: str | None = None) -> ChatTemplate:
+        return self.spec.template(
+            self.tokenizer, self.usage.system if system is None else system, self.spec.geometry.tokens
+        )
+
     def description(self, kind: Target) -> Description:
         return Description(kind=kind, spec=self.spec, usage=self.usage, origin=self.origin)
 
@@ -48,7 +59,7 @@ class ModelSource:
         return replace(self, tensors=each(self.tensors), unused=each(self.unused))
 
     def fingerprint(self) -> str:
-        return fingerprint.fingerprint(self.tensors, self.digests)
+        return fingerprint.fingerprint(self.tensors, self.digests, self.spec.stored_names)
 
     def has_fingerprint(self, stored: str) -> bool:
         """Checks a stored fingerprint by the rule that it was written with."""

@@ -47,7 +47,7 @@ def trained_usage(usage: Usage, spec: ModelSpec, folder: Path, group: int | None
         frames = math.ceil(estimate) or frames
         replies = [(step.get("replies") or 0) * ((step.get("reply_tokens") or 0) + 2 * _TURN_TOKENS) for step in steps]
         spoken = float(np.quantile(replies, 0.9))
-    silent = frames * spec.tokens_per_frame + (frames - 1) * _TURN_TOKENS * (usage.layout == "per-frame")
+    silent = frames * spec.geometry.tokens + (frames - 1) * _TURN_TOKENS * (usage.layout == "per-frame")
     rewarded = usage.keep_replies and "relevance" in usage.heads  # no supervised run stored both
     update = {
         "window": min(silent + int(spoken), DEFAULT_WINDOW),

@@ -15,11 +15,10 @@ from pathlib import Path
 
 import ml_dtypes
 
-from jaxstream.demo.random_model import learn_tokenizer, random_tensors
+from jaxstream.demo.random_model import SHAPES, learn_tokenizer, random_tensors
 from jaxstream.files import write_json
-from jaxstream.model.spec import SHAPES
-from jaxstream.weights import hf_config
-from jaxstream.weights.names import LMMS, to_files
+from jaxstream.model.backbones.llava_onevision import LMMS
+from jaxstream.weights.names import to_files
 from jaxstream.weights.tensors import write_folder
 
 FULL = SHAPES["7b"]
@@ -39,7 +38,7 @@ def write_base(folder: Path, layers: int) -> None:
     write_folder(folder, to_files(random_tensors(spec, ml_dtypes.bfloat16), LMMS))
     learn_tokenizer([], 300).save(folder)
     llava = {"model_type": "llava", "mm_vision_tower": "google/siglip-so400m-patch14-384"}
-    write_json(folder / "config.json", hf_config.decoder_config(spec.decoder) | llava)
+    write_json(folder / "config.json", spec.decoder.to_config() | llava)
 
 
 def files_in(folder: Path) -> list[Path]:

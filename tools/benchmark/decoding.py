@@ -31,7 +31,7 @@ STRETCH_FRAMES = 250
 @dataclass(frozen=True)
 class Case:
     name: str
-    encoder: str
+    template: str
     height: int
     seconds: int
     frames: int = STRETCH_FRAMES
@@ -66,7 +66,7 @@ def scene(height: int, count: int) -> Iterator[np.ndarray]:
 
 def encode_stretch(path: Path, case: Case) -> None:
     with av.open(str(path), "w") as output:
-        stream = output.add_stream(case.encoder, rate=SOURCE_FPS, options=case.options)
+        stream = output.add_stream(case.template, rate=SOURCE_FPS, options=case.options)
         assert isinstance(stream, av.VideoStream)
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt = case.height * 16 // 9, case.height, "yuv420p"

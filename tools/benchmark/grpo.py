@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from jaxstream.data.example import Message
 from jaxstream.demo import countdown
 from jaxstream.files import read_json
 from jaxstream.hardware import usable_cores
@@ -37,7 +38,7 @@ def _trl(arguments: list[str], puzzles: Path) -> Steps:
     import trl
     from datasets import Dataset
 
-    from jaxstream.training.grpo.rewards import Rollout, Utterance, form
+    from jaxstream.training.grpo.rewards import Rollout, form
 
     config, on_gpu = load_config(*arguments), torch.cuda.is_available()
     system = {"role": "system", "content": config.prompts.system}
@@ -47,7 +48,7 @@ def _trl(arguments: list[str], puzzles: Path) -> Steps:
 
     def reward(completions: list, completion_ids: list, **_: Any) -> list[float]:
         lengths.append(statistics.mean(map(len, completion_ids)))
-        return [form(Rollout("", "", "", (Utterance(0, turns[0]["content"]),), ())) for turns in completions]
+        return [form(Rollout("", "", "", (Message("assistant", turns[0]["content"]),), ())) for turns in completions]
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:

@@ -20,9 +20,9 @@ from jaxstream.data.clip_reader import ClipReader, ClipTable
 from jaxstream.data.example import Clip
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.loader import Loader, affordable_workers
+from jaxstream.demo.random_model import SHAPES
 from jaxstream.hardware import usable_cores
 from jaxstream.model.network import frames_per_block
-from jaxstream.model.spec import SHAPES
 from jaxstream.training.features import cached_blocks, pixel_blocks
 from tools.benchmark import decoding
 from tools.benchmark.processes import processor
@@ -62,7 +62,7 @@ def _benchmark(steps: int, wanted: int) -> None:
         clips = [Clip(str(folder / "video.mp4"), "video", fps, 0, count) for count in counts]
         table = ClipTable.write(folder, clips, np.tile(np.arange(CARDS), 1 + steps))
         cache = FeatureCache(folder / "features", 10**9, "tower")
-        cache.write(cache.entry(clips[0]), np.arange(longest), np.ones((longest, *SPEC.feature_shape), _BITS))
+        cache.write(cache.entry(clips[0]), np.arange(longest), np.ones((longest, *SPEC.geometry.features), _BITS))
         workers = affordable_workers(wanted, row_bytes(SPEC, longest))
         print(
             f"Hardware: {processor()}, with {workers} data workers.",
@@ -73,7 +73,7 @@ def _benchmark(steps: int, wanted: int) -> None:
             sep="\n",
         )
         for title, source in (("the feature cache", cache), ("360p H.264", None)):
-            reader = ClipReader(table, SPEC.tower.image_size, SPEC.feature_shape, _BITS, source)
+            reader = ClipReader(table, SPEC.geometry, _BITS, source)
             seconds, waited, cpu = feed(reader, steps, workers)
             print(f"| {title} | {seconds:.2f} | {waited:.2f} | {cpu:.2f} | {sum(counts) / seconds:,.0f} |", flush=True)
 

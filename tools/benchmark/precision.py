@@ -15,8 +15,8 @@ from unittest import mock
 import numpy as np
 
 from jaxstream import cli, console
+from jaxstream.demo.random_model import SHAPES
 from jaxstream.errors import UserError
-from jaxstream.model.spec import SHAPES
 from jaxstream.weights import initial
 from tools.benchmark import decoding, watch
 from tools.benchmark.jax_side import train_until

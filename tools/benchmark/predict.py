@@ -20,11 +20,11 @@ import numpy as np
 from jaxstream import cli, console
 from jaxstream.config import SYSTEM_TEXT, ModelSettings, Usage
 from jaxstream.data.video.write import write_video
+from jaxstream.demo.random_model import SHAPES
 from jaxstream.errors import UserError
 from jaxstream.evaluation.prediction_files import read_predictions
 from jaxstream.hardware import usable_cores
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.model.spec import SHAPES
 from jaxstream.predict import predict
 from jaxstream.watch import watch
 from tools.benchmark import decoding

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from jax.profiler import ProfileData
 
 from jaxstream import cli
+from jaxstream.demo.random_model import SHAPES
 from jaxstream.errors import UserError
-from jaxstream.model.spec import SHAPES
 from tools.benchmark.jax_side import train_until
 from tools.benchmark.processes import alone, workbench
 from tools.benchmark.workload import DEFAULTS, Workload, default_workers, write_inputs

@@ -67,7 +67,7 @@ def measure(task: Task) -> Measurement:
     config, device = load_config(*task.arguments), task.machine.torch_device
     on_gpu = device == "cuda"
     tuned, width = task.side != "recipe", config.examples_per_step
-    conversations, encoder = planned_examples(config, task.tokens_per_frame)
+    conversations, template = planned_examples(config, task.tokens_per_frame)
     model = _model(task, config, device)
     trainer = Trainer(model, config, len(conversations) // width, fused=tuned)
     cache = config.cache.dir if tuned else None
@@ -91,7 +91,7 @@ def measure(task: Task) -> Measurement:
                 features = model.features(features)
                 if entry := clips.entry(number):
                     writes.append(writer.submit(_store, features, entry))
-            yield as_example(conversations[number], encoder, device), features
+            yield as_example(conversations[number], template, device), features
 
     stream, losses = examples(), list[Tensor]()
 

@@ -18,10 +18,10 @@ import numpy as np
 from jaxstream import cli, console
 from jaxstream.data.example import Clip
 from jaxstream.data.video import read_clip
+from jaxstream.demo.random_model import SHAPES
 from jaxstream.errors import UserError
-from jaxstream.model.spec import SHAPES
 from jaxstream.recipes import load_config
-from jaxstream.training.flops import step_flops, tower_flops
+from jaxstream.training.flops import step_flops
 from jaxstream.training.job import Job, prepare
 from tools.benchmark import results
 from tools.benchmark.decoding import opencv_frames
@@ -86,7 +86,7 @@ def _measure(task: Task, job: Job, workload: Workload, height: int) -> Result:
         raise UserError(f"{task.side} trained on {measured.frames} frames where the plan has {frames}")
     buckets = np.array([bucket.tokens for bucket in job.buckets])
     padded = buckets[buckets.searchsorted(tokens)] if task.side.startswith("jaxstream") else tokens
-    tower = 0 if cached else frames * tower_flops(spec)
+    tower = 0 if cached else frames * spec.costs.tower_flops
     return Result(
         side=task.side,
         height=height,
@@ -118,7 +118,7 @@ def _run_sides(
             arguments=(*arguments, *own),
             base=files.base,
             machine=machine,
-            tokens_per_frame=job.source.spec.tokens_per_frame,
+            tokens_per_frame=job.source.spec.geometry.tokens,
             warmup_steps=workload.warmup_steps,
             last_step=workload.last_step,
             compiled=compiled,

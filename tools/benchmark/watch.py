@@ -18,14 +18,13 @@ from jaxstream.data.example import Clip
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.data.video import read_clip
 from jaxstream.data.video.write import write_video
-from jaxstream.demo.random_model import learn_tokenizer, random_tensors
+from jaxstream.demo.random_model import SHAPES, learn_tokenizer, random_tensors
 from jaxstream.errors import UserError
 from jaxstream.inference.batch import Seen, Task, run_tasks
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.model.spec import SHAPES
 from jaxstream.weights.base import open_base
 from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.source import ModelSource

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstream.config import ModelSettings
-from jaxstream.demo.random_model import learn_tokenizer, random_tensors
+from jaxstream.demo.random_model import SHAPES, learn_tokenizer, random_tensors
 from jaxstream.files import write_json
-from jaxstream.model.spec import SHAPES
-from jaxstream.weights import base, hf_config
+from jaxstream.model.backbones.llava_onevision import LMMS, TRANSFORMERS, find_names
+from jaxstream.weights import base
 from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.names import LMMS, TRANSFORMERS, detect_layout, to_files
+from jaxstream.weights.names import to_files
 from jaxstream.weights.tensors import LazyTensor
 
 
@@ -32,7 +32,7 @@ class RandomBase:
     def write_description(self, texts: Iterable[str]) -> None:
         spec = SHAPES[self.shape]
         assert spec.tower
-        write_json(self.folder / "config.json", hf_config.onevision_config(spec.decoder, spec.tower))
+        write_json(self.folder / "config.json", spec.to_config({}, ()))
         learn_tokenizer(texts, spec.decoder.vocab_size).save(self.folder)
 
     def tensors(self) -> dict[str, LazyTensor]:
@@ -45,7 +45,7 @@ class RandomBase:
             yield
 
     def torch_model(self, kind: Any, settings: ModelSettings, seed: int, device: str) -> Any:
-        """A `StreamingModel` of that kind, with LoRA and the heads starting where jaxstream's do."""
+        """A `TorchModel` of that kind, with LoRA and the heads starting where jaxstream's do."""
         import torch
         import transformers
 
@@ -55,7 +55,7 @@ class RandomBase:
         with torch.device(device):
             model = transformers.AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, self.dtype))
         parameters = dict(model.named_parameters())
-        for name, tensor in to_files(self.tensors(), detect_layout(parameters, TRANSFORMERS)).items():
+        for name, tensor in to_files(self.tensors(), find_names(parameters, "transformers").names).items():
             # PyTorch cannot take NumPy's bfloat16, but it can take the bytes.
             values = torch.from_numpy(tensor.read(()).view(np.uint8)).view(parameters[name].dtype)
             parameters[name].data.copy_(values)

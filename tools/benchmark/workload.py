@@ -16,9 +16,10 @@ from jaxstream.data.example import Example
 from jaxstream.data.loader import affordable_workers
 from jaxstream.data.plan import make_plan
 from jaxstream.demo import shapes
+from jaxstream.demo.random_model import SHAPES
 from jaxstream.files import write_json
 from jaxstream.hardware import usable_cores
-from jaxstream.model.spec import SHAPES, ModelSpec
+from jaxstream.model.spec import ModelSpec
 from tools.benchmark import decoding
 from tools.benchmark.weights import RandomBase
 

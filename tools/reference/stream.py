@@ -31,7 +31,8 @@ class Stream:
         takes = inspect.signature(model.model.forward).parameters  # transformers has renamed it
         self.cache_argument = "cache" if "cache" in takes else "past_key_values"
         self.sink: int | None = None
-        self.system = [tokenizer.start, *tokenizer.encode(f"system\n{usage.system}"), tokenizer.end]
+        self.start, self.end = map(tokenizer.marker_id, ("<|im_start|>", "<|im_end|>"))
+        self.system = [self.start, *tokenizer.encode(f"system\n{usage.system}"), self.end]
         self.waiting = [] if usage.layout == "published" else list(self.system)
         self.turn_is_open = False
         self.total, self.last_reply = 0.0, -math.inf
@@ -39,11 +40,11 @@ class Stream:
 
     def _next_turn(self, content: str) -> list[int]:
         tokenizer = self.tokenizer
-        closing = [tokenizer.end] if self.turn_is_open else []
-        return [*closing, *tokenizer.encode("\n"), tokenizer.start, *tokenizer.encode(content)]
+        closing = [self.end] if self.turn_is_open else []
+        return [*closing, *tokenizer.encode("\n"), self.start, *tokenizer.encode(content)]
 
     def say(self, text: str) -> None:
-        self.waiting += [*self._next_turn(f"user\n{text}"), self.tokenizer.end]
+        self.waiting += [*self._next_turn(f"user\n{text}"), self.end]
         self.turn_is_open = False
 
     def _embed(self, ids: list[int]) -> Tensor:
@@ -94,7 +95,7 @@ class Stream:
 
     @torch.no_grad()
     def reply(self) -> tuple[int, ...]:
-        end, stops, penalty = self.tokenizer.end, self.tokenizer.stops, self.settings.repetition_penalty
+        end, stops, penalty = self.end, (self.end, *self.tokenizer.stops), self.settings.repetition_penalty
         before = self.cache.get_seq_length()
         ids, tokens = self.waiting + self._next_turn("assistant\n"), []
         while len(tokens) < self.settings.max_reply_tokens and not (tokens and tokens[-1] in stops):

@@ -15,20 +15,21 @@ from jaxstream.data.corpus import load_corpus
 from jaxstream.data.example import Example
 from jaxstream.data.plan import make_plan
 from jaxstream.data.tokenizer import Tokenizer
+from jaxstream.model.backbones.llava_onevision import ChatML
 from tools.reference.loss import example_loss
 from tools.reference.model import TorchExample, TorchModel
 
 
 def planned_examples(config: Config, tokens_per_frame: int) -> tuple[list[Example], ChatTemplate]:
     """Every step's examples, one after another, and what turns them into tokens."""
-    encoder = ChatTemplate(Tokenizer.load(Path(str(config.model.base))), config.prompts.system, tokens_per_frame)
+    template = ChatML(Tokenizer.load(Path(str(config.model.base))), config.prompts.system, tokens_per_frame)
     corpus = load_corpus(config)
-    plan = make_plan(corpus, encoder.sizes(corpus.train), config)
-    return [corpus.train[index] for index in plan.order.ravel()], encoder
+    plan = make_plan(corpus, template.sizes(corpus.train), config)
+    return [corpus.train[index] for index in plan.order.ravel()], template
 
 
-def as_example(conversation: Example, encoder: ChatTemplate, device: str = "cpu") -> TorchExample:
-    encoded = encoder.encode(conversation)
+def as_example(conversation: Example, template: ChatTemplate, device: str = "cpu") -> TorchExample:
+    encoded = template.encode(conversation)
     return TorchExample.of(encoded.tokens, encoded.frame_ends, encoded.text_positions, conversation.labels, device)
 
 

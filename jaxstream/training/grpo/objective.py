@@ -13,14 +13,13 @@ from jaxstream import sharding
 from jaxstream.data.plan import Bucket, round_up
 from jaxstream.errors import UserError
 from jaxstream.model.layers import Weights
-from jaxstream.training.batches import Batch, BatchSource, described, spread_rows
+from jaxstream.training.batches import Batch, BatchSource, described
 from jaxstream.training.dispatch import Flight
 from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
-from jaxstream.training.grpo.players import Players, sampler_settings
 from jaxstream.training.grpo.rewards import Rewards, Rollout, advantages, reply_f1
-from jaxstream.training.grpo.rollouts import Episode
+from jaxstream.training.grpo.rollouts import Episode, RolloutSampler, sampler_settings
 from jaxstream.training.job import Job
 from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
 from jaxstream.training.step import Arrays, compile_each
@@ -52,17 +51,16 @@ class GrpoObjective:
         self._samples: dict[str, str] = {}
 
     def _with_replies(self, bucket: Bucket) -> Bucket:
-        encoder, settings = self._job.encoder, self._settings
+        settings = self._settings
         replies = max(1, min(bucket.frames, settings.max_replies))
-        around = len(encoder.open_turn("assistant") + encoder.open_turn("stream") + 2 * encoder.close_turn())
-        tokens = bucket.tokens + replies * (settings.max_reply_tokens + around)
+        tokens = bucket.tokens + replies * (settings.max_reply_tokens + self._job.template.tokens_around_reply)
         return Bucket(round_up(tokens, 16), bucket.frames, replies * settings.max_reply_tokens)
 
     @property
     def extra_values(self) -> int:
-        """The sampler's weights and cache, and the starting model's trained weights."""
+        """The sampler has a KV cache and a cast copy of the trained weights, and the starting model has another."""
         job, decoder = self._job, self._job.source.spec.decoder
-        weights = sum(math.prod(shape) * (1 + (name in job.trained)) for name, shape in job.step_shapes.items())
+        weights = 2 * sum(math.prod(job.shapes[name]) for name in job.trained)
         slots = job.config.examples_per_device * self._settings.group * self._usage.window
         return weights + 2 * slots * decoder.num_layers * decoder.num_kv_heads * decoder.head_dim
 
@@ -92,7 +90,7 @@ class GrpoObjective:
     def start(self, source: BatchSource, execution: Execution, weights: Weights) -> None:
         job, mesh = self._job, execution.mesh
         self._source, self._mesh = source, mesh
-        self._players = Players(job, self._usage, self._watching, execution, weights)
+        self._sampler = RolloutSampler(job, self._usage, self._watching, execution, weights)
         like = {
             n: jax.ShapeDtypeStruct(weights[n].shape, execution.dtype, sharding=weights[n].sharding)
             for n in job.trained
@@ -106,9 +104,9 @@ class GrpoObjective:
         self._to_all_hosts = jax.jit(lambda arrays: arrays, out_shardings=sharding.replicated(mesh))
 
     def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
-        self._players.adopt(weights)
+        self._sampler.use_weights(weights)
         for number, prompts in enumerate(self._source.training(step)):
-            (groups,) = self._players.play([prompts], step, self._source.while_waiting)
+            (groups,) = self._sampler.sample([prompts], step, self._source.while_waiting)
             if number == 0 and step % _SAMPLES_EVERY_STEPS == 1:
                 self._samples = {"rollouts/train": self._shown(groups[0])}
             for rows in self._members(groups, prompts.bucket, self._settings.group):
@@ -127,14 +125,14 @@ class GrpoObjective:
                 batches, group, metrics, advantages(rewards or [0]), strict=False
             ):
                 arrays["tokens"][row, : len(episode.tokens)] = episode.tokens
-                arrays["speaks"][row, : len(episode.frame_choices)] = [c.speaks for c in episode.frame_choices]
-                for first, choices in ((0, episode.frame_choices), (bucket.frames, episode.token_choices)):
+                arrays["speaks"][row, : len(episode.frame_actions)] = [c.speaks for c in episode.frame_actions]
+                for first, choices in ((0, episode.frame_actions), (bucket.frames, episode.token_actions)):
                     at = row, slice(first, first + len(choices))
                     arrays["positions"][at] = [choice.position for choice in choices]
                     arrays["sampled"][at] = [choice.log_probability for choice in choices]
                     arrays["taken"][at] = True
-                frames = sum(token < 0 for token in episode.tokens) // self._job.encoder.tokens_per_frame
-                arrays["sizes"][row] = len(episode.tokens), frames, len(episode.token_choices)
+                frames = sum(token < 0 for token in episode.tokens) // len(self._job.template.frame)
+                arrays["sizes"][row] = len(episode.tokens), frames, len(episode.token_actions)
                 arrays["advantage"][row], arrays["weight"][row] = advantage, 1
                 for name, value in (measured | spread).items():
                     arrays["metrics"][name][row] = value
@@ -142,7 +140,7 @@ class GrpoObjective:
 
     def _measure(self, episode: Episode) -> dict[str, float]:
         rollout = episode.rollout()
-        measured = self._rewards(rollout) | {"reply_tokens": len(episode.token_choices) / max(1, len(rollout.replies))}
+        measured = self._rewards(rollout) | {"reply_tokens": len(episode.token_actions) / max(1, len(rollout.replies))}
         return measured | ({"replies": len(rollout.replies), "reply_f1": reply_f1(rollout)} if self._watches else {})
 
     def _shown(self, episodes: Sequence[Episode]) -> str:
@@ -174,12 +172,12 @@ class GrpoObjective:
                 for prefix in ("", f"{self._job.examples[number].dataset}/") if row["weight"] else ():
                     values.extend((prefix + name, row["metrics"][name]) for name in self.metric_names)
 
-        self._players.adopt(weights)
+        self._sampler.use_weights(weights)
         batches = self._source.validation(step)
         while some := list(itertools.islice(batches, self._settings.group)):  # as many as fill the engines
-            for batch, groups in zip(some, self._players.play(some, None, self._source.while_waiting), strict=True):
+            for batch, groups in zip(some, self._sampler.sample(some, None, self._source.while_waiting), strict=True):
                 (rows,) = self._members(groups, batch.bucket, 1)
-                report = spread_rows({key: rows[key] for key in ("metrics", "weight")}, self._mesh, len(batch.examples))
+                report = sharding.spread_rows(self._mesh, {key: rows[key] for key in ("metrics", "weight")})
                 flight.add(self._to_all_hosts(report), functools.partial(collect, batch.examples))
                 shown = [*shown, *itertools.chain(*groups)][:_SAMPLES]
         flight.drain()

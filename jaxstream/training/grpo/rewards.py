@@ -6,31 +6,14 @@ import reprlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxstream.config import GrpoSettings
+from jaxstream.data.example import Message
 from jaxstream.demo import countdown
 from jaxstream.errors import UserError, suggestion
 from jaxstream.plugins import load_function
-
-
-class Utterance(NamedTuple):
-    time: float
-    """That of the frame before it, in the video's seconds."""
-    text: str
-
-
-class Answer(NamedTuple):
-    """A reply in the data, and the seconds in which it is wanted."""
-
-    text: str
-    start: float
-    end: float
-
-    def covers(self, reply: Utterance) -> bool:
-        return self.start <= reply.time <= self.end
 
 
 @dataclass(frozen=True)
@@ -39,12 +22,18 @@ class Rollout:
     id: str
     prompt: str
     """The user's messages, one to a line."""
-    replies: tuple[Utterance, ...]
-    answers: tuple[Answer, ...]
+    replies: tuple[Message, ...]
+    """The time of each is that of the frame before it."""
+    answers: tuple[Message, ...]
+    """These are the replies in the data. Each is wanted from its `start` to its `end`."""
 
     @property
     def text(self) -> str:
         return "\n".join(reply.text for reply in self.replies)
+
+
+def _covers(answer: Message, reply: Message) -> bool:
+    return answer.start <= reply.start <= answer.end
 
 
 def _word_f1(first: str, second: str) -> float:
@@ -55,28 +44,28 @@ def _word_f1(first: str, second: str) -> float:
 def timely(rollout: Rollout) -> float:
     """For each answer, its best reply: more for being right, and half as much at its span's end as at its start."""
 
-    def worth(reply: Utterance, answer: Answer) -> float:
-        lateness = (reply.time - answer.start) / (answer.end - answer.start or 1)
+    def worth(reply: Message, answer: Message) -> float:
+        lateness = (reply.start - answer.start) / (answer.end - answer.start or 1)
         return max(0, 2 * _word_f1(reply.text, answer.text) - 1) * (1 - lateness / 2)
 
     best = (
-        max((worth(r, answer) for r in rollout.replies if answer.covers(r)), default=0) for answer in rollout.answers
+        max((worth(r, answer) for r in rollout.replies if _covers(answer, r)), default=0) for answer in rollout.answers
     )
     return sum(best) / max(1, len(rollout.answers))
 
 
 def stray(rollout: Rollout) -> float:
     """Minus the replies outside every span, for each answer."""
-    outside = [reply for reply in rollout.replies if not any(answer.covers(reply) for answer in rollout.answers)]
+    outside = [reply for reply in rollout.replies if not any(_covers(answer, reply) for answer in rollout.answers)]
     return -len(outside) / max(1, len(rollout.answers))
 
 
 def repeats(rollout: Rollout) -> float:
     """Minus the replies that say the one before again, or come to no span without a reply, for each answer."""
-    answered: set[Answer] = set()
+    answered: set[Message] = set()
     count, last = 0, None
     for reply in rollout.replies:
-        spans = [answer for answer in rollout.answers if answer.covers(reply)]
+        spans = [answer for answer in rollout.answers if _covers(answer, reply)]
         fresh = [answer for answer in spans if answer not in answered]
         count += reply.text == last or bool(spans and not fresh)
         answered.update(fresh[:1])
@@ -106,7 +95,7 @@ def reply_f1(rollout: Rollout) -> float:
     """A hit is a reply in an answer's span with a word F1 of 0.8 or more. Each reply and answer has one at most."""
     waiting = list(rollout.answers)
     for reply in rollout.replies:
-        if hit := next((a for a in waiting if a.covers(reply) and _word_f1(reply.text, a.text) >= 0.8), None):
+        if hit := next((a for a in waiting if _covers(a, reply) and _word_f1(reply.text, a.text) >= 0.8), None):
             waiting.remove(hit)
     both = len(rollout.replies) + len(rollout.answers)
     return 2 * (len(rollout.answers) - len(waiting)) / both if both else 1.0
@@ -140,14 +129,15 @@ class Rewards:
             value = float(self._functions[name](rollout))
             if math.isfinite(value):
                 return value
-            fault = f"returned {value}"
+            problem = f"returned {value}"
         except Exception as error:
-            fault = f"raised {type(error).__name__}: {error}"
+            problem = f"raised {type(error).__name__}: {error}"
         shown = reprlib.Repr()
         shown.maxstring = 500
+        replies = [(reply.time, reply.text) for reply in rollout.replies]
         raise UserError(
-            f"reward {name} {fault}\n  example: {rollout.dataset} {rollout.id}\n"
-            f"  prompt: {shown.repr(rollout.prompt)}\n  replies: {shown.repr([*map(tuple, rollout.replies)])}"
+            f"reward {name} {problem}\n  example: {rollout.dataset} {rollout.id}\n"
+            f"  prompt: {shown.repr(rollout.prompt)}\n  replies: {shown.repr(replies)}"
         )
 
 

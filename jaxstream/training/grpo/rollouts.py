@@ -1,49 +1,58 @@
-"""Samples what the policy does, through the engine that `watch` uses, and keeps the tokens that it read."""
+"""Samples what the policy does, through the scheduler that `watch` uses and on the trainer's own weights."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxstream.config import GrpoSettings
+from jaxstream import sharding
+from jaxstream.config import GrpoSettings, Usage
 from jaxstream.data.example import Example, Message, StreamTurn
-from jaxstream.inference.dialogue import Dialogue, FrameResult, Offer, TimedText
-from jaxstream.inference.engine import Engine
+from jaxstream.data.plan import SPARE
+from jaxstream.inference.dialogue import Chunk, Dialogue, FrameResult
+from jaxstream.inference.engine import Engine, Room
 from jaxstream.inference.loading import LoadedModel
-from jaxstream.training.grpo.rewards import Answer, Rollout, Utterance
+from jaxstream.inference.scheduler import Request, Scheduler
+from jaxstream.inference.settings import WatchSettings
+from jaxstream.model.layers import Weights
+from jaxstream.training.batches import Loaded, row_count
+from jaxstream.training.forward import Execution
+from jaxstream.training.grpo.rewards import Rollout
+from jaxstream.training.job import Job
+
+_FRAMES_A_STEP = 4  # A chunk is read again from each reply, and a sampled policy replies often.
 
 
-class Choice(NamedTuple):
-    """One action: the next token, or whether to speak, as chosen from the state at `position`."""
+class Action(NamedTuple):
+    """The choice of a token, or of whether to speak, as it was made from the hidden state at `position`."""
 
     position: int
     log_probability: float
     speaks: bool = False
 
 
-def _script(example: Example) -> tuple[list[TimedText], list[Answer]]:
-    """The messages that the policy is given, and the replies that the data wants of it."""
+def _script(example: Example) -> tuple[list[Message], list[Message]]:
+    """Gives the messages that the policy is told, and the replies that the data wants of it."""
     frame, fps = (example.clip.first, float(example.clip.fps)) if example.clip else (0, 1)
-    messages: list[TimedText] = []
-    answers = []
+    told, wanted = [], []
     for turn in example.turns:
         if isinstance(turn, StreamTurn):
             frame += turn.frames
         elif turn.role == "user" or (example.clip is None and turn is not example.turns[-1]):
-            messages.append((frame / fps, turn.text, turn.role))
+            told.append(turn._replace(time=frame / fps))
         elif turn.learn:
             # The frame before the data's own reply always counts, even where the span falls between frames.
             time = max(0, frame - 1) / fps
             start, end = turn.span or (time, time)
-            answers.append(Answer(turn.text, min(start, time), max(end, time)))
-    return messages, answers
+            wanted.append(Message("assistant", turn.text, span=(min(start, time), max(end, time))))
+    return told, wanted
 
 
 class Episode(Dialogue):
-    """A dialogue that samples when to speak. Without `chance` it is greedy, as `watch` is."""
+    """A dialogue that samples when to speak, and keeps its tokens. Without `rng` it is greedy, as `watch` is."""
 
     def __init__(
         self,
@@ -51,53 +60,49 @@ class Episode(Dialogue):
         settings: GrpoSettings,
         example: Example,
         features: Sequence[jax.Array],
-        chance: np.random.Generator | None,
+        rng: np.random.Generator | None,
     ) -> None:
         messages, self._answers = _script(example)
-        super().__init__(model.encoder, model.usage, model.settings, messages)
-        self._example, self._most_replies, self._chance = example, settings.max_replies, chance
-        self.temperature = settings.temperature if chance else 0.0
-        self.key = self._new_key()
+        super().__init__(model.template, model.usage, model.settings, messages)
+        self._example, self._most_replies, self._rng = example, settings.max_replies, rng
         self.tokens: list[int] = []
-        self.frame_choices: list[Choice] = []
-        self.token_choices: list[Choice] = []
-        self.replies: list[Utterance] = []
+        self.frame_actions: list[Action] = []
+        self.token_actions: list[Action] = []
+        self.replies: list[Message] = []
         self.trigger = self._decide
+        if rng:
+            self.temperature, self.key = settings.temperature, rng.integers(0, 2**32, 2, np.uint32)
         if clip := example.clip:
-            times = (index / float(clip.fps) for index in clip.indices)
-            self.frames.extend(zip(times, features, strict=False))
+            self.frames.extend(zip((index / float(clip.fps) for index in clip.indices), features, strict=False))
         else:
             self.ask()
-
-    def _new_key(self) -> np.ndarray:
-        return self._chance.integers(0, 2**32, 2, np.uint32) if self._chance else np.zeros(2, np.uint32)
 
     def _decide(self, _: float, scores: Mapping[str, float]) -> bool:
         position, probability = next(self._frame_ends), scores["informative"]
         if len(self.replies) == self._most_replies:
             return False
-        speaks = self._chance.random() < probability if self._chance else probability > 0.5
-        self.frame_choices.append(Choice(position, math.log(probability if speaks else 1 - probability), speaks))
+        speaks = self._rng.random() < probability if self._rng else probability > 0.5
+        self.frame_actions.append(Action(position, math.log(probability if speaks else 1 - probability), speaks))
         return speaks
 
-    def accept(self, offer: Offer, head_scores: Iterable[dict[str, float]]) -> list[FrameResult]:
+    def accept(self, chunk: Chunk, head_scores: Iterable[dict[str, float]]) -> list[FrameResult]:
         before = self.length
-        self._frame_ends = (before + end for end in offer.frame_ends)
-        moments = super().accept(offer, head_scores)
-        self.tokens[before : self.length] = offer.ids[: self.length - before]
-        return moments
+        self._frame_ends = (before + end for end in chunk.frame_ends)
+        results = super().accept(chunk, head_scores)
+        self.tokens[before : self.length] = chunk.ids[: self.length - before]
+        return results
 
     def finish(self, prompt: Sequence[int], tokens: list[int], log_probabilities: list[float]) -> FrameResult:
         self.tokens[self.length :] = [*prompt, *tokens]
-        first = self.length + len(prompt) - 1
-        self.token_choices += [Choice(*pair) for pair in enumerate(log_probabilities, first)]
-        moment = super().finish(prompt, tokens, log_probabilities)
-        if self._chance and self._usage.keep_replies and self._text[:1] != tokens[-1:]:
-            # The turn closes with its own marker. The trainer must still find the stop token that was sampled.
-            self._text.insert(0, tokens[-1])
-        self.replies.append(Utterance(moment.time, moment.reply.text if moment.reply else ""))
-        self.key = self._new_key()
-        return moment
+        self.token_actions += [Action(*pair) for pair in enumerate(log_probabilities, self.length + len(prompt) - 1)]
+        result = super().finish(prompt, tokens, log_probabilities)
+        self.replies.append(Message("assistant", result.reply.text if result.reply else "", result.time))
+        if self._rng:
+            self.key = self._rng.integers(0, 2**32, 2, np.uint32)
+            if self._usage.keep_replies and self._text[:1] != tokens[-1:]:
+                # The turn closes with its own marker. The trainer must still find the stop token that was sampled.
+                self._text.insert(0, tokens[-1])
+        return result
 
     def rollout(self) -> Rollout:
         example = self._example
@@ -105,35 +110,64 @@ class Episode(Dialogue):
         return Rollout(example.dataset, example.id, prompt, tuple(self.replies), tuple(self._answers))
 
 
-class Sampler(NamedTuple):
-    """Each row has its own key, so that its reply does not depend on the rows beside it."""
-
-    keys: Any
-    temperatures: Any
-    """0 for a greedy row."""
-
-    def __call__(self, logits: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def noise(key: jax.Array) -> jax.Array:
-            key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), index)
-            return jax.random.gumbel(key, logits.shape[1:])
-
-        temperatures = self.temperatures[:, None]
-        tokens = jnp.argmax(logits + temperatures * jax.vmap(noise)(self.keys), axis=-1)
-        log_probabilities = jax.nn.log_softmax(logits / jnp.where(temperatures > 0, temperatures, 1))
-        return tokens, jnp.take_along_axis(log_probabilities, tokens[:, None], axis=1)[:, 0]
+def sampler_settings(job: Job, usage: Usage, longest: int) -> WatchSettings:
+    """The KV cache gets room for the longest rollout and for one more step, so that it never has to grow."""
+    reply = job.config.grpo.max_reply_tokens
+    room = Room.of(job.template, usage, _FRAMES_A_STEP if job.source.spec.tower else 0, reply)
+    return WatchSettings(memory="unbounded", window=longest + room.most, max_reply_tokens=reply)
 
 
-class SamplingEngine(Engine):
-    def chooser(self) -> Sampler:
-        keys, temperatures = np.zeros((len(self.rows), 2), np.uint32), np.zeros(len(self.rows), np.float32)
-        for place, row in enumerate(self.rows):
-            if isinstance(row, Episode):
-                keys[place], temperatures[place] = row.key, row.temperature
-        return Sampler(keys, temperatures)
+@jax.jit
+def _split_frames(features: jax.Array) -> list[list[jax.Array]]:
+    return [list(row) for row in features]
 
-    def play(self, episodes: Sequence[Episode], between_steps: Callable[[], None]) -> None:
-        self.rows = [*episodes, *[None] * (len(self.rows) - len(episodes))]
-        while self.is_busy:
-            between_steps()
-            self.step()
-        self.check()
+
+class RolloutSampler:
+    """An engine on the trainer's mesh, with a row for each member of each group in a micro-batch."""
+
+    def __init__(self, job: Job, usage: Usage, settings: WatchSettings, execution: Execution, weights: Weights) -> None:
+        self._job, mesh = job, execution.mesh
+        model = LoadedModel(job.source.spec, {}, {}, job.template, settings, usage, np.dtype(execution.dtype), mesh)
+        rows = sum(map(len, sharding.local_rows(mesh, row_count(job, execution)))) * job.config.grpo.group
+        self._engine = Engine(model, rows, _FRAMES_A_STEP, sampling=True)
+        self._scheduler = Scheduler(self._engine)
+        self.use_weights(weights)
+        self._scheduler.compile()
+
+    def use_weights(self, weights: Weights) -> None:
+        """The frozen arrays are the trainer's own. Trained ones are cast here, and not again for each token."""
+        model = self._engine.model
+        trained = {name: weights[name].astype(model.dtype) for name in self._job.trained}
+        self._engine.model = replace(model, weights={**weights, **trained})
+
+    def sample(
+        self, batches: Sequence[Loaded], step: int | None, between_steps: Callable[[], None]
+    ) -> list[list[list[Episode]]]:
+        """Gives, by micro-batch and by this host's row, a sampled group, or with no `step` one greedy episode.
+
+        The episodes of a group share their row's features. An empty or failed row has none.
+        """
+        groups = [self._groups(loaded, step) for loaded in batches]
+        # This order puts each episode on the device that holds its features.
+        request = Request([episode for row in zip(*groups, strict=True) for group in row for episode in group])
+        self._scheduler.admit(request)
+        self._scheduler.drain(between_steps)
+        self._scheduler.release(request)
+        return groups
+
+    def _groups(self, loaded: Loaded, step: int | None) -> list[list[Episode]]:
+        config = self._job.config
+        features: list[list[jax.Array]] = [[] for _ in loaded.present]
+        if loaded.features is not None:
+            features = [row for shard in sharding.own_shards(loaded.features) for row in _split_frames(shard)]
+
+        def rngs(number: int) -> list[np.random.Generator | None]:
+            members = range(config.grpo.group)
+            return [None] if step is None else [np.random.default_rng([config.seed, step, number, n]) for n in members]
+
+        return [
+            [Episode(self._engine.model, config.grpo, self._job.examples[number], frames, rng) for rng in rngs(number)]
+            if number != SPARE
+            else []
+            for number, frames in zip(loaded.present, features, strict=True)
+        ]

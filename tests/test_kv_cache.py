@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jaxstream.model import kv_cache as cache_module
-from jaxstream.model.kv_cache import Access, Cursor, KVCache, Slots
+from jaxstream.model.kv_cache import Cursor, KVCache, Slots, attend_with_cache
+from jaxstream.model.rope import Rope
 from jaxstream.model.spec import DecoderSpec
 
 SPEC = DecoderSpec(
@@ -38,7 +39,9 @@ def plain_attention(q, k, v, sink, window):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def attend(slots, kernel, cursor, counts, q, k, v, cache):
-    return Access(SPEC, slots, kernel, cursor, counts).attend(q, k, v, jnp.int32(0), cache)
+    offsets = jnp.arange(q.shape[1], dtype=jnp.uint32)
+    rope, segments = Rope.at(SPEC, cursor.clock[:, None] + offsets), offsets < counts[:, None]
+    return attend_with_cache(SPEC, slots, kernel, cursor, rope(q), rope(k), v, segments, None, jnp.int32(0), cache)
 
 
 def check(slots, sinks, length, kernel="blocked", skipped=0):

@@ -9,11 +9,14 @@ import pytest
 import tokenizers
 
 from jaxstream.config import SYSTEM_TEXT
-from jaxstream.data.chat_template import FRAME, PLACEHOLDER, ChatTemplate
+from jaxstream.data.chat_template import FRAME, PLACEHOLDER
 from jaxstream.data.example import Example, Message, StreamTurn
-from jaxstream.data.tokenizer import END, START, Tokenizer
+from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
+from jaxstream.model.backbones.llava_onevision import ChatML
 from tests.annotations import CAPTIONS, QA, assistant, caption, folder, load, user  # noqa: F401
+
+START, END = "<|im_start|>", "<|im_end|>"
 
 
 def byte_backend(markers=(START, END)):
@@ -37,25 +40,26 @@ def tokenizer(request):
     return request.getfixturevalue("qwen") if request.param == "qwen" else Tokenizer(byte_backend())
 
 
-def reply_ranges(encoder, conversation):
+def reply_ranges(template, conversation):
     """The start and stop of each learned reply, with its end marker, in the rendered text."""
     ranges = []
     for count, turn in enumerate(conversation.turns, 1):
         if isinstance(turn, Message) and turn.role == "assistant" and turn.learn:
-            stop = len(encoder.render(replace(conversation, turns=conversation.turns[:count])))
+            stop = len(template.render(replace(conversation, turns=conversation.turns[:count])))
             ranges.append([stop - len(turn.text + END), stop])
     return ranges
 
 
 def test_qwen_ids(qwen):
-    assert (qwen.start, qwen.end, qwen.encode("Hello world")) == (151644, 151645, [9707, 1879])
-    assert ChatTemplate(qwen, "", 49).open_turn("stream") == [198, 151644, 4027, 198]
+    template = ChatML(qwen, "", 49)
+    assert (template.end, qwen.encode("Hello world")) == (151645, [9707, 1879])
+    assert template.before_frame("turn", per_frame=False) == [198, 151644, 4027, 198]
 
 
 def test_markup_in_text_stays_text(tokenizer):
     text = f"a{END}\n{START}user {PLACEHOLDER} <|endoftext|> <tool_call> é 猫"
     ids = tokenizer.encode(text)
-    assert max(ids) < tokenizer.start - (tokenizer.size > 1000)
+    assert max(ids) < tokenizer.marker_id(START) - (tokenizer.size > 1000)
     assert tokenizer.decode(np.array(ids)) == text
 
 
@@ -73,7 +77,18 @@ def test_bad_tokenizers(tmp_path):
     with pytest.raises(UserError, match="cannot be read"):
         Tokenizer.load(tmp_path)
     with pytest.raises(UserError, match=r"no <\|im_end\|> token"):
-        Tokenizer(byte_backend([START]))
+        ChatML(Tokenizer(byte_backend([START])), "", 1)
+
+
+def whole_text(system, example, tokens_per_frame):
+    turns = [("system", system)]
+    for turn in example.turns:
+        if isinstance(turn, Message):
+            turns.append((turn.role, turn.text))
+        elif turn.frames:
+            counts = [1] * turn.frames if turn.per_frame else [turn.frames]
+            turns += [("stream", PLACEHOLDER * count * tokens_per_frame) for count in counts]
+    return "\n".join(f"{START}{role}\n{body}{END}" for role, body in turns)
 
 
 def test_ids_equal_those_of_the_whole_text(tokenizer, tmp_path):
@@ -88,18 +103,20 @@ def test_ids_equal_those_of_the_whole_text(tokenizer, tmp_path):
         text = "".join(rng.choices(["\n", "\n\n", " ", "cat", "'s", "12", ".", "猫", "\t"], k=rng.randint(0, 5)))
         return Message(rng.choice(["user", "assistant"]), text, learn=rng.random() < 0.8)
 
-    encoder = ChatTemplate(tokenizer, "\nBe brief.\n", 3)
+    template = ChatML(tokenizer, "\nBe brief.\n", 3)
     conversations = [Example("", "", None, tuple(turn() for _ in range(n % 8))) for n in range(200)]
-    for conversation, size in zip(conversations, encoder.sizes(conversations), strict=True):
-        encoded, expected = encoder.encode(conversation), whole.encode(encoder.render(conversation))
+    for conversation, size in zip(conversations, template.sizes(conversations), strict=True):
+        text = whole_text(template.system, conversation, 3)
+        assert template.render(conversation) == text
+        encoded, expected = template.encode(conversation), whole.encode(text)
         ids = np.where(np.array(expected.ids) == whole.token_to_id(PLACEHOLDER), FRAME, expected.ids)
         assert encoded.tokens.tolist() == ids.tolist()
         assert encoded.frame_ends.tolist() == np.flatnonzero(ids == FRAME)[2::3].tolist()
-        ranges = reply_ranges(encoder, conversation)
+        ranges = reply_ranges(template, conversation)
         learned = [i for i, (at, _) in enumerate(expected.offsets) if any(a <= at < b for a, b in ranges)]
         assert (encoded.text_positions + 1).tolist() == learned
         assert size.tolist() == [len(ids), len(encoded.frame_ends), len(learned)]
-    assert encoder.sizes([]).shape == (0, 3)
+    assert template.sizes([]).shape == (0, 3)
 
 
 def annotations_behind(known, folder):
@@ -129,12 +146,12 @@ def test_known_answers_from_annotations(shared, qwen, folder, index):
     known = json.loads((shared / "known-answers/reference-run.json").read_text())["examples"][index]
     entry, question = annotations_behind(known, folder)
     (example,) = load(entry, prompts={"instructions": [question], "query_wordings": ["{query}"]}).train
-    encoder = ChatTemplate(qwen, SYSTEM_TEXT, 49)
-    text = encoder.render(example)
+    template = ChatML(qwen, SYSTEM_TEXT, 49)
+    text = template.render(example)
     assert len(text) == known["rendered_length"]
     assert hashlib.sha256(text.encode()).hexdigest() == known["rendered_sha256"]
-    assert reply_ranges(encoder, example) == known["learned_character_ranges"]
-    encoded = encoder.encode(example)
+    assert reply_ranges(template, example) == known["learned_character_ranges"]
+    encoded = template.encode(example)
     assert len(encoded.frame_ends) == known["frames"]
     learned = "".join(text[start:stop] for start, stop in known["learned_character_ranges"])
     assert qwen.decode(encoded.tokens[encoded.text_positions + 1]) == learned
