@@ -53,8 +53,8 @@ def calibrated(folder, tmp_path):
 
 
 def test_the_default_score_is_no_worse_than_relevance(folder):
-    figures = evaluate("plain", folder / "out", folder / "a.jsonl").figures
-    assert figures["highlight_ap"].value == figures["relevance_ap"].value
+    metrics = evaluate("plain", folder / "out", folder / "a.jsonl").figures
+    assert metrics["highlight_ap"].value == metrics["relevance_ap"].value
 
 
 def test_a_calibration_ends_with_its_weights_and_what_a_person_wrote_does_not(calibrated, capsys):
@@ -127,11 +127,11 @@ def test_ids_that_now_stand_for_other_rows_are_refused(folder, tmp_path, swapped
     found = [json.loads(line) for line in (folder / "out" / "generated_predictions.jsonl").read_text().splitlines()]
     predictions, truth = tmp_path / "p.jsonl", tmp_path / "truth.jsonl"
     predictions.write_text(lines(*(line if names_videos else line | {"video": None} for line in found)))
-    # Mended labels, another folder and another letter case leave each row what it was.
-    mended = [
+    # Corrected labels, another folder and another letter case leave each row what it was.
+    corrected = [
         row | {"video": Path(row["video"]).name, "query": row["query"].title(), "spans": [[0, 1]]} for row in rows
     ]
-    truth.write_text(lines(*mended))
+    truth.write_text(lines(*corrected))
     assert evaluate("plain", predictions, truth).items == 6
     first, second = (rows[number] for number in swapped)
     first["id"], second["id"] = second["id"], first["id"]

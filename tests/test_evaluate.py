@@ -33,16 +33,16 @@ def scored(id, fps=1, replies=(), **heads):
 
 
 def values(report):
-    return {name: figure.value for name, figure in report.figures.items()}
+    return {name: metric.value for name, metric in report.figures.items()}
 
 
-def test_qvhighlights_gives_the_published_figures(shared):
+def test_qvhighlights_gives_the_published_metrics(shared):
     folder = shared / "data/annotations/qvhighlights"
     report = evaluate("qvhighlights", folder / "sample_val_preds.jsonl", folder / "highlight_val_release.jsonl")
     published = json.loads((folder / "sample_val_preds_metrics_raw.json").read_text())["brief"]
     assert {name: round(value, 2) for name, value in values(report).items()} == published
     assert all(one.random < one.interval[0] < one.value < one.interval[1] for one in report.figures.values())
-    # A share of 1,550 queries, nearly all from videos of their own.
+    # This is a fraction of 1,550 queries, nearly all from videos of their own.
     low, high = report.figures["MR-full-R1@0.5"].interval
     assert high - low == pytest.approx(2 * 1.96 * 100 * (0.5394 * 0.4606 / 1550) ** 0.5, rel=0.1)
 
@@ -55,9 +55,9 @@ def test_a_submission_scores_as_its_predictions_do(write, tmp_path):
     evaluate("qvhighlights", predictions, write("test.jsonl", [query]), submission=tmp_path / "s.jsonl", smoothing=0)
     line = json.loads((tmp_path / "s.jsonl").read_text())
     assert (line["qid"], line["vid"], line["pred_saliency_scores"]) == (1, "v", [0, 0.75, 1, 0.25])
-    figures = values(evaluate("qvhighlights", predictions, truth, smoothing=0))
-    assert figures == values(evaluate("qvhighlights", tmp_path / "s.jsonl", truth))
-    assert [figures[name] for name in ("HL-min-VeryGood-mAP", "HL-min-Fair-Hit1", "MR-full-mAP")] == [50, 100, 100]
+    metrics = values(evaluate("qvhighlights", predictions, truth, smoothing=0))
+    assert metrics == values(evaluate("qvhighlights", tmp_path / "s.jsonl", truth))
+    assert [metrics[name] for name in ("HL-min-VeryGood-mAP", "HL-min-Fair-Hit1", "MR-full-mAP")] == [50, 100, 100]
 
 
 def test_a_submission_replaces_no_input(write):
@@ -71,7 +71,7 @@ def test_a_submission_replaces_no_input(write):
 def test_a_submission_replaces_only_another_unless_told_to(write):
     truth = write("test.jsonl", [{"qid": 1, "query": "dog", "vid": "v", "duration": 8}])
     predictions, other = write("p.jsonl", [scored(1, relevance=[0, 1])]), write("val.jsonl", truth.read_text())
-    with pytest.raises(UserError, match="give --overwrite"):
+    with pytest.raises(UserError, match=r"give .*overwrite"):
         evaluate("qvhighlights", predictions, truth, submission=other)
     assert other.read_text() == truth.read_text()
     for overwrite in (True, False):
@@ -146,10 +146,10 @@ def test_youcook2(write):
     video = {"duration": 40, "timestamps": [[2, 10], [14, 20]], "sentences": [cut, fry]}
     replies = [user("Narrate.", 0), assistant(cut, 4), assistant(cut, 10), assistant(fry.title() + "!", 20)]
     path = write("p.jsonl", [scored("v_abcdefghijk", replies=[*replies, assistant("serve", 30)])])
-    figures = values(evaluate("youcook2", path, write("val.json", {"v_abcdefghijk": video})))
+    metrics = values(evaluate("youcook2", path, write("val.json", {"v_abcdefghijk": video})))
     # The IoUs are 0.8, 0.6 and 0, so the four thresholds match 2, 2, 1 and 0 of three captions.
     expected = {"SODA_c": 100 * 2 * 1.4 / 5, "CIDEr": 1000 * 5 / 12, "F1": 100 * 2 * 5 / (12 + 8), "captions": 3}
-    assert figures == pytest.approx(expected)
+    assert metrics == pytest.approx(expected)
 
 
 def test_plain_scores_each_kind_of_row(write):
@@ -182,7 +182,7 @@ def test_what_the_frames_did_not_reach_is_noted(write):
     report = evaluate("plain", write("p.jsonl", predictions), write("rows.jsonl", rows))
     assert values(report)["negative_peak"] == 0.25
     assert report.notes == [
-        "no relevance figures for 1 item whose moments cover no predicted frame",
+        "no relevance metrics for 1 item whose moments cover no predicted frame",
         "the frames of 1 prediction end before the labels do",
     ]
 
@@ -209,12 +209,12 @@ def test_a_malformed_calibration_is_named(write, tmp_path, stored):
 
 def signal_set(write, name, count, signal):
     """Videos whose informative score follows the label by `signal`. The other scores are noise."""
-    random = np.random.default_rng(count)
+    rng = np.random.default_rng(count)
     rows, predictions = [], []
     for number in range(count):
-        marks = random.permutation(np.arange(24) < 6)
+        marks = rng.permutation(np.arange(24) < 6)
         rows.append({"id": number, "video": f"{name}{number}", "query": "dog", "scores": (1.0 * marks).tolist()})
-        noise = dict(zip(("informative", "relevance", "uncertainty"), random.random((3, 24)), strict=True))
+        noise = dict(zip(("informative", "relevance", "uncertainty"), rng.random((3, 24)), strict=True))
         predictions.append(scored(number, **noise | {"informative": noise["informative"] + signal * marks}))
     return write(f"{name}-p.jsonl", predictions), write(f"{name}.jsonl", rows)
 
@@ -303,8 +303,8 @@ def test_the_trigger_is_the_one_that_predict_used(write, tmp_path):
     path = write("generated_predictions.jsonl", lines)
     assert values(evaluate("plain", path, truth))["trigger_F1"] == 40
     write("summary.json", {"options": {"trigger_heads": ["informative"], "threshold": 0.6, "reply_gap": 3}})
-    figures = values(evaluate("plain", path, truth))
-    assert figures["trigger_F1"] == figures["reply_F1"] == 100
+    metrics = values(evaluate("plain", path, truth))
+    assert metrics["trigger_F1"] == metrics["reply_F1"] == 100
     assert values(evaluate("plain", path, truth, reply_gap=0))["trigger_F1"] == 50
     write_model(tmp_path)
     assert values(evaluate("plain", path, truth, save=tmp_path))["trigger_F1"] == 100
@@ -334,9 +334,14 @@ def test_with_validation_the_trigger_is_that_of_the_validation_predictions(write
         ([scored("A#1", relevance=[1])], {"shot_seconds": 1}, "does not bear on charades"),
     ],
 )
-def test_faults(write, rows, options, cause):
+def test_errors(write, rows, options, cause):
     with pytest.raises(UserError, match=cause):
         evaluate("charades", write("p.jsonl", rows), write("test.txt", "A 0 1##sits."), **options)
+
+
+def test_errors_in_python_name_keywords():
+    with pytest.raises(UserError, match=r"^validation does not go with protocol='fixed'"):
+        evaluate("plain", "p.jsonl", "t.csv", protocol="fixed", validation=("a.jsonl", "b.csv"))
 
 
 def test_the_command_prints_json_without_jax(write):

@@ -13,9 +13,8 @@ import pytest
 
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
-from jaxstream.evaluation import endpoint, judge
-from jaxstream.evaluation.judge import Judge
-from jaxstream.evaluation.rating import rating_in
+from jaxstream.evaluation import judge
+from jaxstream.evaluation.judge import Judge, parse_rating
 
 
 def says(text):
@@ -133,7 +132,7 @@ def rate(server, verdicts):
     ],
 )
 def test_a_rating_is_found_and_never_guessed(answer, rating):
-    assert rating_in(answer) == rating
+    assert parse_rating(answer) == rating
 
 
 def test_magqa_retries_and_keeps_its_verdicts(server, tmp_path):
@@ -146,8 +145,8 @@ def test_magqa_retries_and_keeps_its_verdicts(server, tmp_path):
     predictions.write_text(json.dumps({"question_id": "a", "model_response_list": replies, "debug_data": []}))
     server.first = [(503, {}, ""), (429, {}, "")]
     for _ in range(2):
-        figures = evaluate("magqa", predictions, truth, judge=server.url, judge_model="m", baseline=False).figures
-        assert (figures["in_span_score"].value, figures["replies"].value) == (((4 + 1) / 2 + 1) / 2, 2)
+        metrics = evaluate("magqa", predictions, truth, judge=server.url, judge_model="m", baseline=False).figures
+        assert (metrics["in_span_score"].value, metrics["replies"].value) == (((4 + 1) / 2 + 1) / 2, 2)
         asked = [(one.path, one.headers["Authorization"], one.body["model"]) for one in server.asked]
         assert asked == [("/v1/chat/completions", "Bearer test-key", "m")] * 4
 
@@ -191,7 +190,7 @@ def test_a_judge_that_rates_nothing_is_given_up(server, rate, verdicts):
     server.respond = lambda _: (400, {}, "no such model")
     with pytest.raises(UserError, match=r"(?s)rated 0 of 100.*no such model"):
         rate(*map(str, range(100)))
-    assert len(verdicts.read_text().splitlines()) == judge.MOST_FAILURES
+    assert len(verdicts.read_text().splitlines()) == judge.MAX_FAILURES
 
 
 def test_retry_after_is_honoured(server, rate, waits):
@@ -201,7 +200,7 @@ def test_retry_after_is_honoured(server, rate, waits):
 
 
 def test_an_endpoint_that_stays_down_stops_the_command(server, rate, monkeypatch):
-    monkeypatch.setattr(endpoint, "RETRIES", 2)
+    monkeypatch.setattr(judge, "RETRIES", 2)
     server.first, server.respond = [says("5")], lambda _: (500, {}, "down")
     with pytest.raises(UserError, match=r"HTTP 500: down.*kept in"):
         rate("a", "b", "c")
@@ -250,5 +249,5 @@ def test_a_bad_address(verdicts, url, cause):
 
 
 def test_the_client_is_imported_only_to_ask():
-    check = "import sys, jaxstream.evaluate, jaxstream.metrics.judge; assert 'openai' not in sys.modules"
+    check = "import sys, jaxstream.evaluate, jaxstream.evaluation.judge; assert 'openai' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,113 +1,102 @@
-"""Searches settings on stored scores, so that no setting needs the model to run again."""
+"""Searches grids of settings on stored scores, so that no setting needs the model to run again."""
 
-import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstream.console import progress
-from jaxstream.evaluation.case import Case, Scoring
-from jaxstream.evaluation.metrics.replies import trigger_times
+from jaxstream.evaluation.cases import Case, ScoringSettings
 from jaxstream.inference.policy import highlight_score, smooth
 
 Grid = Mapping[str, Sequence[Any]]
 
 WEIGHTS = ("alpha", "beta", "epsilon", "tau")
-HEAD_OF = {"alpha": "informative", "epsilon": "uncertainty", "tau": "uncertainty"}
-TOTALS = tuple(quarters / 4 for quarters in range(1, 41))
-FOLDS = 5
+HEAD_OF_WEIGHT = {"alpha": "informative", "epsilon": "uncertainty", "tau": "uncertainty"}
+
+# The first of equally good settings wins, so each axis begins with its plainest value.
+FINE_GRID: Grid = {
+    "alpha": (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 1, 1.4, 2, 3, 5, 10),
+    "epsilon": (0, 0.25, -0.25, 0.5, -0.5, 1, -1, 2, -2, 3, -3, 5, -5),
+    "tau": (0.3, 0, 0.05, 0.1, 0.15, 0.2, 0.5, 1),
+    "smoothing": (0, 1, 2, 3, 4, 6, 8, 12),
+}
+COARSE_GRID: Grid = {
+    "alpha": (0, 0.3, 0.7, 1.4, 5),
+    "epsilon": (0, 1, -1, 3, -3),
+    "tau": (0.3, 0.15),
+    "smoothing": (0, 1, 2, 4, 8),
+}
+GROUNDING_GRID: Grid = {"alpha": (0, 0.3, 0.7), "smoothing": range(15)}
+SPAN_THRESHOLDS = tuple(percent / 100 for percent in range(30, 71, 2))
+TOTAL_THRESHOLDS = tuple(quarters / 4 for quarters in range(1, 41))
 
 
-class Search(NamedTuple):
+class HighlightSearch(NamedTuple):
+    """Searches the highlight score's weights and smoothing for the highest `target`."""
+
     target: str
-    """The figure that it raises."""
-    grid: Callable[[Scoring], Grid]
-    """The values of each setting that the result depends on."""
-    measure: Callable[[Case, Grid, Scoring], np.ndarray | None]
-    """The figure at every point of the grid, or None for a case that has no such figure."""
+    axes: Grid
+    metric: Callable[[Case, np.ndarray, ScoringSettings, Grid], np.ndarray | None]
+    """It takes a curve of highlight scores for each set of weights, and returns None if the case lacks labels."""
 
+    def grid(self, settings: ScoringSettings) -> Grid:
+        return {**{name: (getattr(settings, name),) for name in (*WEIGHTS, "smoothing")}, **self.axes}
 
-def curve_search(target: str, axes: Grid, quality: Callable[..., np.ndarray | None]) -> Search:
-    """Over highlight scores. `quality` rates a row of them for each set of weights."""
-
-    def grid(scoring: Scoring) -> Grid:
-        return {name: (getattr(scoring, name),) for name in (*WEIGHTS, "smoothing")} | dict(axes)
-
-    def measure(case: Case, grid: Grid, scoring: Scoring) -> np.ndarray | None:
-        scores = case.prediction.scores
-        if "relevance" not in scores:
+    def measure(self, case: Case, settings: ScoringSettings, grid: Grid) -> np.ndarray | None:
+        if "relevance" not in case.prediction.scores:
             return None
         weights = np.meshgrid(*(grid[name] for name in WEIGHTS), indexing="ij")
-        curves = highlight_score(scores, *(weight.reshape(-1, 1) for weight in weights))
-        last = grid.get("span_threshold", scoring)
-        results = [quality(case, smooth(curves, width), last) for width in grid["smoothing"]]
+        curves = highlight_score(case.prediction.scores, *(weight.reshape(-1, 1) for weight in weights))
+        results = [self.metric(case, smooth(curves, width), settings, grid) for width in grid["smoothing"]]
         rows = [result for result in results if result is not None]
         return np.stack(rows, axis=1) if rows else None
 
-    return Search(target, grid, measure)
+
+class TriggerSearch(NamedTuple):
+    """Searches the reply threshold. `metric` takes the times of the replies and the spans of the answers."""
+
+    metric: Callable[[np.ndarray, np.ndarray], float]
+    target: str = "trigger_F1"
+
+    def grid(self, settings: ScoringSettings) -> Grid:
+        levels = [step / 50 for step in range(1, 50 * len(settings.trigger_heads))]
+        # These are saved with the threshold that suits them. A gap that nobody gave must not replace the model's.
+        kept = ["trigger", "trigger_heads", *(settings.model_fields_set & {"reply_gap"})]
+        thresholds = TOTAL_THRESHOLDS if settings.trigger == "total" else levels
+        return {name: (getattr(settings, name),) for name in kept} | {"threshold": thresholds}
+
+    def measure(self, case: Case, settings: ScoringSettings, grid: Grid) -> np.ndarray | None:
+        times = case.trigger_times(settings, grid["threshold"]) if case.item.replies else None
+        spans = case.answer_spans()
+        return None if times is None else np.array([self.metric(row, spans) for row in times])
 
 
-def trigger_search(quality: Callable[[Case, np.ndarray], float]) -> Search:
-    """Over the reply threshold. `quality` rates the times at which replies would come."""
-
-    def grid(scoring: Scoring) -> Grid:
-        levels = tuple(step / 50 for step in range(1, 50 * len(scoring.trigger_heads)))
-        # These are kept with the threshold that suits them. A gap that nobody gave must not replace the model's.
-        beside = ["trigger", "trigger_heads", *(scoring.model_fields_set & {"reply_gap"})]
-        thresholds = TOTALS if scoring.trigger == "total" else levels
-        return {name: (getattr(scoring, name),) for name in beside} | {"threshold": thresholds}
-
-    def measure(case: Case, grid: Grid, scoring: Scoring) -> np.ndarray | None:
-        times = trigger_times(case, scoring, grid["threshold"]) if case.item.replies else None
-        return None if times is None else np.array([quality(case, row) for row in times])
-
-    return Search("trigger_F1", grid, measure)
-
-
-@dataclass(frozen=True)
 class Sweep:
-    """A search's figure at each point of its grid, summed over each video's cases."""
+    """Holds a search's metric at each point of its grid, summed over each video's cases."""
 
-    target: str
-    grid: Grid
-    totals: Mapping[str, np.ndarray]
-
-    @property
-    def size(self) -> int:
-        return int(np.prod([len(values) for values in self.grid.values()]))
-
-    def best(self, without: Collection[str] = ()) -> dict[str, Any]:
-        rows = [row for video, row in self.totals.items() if video not in without]
-        if not rows:
-            return {}
-        # Rounded, so that the order of a sum does not choose among equals.
-        index = int(np.sum(rows, axis=0).round(9).argmax())
-        point = next(itertools.islice(itertools.product(*self.grid.values()), index, None))
-        return dict(zip(self.grid, point, strict=True))
+    def __init__(
+        self, search: HighlightSearch | TriggerSearch, cases: Sequence[Case], start: ScoringSettings, held: Collection
+    ) -> None:
+        """The `held` settings, and the weights of a head that gave no score, keep their values in `start`."""
+        cases = [case for case in cases if not case.missed]
+        heads = {head for case in cases for head in case.prediction.scores}
+        held = {*held, *(name for name, head in HEAD_OF_WEIGHT.items() if head not in heads)}
+        self.target = search.target
+        self.grid = {name: (getattr(start, name),) if name in held else x for name, x in search.grid(start).items()}
+        self.shape = [len(values) for values in self.grid.values()]
+        self.totals: dict[str, np.ndarray] = {}
+        for case in progress(cases, desc=f"Fitting {search.target}", delay=2, leave=False):
+            if (values := search.measure(case, start, self.grid)) is not None:
+                self.totals[case.video] = self.totals.get(case.video, 0) + values.ravel()
 
 
-def sweep(search: Search, cases: Sequence[Case], scoring: Scoring, held: Collection[str]) -> Sweep:
-    """Settings in `held`, and those of a head that gave no score, keep their values in `scoring`."""
-    cases = [case for case in cases if not case.missed]
-    heads = {head for case in cases for head in case.prediction.scores}
-    held = {*held, *(name for name, head in HEAD_OF.items() if head not in heads)}
-    grid = {
-        name: (getattr(scoring, name),) if name in held else values for name, values in search.grid(scoring).items()
-    }
-    totals: dict[str, np.ndarray] = {}
-    for case in progress(cases, desc=f"Fitting {search.target}", delay=2, leave=False):
-        if (figures := search.measure(case, grid, scoring)) is not None:
-            totals[case.video] = totals.get(case.video, 0) + figures.ravel()
-    return Sweep(search.target, grid, totals)
-
-
-def fitted(sweeps: Sequence[Sweep], without: Collection[str] = ()) -> dict[str, Any]:
-    """The best settings of all the sweeps, on the videos that are not in `without`."""
-    return {name: value for one in sweeps for name, value in one.best(without).items()}
-
-
-def folds(videos: Collection[str], seed: int) -> list[set[str]]:
-    order = np.random.default_rng(seed).permutation(sorted(videos)).tolist()
-    return [set(order[first::FOLDS]) for first in range(min(FOLDS, len(order)))]
+def best_settings(sweeps: Sequence[Sweep], without: Collection[str] = ()) -> dict[str, Any]:
+    """Returns the best point of every sweep, on the videos that are not in `without`."""
+    settings: dict[str, Any] = {}
+    for sweep in sweeps:
+        if rows := [row for video, row in sweep.totals.items() if video not in without]:
+            # The sums are rounded so that their order does not choose among equals.
+            point = np.unravel_index(np.sum(rows, axis=0).round(9).argmax(), sweep.shape)
+            settings |= {name: values[int(i)] for (name, values), i in zip(sweep.grid.items(), point, strict=True)}
+    return settings

@@ -1,28 +1,24 @@
-"""Whether items show videos that a calibration was fitted on, however two files of annotations name them."""
+"""Finds whether items show videos that a calibration was fitted on, however two files of annotations name them."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxstream.evaluation.case import Case
+from jaxstream.evaluation.cases import Case
 from jaxstream.weights.calibration_file import Videos, anonymous, short_digest
 
 _BYTES_COMPARED = 1 << 16
 
 
-def videos_of(cases: Iterable[Case]) -> Videos:
-    return identities({(case.video, case.item.path) for case in cases})
-
-
 def identities(videos: Iterable[tuple[str, Path | None]]) -> Videos:
-    """For videos by their names and paths."""
+    """Takes each video's name and path, and returns what a calibration stores to know them again."""
     return {name: content for video in sorted(videos, key=str) for name, content in _identity(*video).items()}
 
 
-def among(cases: Iterable[Case], videos: Videos) -> set[str]:
-    """The cases' videos that are among these: by content where both files were seen, or else by name."""
+def shared_videos(cases: Iterable[Case], videos: Videos) -> set[str]:
+    """Returns the cases' videos that are among these, by content where both files were seen, or else by name."""
     contents, found = set(videos.values()) - {None}, set()
-    for video, path in {(case.video, case.item.path) for case in cases}:
+    for video, path in {case.video_and_path for case in cases}:
         names = _identity(video, path)
         for name, content in {**names, **anonymous(names)}.items():
             if content in contents or (name in videos and None in (content, videos[name])):

@@ -1,6 +1,6 @@
-"""Files of predictions: ours, the reference's, and QVHighlights submissions."""
+"""Reads files of predictions: ours, the reference's, and QVHighlights submissions."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -20,19 +20,19 @@ SUMMARY = "summary.json"
 INPUTS = "inputs.json"
 
 
-class Response(Record):
+class StoredMessage(Record):
     role: Literal["system", "user", "assistant"]
     content: str
     time: float | None = None
 
 
-class Line(Record):
+class PredictionRecord(Record):
     id: str = Field(validation_alias=AliasChoices("question_id", "qid", "h5_identifier", "video_uuid"))
     error: Any = None
     video: Any = None
     prompt: Any = None
     label: Any = None
-    model_response_list: list[Response] | None = None
+    model_response_list: list[StoredMessage] | None = None
     debug_data: list[Any] | None = None
     video_duration: PositiveFloat | None = None
     true_frames_list: list[NonNegativeInt] | None = None
@@ -44,19 +44,19 @@ class Line(Record):
 class Prediction:
     times: np.ndarray = field(default_factory=lambda: np.zeros(0))
     scores: dict[str, np.ndarray] = field(default_factory=dict)
-    """By head, a score for each of the times."""
+    """Each head has a score for each of the times."""
     replies: list[Message] = field(default_factory=list)
     duration: float | None = None
     source_frames: list[int] | None = None
-    """Which frames of the file were sampled, where the reference says so."""
+    """The reference's files say which frames of the video file were sampled."""
     windows: np.ndarray | None = None
-    """Of a QVHighlights submission: start, end and score, the best first."""
+    """A QVHighlights submission has rows of start, end and score, the best first."""
     saliency: np.ndarray | None = None
     error: str | None = None
     video: str | None = None
     prompt: tuple[str, ...] = ()
     label: str | None = None
-    """What `predict` wrote of the item. The label's `repr` is kept only where there is no video to know it by."""
+    """The video and the prompt identify the item. The label's `repr` is kept only where no video is named."""
 
     @property
     def fps(self) -> Fraction:
@@ -64,24 +64,25 @@ class Prediction:
             return Fraction(1)
         return Fraction((len(self.times) - 1) / (self.times[-1] - self.times[0])).limit_denominator(1001)
 
-    def shuffled(self, random: np.random.Generator) -> Self:
-        """What chance gives: random scores and windows, and the same replies at random times."""
-        said = [reply.time for reply in self.replies if reply.time is not None]
-        end = self.duration or max([*self.times[-1:], *said], default=0)
-        times = np.sort(random.uniform(0, end, len(self.replies)))
+    @property
+    def reply_times(self) -> np.ndarray:
+        return np.array([reply.time or 0 for reply in self.replies])
+
+    def randomized(self, rng: np.random.Generator) -> Self:
+        """Returns the baseline: random scores and windows, and the same replies at random times."""
+        end = self.duration or max([*self.times[-1:], *self.reply_times], default=0)
+        times = np.sort(rng.uniform(0, end, len(self.replies)))
         windows = None
         if self.windows is not None:
             end = self.windows[:, 1].max(initial=end) if self.saliency is None else 2 * len(self.saliency)
-            edges = np.sort(random.uniform(0, end, (len(self.windows), 2)))
+            edges = np.sort(rng.uniform(0, end, (len(self.windows), 2)))
             windows = np.column_stack([edges, self.windows[:, 2]])
-        return type(self)(
-            self.times,
-            {head: random.random(len(self.times)) for head in self.scores},
-            [reply._replace(time=time) for reply, time in zip(self.replies, times, strict=True)],
-            self.duration,
-            self.source_frames,
-            windows,
-            None if self.saliency is None else random.random(len(self.saliency)),
+        return replace(
+            self,
+            scores={head: rng.random(len(self.times)) for head in self.scores},
+            replies=[reply._replace(time=time) for reply, time in zip(self.replies, times, strict=True)],
+            windows=windows,
+            saliency=None if self.saliency is None else rng.random(len(self.saliency)),
         )
 
 
@@ -90,11 +91,11 @@ def predictions_file(path: Path) -> Path:
 
 
 def read_predictions(path: Path) -> dict[str, Prediction]:
-    """By id. `path` is the file, or the folder that `predict` wrote."""
+    """Returns the predictions by id. `path` is the file, or the folder that `predict` wrote."""
     problems: list[str] = []
     predictions: dict[str, Prediction] = {}
     for place, value in json_lines(predictions_file(path), problems):
-        if line := checked(Line, value, place, problems):
+        if line := checked(PredictionRecord, value, place, problems):
             if line.id in predictions:
                 problems.append(f"{place}: a second prediction for {line.id}")
             try:
@@ -105,32 +106,32 @@ def read_predictions(path: Path) -> dict[str, Prediction]:
     return predictions
 
 
-class Recorded(Record):
-    """What `predict` wrote beside its predictions. It is empty for any other file."""
+class PredictSummary(Record):
+    """This is what `predict` wrote beside its predictions. It is empty for any other file."""
 
     options: dict[str, Any] = Field(default={})
     chosen: tuple[str, ...] | None = None
-    """The options that the user gave or a calibration set. Format 1 does not say."""
+    """The user gave these options, or a calibration set them. Format 1 does not say."""
     fitted: tuple[Fitted, ...] = ()
     training_videos: frozenset[str] = frozenset()
     weights: str | None = None
-    """Their fingerprint."""
+    """This is the fingerprint of the model's weights."""
 
 
-def read_recorded(path: Path) -> Recorded:
-    summary, inputs = (predictions_file(path).with_name(name) for name in (SUMMARY, INPUTS))
+def read_summary(file: Path) -> PredictSummary:
+    summary, inputs = (file.with_name(name) for name in (SUMMARY, INPUTS))
     stored = read_object(summary) if summary.is_file() else {}
     # The folder may hold other predictions beside ours, under another name.
-    is_ours = predictions_file(path).name == PREDICTIONS and isinstance(stored.get("options"), dict)
+    is_ours = file.name == PREDICTIONS and isinstance(stored.get("options"), dict)
     model = read_object(inputs).get("MODEL") if is_ours and inputs.is_file() else None
     weights = {"weights": str(model).removeprefix("weights ")} if model else {}
     problems: list[str] = []
-    recorded = checked(Recorded, stored | weights if is_ours else {}, str(summary), problems)
+    recorded = checked(PredictSummary, stored | weights if is_ours else {}, str(summary), problems)
     raise_problems(problems)
-    return recorded or Recorded()
+    return recorded or PredictSummary()
 
 
-def _prediction(line: Line) -> Prediction:
+def _prediction(line: PredictionRecord) -> Prediction:
     if line.error:
         return Prediction(error=str(line.error))
     windows, saliency = line.pred_relevant_windows, line.pred_saliency_scores
@@ -157,7 +158,7 @@ def _prediction(line: Line) -> Prediction:
 
 
 def _frames(frames: list[Any]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Read by column, which is several times faster than a model for each frame."""
+    """Reads the frames by column, which is several times faster than validating each frame."""
     if not frames:
         return np.zeros(0), {}
     try:
@@ -171,6 +172,7 @@ def _frames(frames: list[Any]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         raise ValueError("debug_data should hold an object of numbers for each frame") from None
     if times.ndim != 1 or not np.isfinite(times).all() or (np.diff(times) <= 0).any():
         raise ValueError("the times of debug_data should rise")
-    heads = [name.removesuffix("_score") for name in names if name != "highlight_score"]
-    scores = {name: column.reshape(len(times), -1)[:, -1] for name, column in zip(names, columns, strict=True)}
-    return times, {head: scores[f"{head}_score"] for head in heads}
+    scores = {name.removesuffix("_score"): column for name, column in zip(names, columns, strict=True)}
+    return times, {
+        head: column.reshape(len(times), -1)[:, -1] for head, column in scores.items() if head != "highlight"
+    }

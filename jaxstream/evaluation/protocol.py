@@ -1,142 +1,200 @@
-"""Which settings score which item, and where those settings came from."""
+"""Chooses the settings that score each video, so that none was fitted on that video unless the report says so."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxstream.config import validated
-from jaxstream.errors import UserError
-from jaxstream.evaluation.benchmarks import HIGHLIGHT_SETTINGS, TRIGGER_SETTINGS, Benchmark
-from jaxstream.evaluation.calibration import fitted, folds, sweep
-from jaxstream.evaluation.case import Case, Scoring
-from jaxstream.evaluation.overlap import among, videos_of
+from jaxstream.errors import UserError, counted, option
+from jaxstream.evaluation.benchmarks import BENCHMARKS, HIGHLIGHT_SETTINGS, TRIGGER_SETTINGS, Benchmark
+from jaxstream.evaluation.calibration import Sweep, best_settings
+from jaxstream.evaluation.cases import Case, ScoringSettings, read_cases
+from jaxstream.evaluation.overlap import identities, shared_videos
+from jaxstream.evaluation.prediction_files import SUMMARY, predictions_file, read_summary
+from jaxstream.weights import calibration_file
 
-if TYPE_CHECKING:
-    from jaxstream.evaluation.prediction_files import Recorded
+FOLDS = 5
 
 
-@dataclass(frozen=True)
-class Protocol:
+class EvalSet:
+    """Holds a file of predictions beside its truth, as the test set or the validation set of a benchmark."""
+
+    def __init__(self, benchmark: str, predictions: str | Path, truth: str | Path, split: str | None) -> None:
+        rules = BENCHMARKS[benchmark]
+        self.file = predictions_file(Path(predictions))
+        self.truth = Path(truth)
+        self.summary = read_summary(self.file)
+        self.options = {name: value for name, value in self.summary.options.items() if value != []}
+        # The recorded settings are checked here, so that an error in them names their file.
+        _merged({x: self.options[x] for x in rules.settings if x in self.options}, origin=self.file.with_name(SUMMARY))
+        self.cases, self.notes = read_cases(benchmark, self.file, self.truth, split)
+        self.labelled = [case for case in self.cases if rules.has_labels(case)]
+        self.training_videos = {x.video for x in self.labelled if x.prediction.video in self.summary.training_videos}
+        if benchmark in ("tvsum", "mrhisum", "qvhighlights", "charades"):
+            self._require_relevance(benchmark)
+
+    def _require_relevance(self, benchmark: str) -> None:
+        for case in self.cases:
+            prediction = case.prediction
+            submitted = benchmark == "qvhighlights" and not (prediction.saliency is None and prediction.windows is None)
+            if not (case.missed or submitted or "relevance" in prediction.scores):
+                cause = f"item {case.item.id} has no relevance_score in debug_data, which {benchmark} needs"
+                raise UserError(f"{self.file}: {cause}")
+
+    def check_weights(self, other: Path, weights: str | None) -> None:
+        """Refuses other weights. Fingerprints of different versions, which stand before their colons, give a note."""
+        ours = self.summary.weights
+        if ours and (not weights or ours.rpartition(":")[0] != weights.rpartition(":")[0]):
+            doubt = f"{other} does not show that it comes from the weights of {self.file}"
+            self.notes.append(f"{doubt}; settings suit no other model")
+        elif ours and ours != weights:
+            raise UserError(
+                f"{self.file} and {other} come from different weights, and settings fitted to one model suit no other"
+            )
+
+
+class ProtocolOptions(NamedTuple):
+    name: str
+    given: Mapping[str, Any]
+    """These settings are used as they are, and never fitted."""
+    validation: Sequence[str | Path] | None
+    calibration: str | Path | None
+    seed: int
+
+
+@dataclass
+class ScoringProtocol:
     name: str
     description: str
-    scoring: Scoring
-    """The settings to keep. Under cross-validation they are fitted on all videos, and score none."""
-    by_video: Mapping[str, Scoring] = field(default_factory=dict)
+    settings: ScoringSettings
+    """Under cross-validation these are fitted on all videos. They are saved, but score no video."""
+    by_video: Mapping[str, ScoringSettings] = field(default_factory=dict)
     fit: Mapping[str, Any] = field(default_factory=dict)
-    """The fitted `settings`, the `videos` and `fps` they were fitted on, and the size of the grid for each target."""
-    notes: Sequence[str] = ()
+    """This is what calibration.json keeps of the fit."""
 
-    def of(self, case: Case) -> Scoring:
-        return self.by_video.get(case.video, self.scoring)
-
-
-def scoring_with(*settings: Mapping[str, Any], origin: Path | str = "a setting") -> Scoring:
-    return validated(Scoring, {name: value for some in settings for name, value in some.items()}, origin)
+    def settings_for(self, case: Case) -> ScoringSettings:
+        return self.by_video.get(case.video, self.settings)
 
 
-def predicted_with(
-    benchmark: Benchmark, recorded: Recorded, tested: Sequence[Case], published: bool
-) -> tuple[Benchmark, list[str]]:
-    """The benchmark with the settings that `predict` used as its defaults, less those fitted on a tested video."""
-    options, notes = dict(recorded.options), []
-    # Where a benchmark has its own smoothing, a model's stock settings do not displace the way that it is scored.
-    chosen = (recorded.chosen or ()) if "smoothing" in benchmark.defaults else options
-    scored_with = [] if published or recorded.chosen is None else [x for x in HIGHLIGHT_SETTINGS if x in chosen]
-    used = {name: options[name] for name in (*TRIGGER_SETTINGS, *scored_with) if options.get(name, []) != []}
-    plain = scoring_with(used).uncalibrated().model_dump() | {"smoothing": benchmark.defaults.get("smoothing", 0)}
-    for fit in recorded.fitted:
+def choose_protocol(
+    benchmark: Benchmark, test: EvalSet, validation: EvalSet | None, options: ProtocolOptions
+) -> ScoringProtocol:
+    """Adds whatever the reader of the report should know to the notes of `test`."""
+    if validation:
+        test.check_weights(validation.file, validation.summary.weights)
+    # Settings are fitted for the model and the trigger of the predictions that they are fitted on.
+    recorded = _recorded_settings(benchmark, validation or test, test, options.name == "published")
+    defaults = {**benchmark.defaults, **recorded}
+    if options.calibration:
+        protocol = _saved(benchmark, test, Path(options.calibration), defaults, options.given)
+    elif options.name == "fixed":
+        protocol = ScoringProtocol("fixed", "nothing was fitted here", _merged(defaults, options.given))
+    else:
+        protocol = _calibrated(benchmark, test, validation, defaults, options)
+    # No choice of settings makes up for weights that have seen the answers.
+    if trained := len(test.training_videos):
+        tested = len({case.video for case in test.labelled})
+        warning = f"THE MODEL WAS TRAINED ON {trained:,} of these {tested:,} videos, so the metrics are too high"
+        if protocol.name == "cross-validated":
+            protocol.name = "training-set"
+            protocol.description = f"{warning}; {protocol.description}"
+        else:
+            protocol.description += f"; {warning}"
+    return protocol
+
+
+def _merged(*layers: Mapping[str, Any], origin: Path | str = "a setting") -> ScoringSettings:
+    return validated(ScoringSettings, {name: value for layer in layers for name, value in layer.items()}, origin)
+
+
+def _recorded_settings(benchmark: Benchmark, source: EvalSet, test: EvalSet, published: bool) -> dict[str, Any]:
+    """Returns the settings that `predict` used for `source`, less those that were fitted on a tested video."""
+    names = [*TRIGGER_SETTINGS]
+    if source.summary.chosen is not None and not published:
+        # Where a benchmark has its own smoothing, a model's stock settings do not displace the way that it is scored.
+        names += [x for x in HIGHLIGHT_SETTINGS if x in source.summary.chosen or "smoothing" not in benchmark.defaults]
+    used = {name: source.options[name] for name in names if name in source.options}
+    stock = _merged(used).uncalibrated().model_dump() | {"smoothing": benchmark.defaults.get("smoothing", 0)}
+    for fit in source.summary.fitted:
+        fitted = [name for name in fit.settings if name in used and name in benchmark.settings]
         if published:
             used = {name: value for name, value in used.items() if name not in fit.settings}
-        elif names := [name for name in fit.settings if name in used and name in benchmark.settings]:
-            if not (seen := among(tested, fit.videos)):
-                continue
-            used |= {name: plain[name] for name in names}
-            notes.append(
-                f"predict's {', '.join(names)} are not used, since they were fitted on {len(seen):,} of these videos"
-                + "; the replies did follow them, so figures of replies may be too high" * ("threshold" in names)
-            )
-    return benchmark._replace(defaults={**benchmark.defaults, **used}), notes
+        elif fitted and (seen := len(shared_videos(test.labelled, fit.videos))):
+            used |= {name: stock[name] for name in fitted}
+            note = f"predict's {', '.join(fitted)} are not used, since they were fitted on {seen:,} of these videos"
+            if "threshold" in fitted:
+                note += "; the replies did follow them, so metrics of replies may be too high"
+            test.notes.append(note)
+    return used
 
 
-def on_training_videos(protocol: Protocol, trained: int, videos: int) -> Protocol:
-    """No choice of settings makes up for weights that have seen the answers."""
-    warning = f"THE MODEL WAS TRAINED ON {trained:,} of these {videos:,} videos, so the figures are too high"
-    if protocol.name == "cross-validated":
-        return replace(protocol, name="training-set", description=f"{warning}; {protocol.description}")
-    return replace(protocol, description=f"{protocol.description}; {warning}")
-
-
-def fixed(benchmark: Benchmark, given: Mapping[str, Any]) -> Protocol:
-    return Protocol("fixed", "nothing was fitted here", scoring_with(benchmark.defaults, given))
-
-
-def calibrated(
-    benchmark: Benchmark,
-    given: Mapping[str, Any],
-    cases: Sequence[Case],
-    validation: Sequence[Case] | None,
-    published: bool,
-    seed: int,
-) -> Protocol:
-    """Fits the settings that are not `given`: on `validation`, by cross-validation, or on the test set."""
-    given = {**given, "threshold_per_query": published}
-    start, notes = scoring_with(benchmark.defaults, given), []
-    tested = among(validation, videos_of(cases)) if validation else set()
-    pool = cases if validation is None else [case for case in validation if case.video not in tested]
-    if validation is not None and len(pool) < len(validation):
-        if not pool:
-            raise UserError("every validation video is also tested; use --calibrate alone to cross-validate")
-        notes.append(f"{len(validation) - len(pool):,} validation items were not fitted on: their videos are tested")
-    sweeps = [found for search in benchmark.searches if (found := sweep(search, pool, start, given)).totals]
-    videos = sorted({video for found in sweeps for video in found.totals})
-    if not videos:
-        raise UserError("nothing to calibrate on: no item has both labels and frame scores in debug_data")
-    settings = fitted(sweeps)
-    used = [case for case in pool if any(case.video in found.totals for found in sweeps)]
-    rates = {float(f"{float(case.prediction.fps):.3g}") for case in used if len(case.prediction.times) > 1}
-    fit = {
-        "settings": settings,
-        "fps": rates.pop() if len(rates) == 1 else None,
-        "searched": {found.target: found.size for found in sweeps},
-        "videos": videos_of(used),
-    }
-    searched = " and ".join(f"{found.size:,} settings for {found.target}" for found in sweeps)
-    scoring = scoring_with(dict(start), settings)
-    by_video: dict[str, Scoring] = {}
-    if published:
-        name, description = "published", f"FITTED ON THE TEST SET, so too high: the best of {searched}"
-    elif validation is not None:
-        name, description = "validation", f"the best of {searched} on {len(videos):,} other videos"
-    elif len(videos) < 2:
-        raise UserError("cross-validation needs two labelled videos or more; add some, or give --validation")
-    else:
-        parts = folds(videos, seed)
-        name, description = (
-            "cross-validated",
-            f"{len(parts)} folds by video, each scored with the others' best of {searched}",
-        )
-        for part in parts:
-            by_video |= dict.fromkeys(part, scoring_with(dict(start), fitted(sweeps, without=part)))
-    return Protocol(name, description, scoring, by_video, fit, notes)
-
-
-def saved(
-    benchmark: Benchmark,
-    given: Mapping[str, Any],
-    cases: Sequence[Case],
-    path: Path,
-    usage: Mapping[str, Any],
-    fits: Sequence[Mapping[str, Any]],
-) -> Protocol:
-    """The `usage` and `fits` that an earlier calibration left in the file `path`."""
-    fits = [fit for fit in fits if fit["settings"].keys() & set(benchmark.settings)]
-    if seen := {video for fit in fits for video in among(cases, fit["videos"])}:
+def _saved(benchmark: Benchmark, test: EvalSet, folder: Path, defaults: Mapping, given: Mapping) -> ScoringProtocol:
+    stored, path = calibration_file.read(folder), folder / calibration_file.NAME
+    if stored.fits:
+        test.check_weights(path, stored.weights)
+    fits = [fit for fit in stored.fits if fit["settings"].keys() & set(benchmark.settings)]
+    if seen := {video for fit in fits for video in shared_videos(test.labelled, fit["videos"])}:
         raise UserError(
             f"{path} was fitted on {len(seen):,} of these videos, such as {min(seen)}; "
-            "score other videos, or use --calibrate to cross-validate"
+            f"score other videos, or use {option('protocol', 'calibrated')} to cross-validate"
         )
-    settings = [benchmark.defaults, *(fit["settings"] for fit in fits), usage, given]
-    return Protocol("saved", f"settings from {path}", scoring_with(*settings, origin=path))
+    settings = _merged(defaults, *(fit["settings"] for fit in fits), stored.usage, given, origin=path)
+    return ScoringProtocol("saved", f"settings from {path}", settings)
+
+
+def _calibrated(
+    benchmark: Benchmark, test: EvalSet, validation: EvalSet | None, defaults: Mapping, options: ProtocolOptions
+) -> ScoringProtocol:
+    """Fits the settings that were not given: on the validation set, by cross-validation, or on the test set."""
+    start = _merged(defaults, options.given, {"threshold_per_query": options.name == "published"})
+    cases = _untested_cases(validation, test) if validation else test.labelled
+    sweeps = [sweep for search in benchmark.searches if (sweep := Sweep(search, cases, start, options.given)).totals]
+    videos = {video for sweep in sweeps for video in sweep.totals}
+    if not videos:
+        raise UserError("nothing to calibrate on: no item has both labels and frame scores in debug_data")
+    used = [case for case in cases if case.video in videos]
+    rates = {float(f"{float(case.prediction.fps):.3g}") for case in used if len(case.prediction.times) > 1}
+    best, sizes = best_settings(sweeps), {sweep.target: math.prod(sweep.shape) for sweep in sweeps}
+    fit = {
+        "settings": best,
+        "fps": rates.pop() if len(rates) == 1 else None,
+        "searched": sizes,
+        "videos": identities({case.video_and_path for case in used}),
+    }
+    settings = _merged(dict(start), best)
+    search = "best of " + " and ".join(f"{size:,} settings for {target}" for target, size in sizes.items())
+    if options.name == "published":
+        return ScoringProtocol("published", f"FITTED ON THE TEST SET, so too high: the {search}", settings, fit=fit)
+    if validation:
+        return ScoringProtocol("validation", f"the {search} on {len(videos):,} other videos", settings, fit=fit)
+    if len(videos) < 2:
+        raise UserError(f"cross-validation needs two labelled videos or more; add some, or give {option('validation')}")
+    order = np.random.default_rng(options.seed).permutation(sorted(videos)).tolist()
+    folds = [set(order[first::FOLDS]) for first in range(min(FOLDS, len(order)))]
+    by_video: dict[str, ScoringSettings] = {}
+    for fold in folds:
+        by_video |= dict.fromkeys(fold, _merged(dict(start), best_settings(sweeps, without=fold)))
+    description = f"{len(folds)} folds by video, each scored with the others' {search}"
+    return ScoringProtocol("cross-validated", description, settings, by_video, fit)
+
+
+def _untested_cases(validation: EvalSet, test: EvalSet) -> list[Case]:
+    """Returns the validation cases whose videos are not tested, and passes the validation's notes on to `test`."""
+    notes = [*validation.notes]
+    if missed := sum(case.missed for case in validation.labelled):
+        notes.append(f"no prediction for {counted(missed, 'item')}")
+    if trained := len(validation.training_videos):
+        notes.append(f"the model was trained on {trained:,} of its videos, so the settings may not carry over")
+    test.notes += [f"validation: {note}" for note in notes]
+    tested = shared_videos(validation.labelled, identities({case.video_and_path for case in test.labelled}))
+    cases = [case for case in validation.labelled if case.video not in tested]
+    if tested and not cases:
+        fix = f"use {option('protocol', 'calibrated')} alone to cross-validate"
+        raise UserError(f"every validation video is also tested; {fix}")
+    if dropped := len(validation.labelled) - len(cases):
+        test.notes.append(f"{dropped:,} validation items were not fitted on: their videos are tested")
+    return cases

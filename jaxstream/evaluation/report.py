@@ -1,30 +1,41 @@
-"""Each case's figures to a table of means, with intervals and a baseline."""
+"""Scores a file of predictions, and reports each metric's mean with an interval and a baseline."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxstream.errors import counted
-from jaxstream.evaluation.case import Case, Figures
+from jaxstream import console
+from jaxstream.errors import UserError, counted, option
+from jaxstream.evaluation.benchmarks import BENCHMARKS, TRIGGER_SETTINGS, Metrics, qvhighlights_submission
+from jaxstream.evaluation.cases import Case
+from jaxstream.evaluation.judge import Judge
+from jaxstream.evaluation.metrics.frames import uncertainty_metrics
+from jaxstream.evaluation.protocol import EvalSet, ProtocolOptions, ScoringProtocol, choose_protocol
+from jaxstream.files import local_path, write_text
 
 RESAMPLES = 1000
 UNSCALED = ("spearman", "kendall", "replies", "captions", "in_span_score", "negative_peak")
-"""The endings of the names that are not percentages."""
+"""A metric whose name has one of these endings is not a percentage."""
 
 
 @dataclass(frozen=True)
-class Figure:
+class MetricSummary:
     value: float
     interval: tuple[float, float] | None
-    """95%, from resampling whole videos. None for a single video."""
+    """The 95% interval comes from resampling whole videos, so a single video has none."""
     random: float | None
     items: int
 
 
 @dataclass(frozen=True)
 class Report:
+    """The names of the fields are the keys that `--json` prints."""
+
     benchmark: str
     protocol: str
     description: str
@@ -32,63 +43,168 @@ class Report:
     degradation: str | None
     items: int
     missing: Mapping[str, str]
-    """By id, why an item has no prediction."""
-    figures: Mapping[str, Figure]
+    """This says, by id, why an item has no prediction."""
+    figures: Mapping[str, MetricSummary]
     notes: Sequence[str]
 
     def table(self) -> str:
         lines = [f"{self.benchmark}: {counted(self.items, 'item')}", f"protocol: {self.protocol} ({self.description})"]
         if self.settings:
-            shown = (f"{name}={_setting(value)}" for name, value in self.settings.items())
-            title = (
-                "settings fitted on all folds" if self.protocol in ("cross-validated", "training-set") else "settings"
-            )
-            lines.append(f"{title}: {' '.join(shown)}")
+            has_folds = self.protocol in ("cross-validated", "training-set")
+            shown = " ".join(f"{name}={_format_setting(value)}" for name, value in self.settings.items())
+            lines.append(f"settings fitted on all folds: {shown}" if has_folds else f"settings: {shown}")
         if self.degradation:
             lines.append(f"frames degraded by: {self.degradation}")
-        rows = [("figure", "value", "95% interval", "random", "items")]
-        for name, figure in self.figures.items():
+        rows = [("metric", "value", "95% interval", "random", "items")]
+        for name, metric in self.figures.items():
             form = "{:.3f}" if name.endswith(UNSCALED) else "{:.2f}"
-            interval = " to ".join(map(form.format, figure.interval or ()))
-            random = "" if figure.random is None else form.format(figure.random)
-            rows.append((name, form.format(figure.value), interval, random, f"{figure.items:,}"))
+            interval = " to ".join(map(form.format, metric.interval or ()))
+            random = "" if metric.random is None else form.format(metric.random)
+            rows.append((name, form.format(metric.value), interval, random, f"{metric.items:,}"))
         if self.figures:
             first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
             lines += ["", *("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)]
         notes = list(self.notes)
         if self.missing:
             some = "; ".join(f"{id}: {cause}" for id, cause in list(self.missing.items())[:3])
-            notes.insert(
-                0, f"no prediction for {counted(len(self.missing), 'item')}, counted as missed, such as {some}"
-            )
-        return "\n".join([*lines, *([""] if notes else []), *(f"note: {note}" for note in notes)])
+            count = counted(len(self.missing), "item")
+            notes.insert(0, f"no prediction for {count}, counted as missed, such as {some}")
+        if notes:
+            lines += ["", *(f"note: {note}" for note in notes)]
+        return "\n".join(lines)
 
 
-def _setting(value: Any) -> str:
+def _format_setting(value: Any) -> str:
     if isinstance(value, tuple):
         return "+".join(value)
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def summarise(
-    cases: Sequence[Case], rows: Sequence[Figures], chance: Sequence[Figures], seed: int
-) -> dict[str, Figure]:
-    """The mean of each figure over the cases that have it. One that only misses have was never predicted."""
+def score_predictions(
+    name: str,
+    file: Path,
+    truth: Path,
+    split: str | None,
+    options: ProtocolOptions,
+    judge: Judge | None,
+    baseline: bool,
+    save: str | Path | None,
+    submission: str | Path | None,
+) -> Report:
+    """Scores the predictions in `file` on the benchmark `name`, and then saves the settings and the submission."""
+    benchmark = BENCHMARKS[name]
+    if unused := [setting for setting in options.given if setting not in benchmark.settings]:
+        raise UserError(f"{unused[0]} does not bear on {name}; its settings are {', '.join(benchmark.settings)}")
+    test = EvalSet(name, file, truth, split)
+    if not (test.labelled or submission):
+        hint = f"; for the test split, give {option('submission')}" if name == "qvhighlights" else ""
+        raise UserError(f"{truth} has no labels that {name} can score{hint}")
+    validation = EvalSet(name, options.validation[0], options.validation[1], "val") if options.validation else None
+    fitted_on = validation or test
+    save_fit = _calibration_saver(Path(save), fitted_on) if save else None
+    protocol = choose_protocol(benchmark, test, validation, options)
+    report = _report(name, test, protocol, judge, baseline, options.seed)
+    if save_fit:
+        save_fit({"benchmark": name, "data": fitted_on.truth.name, "protocol": protocol.name, **protocol.fit})
+    if submission:
+        lines = (json.dumps(qvhighlights_submission(case, protocol.settings_for(case))) + "\n" for case in test.cases)
+        write_text(local_path(submission), "".join(lines))
+        console.say(f"Wrote {submission}")
+    return report
+
+
+def _calibration_saver(folder: Path, fitted_on: EvalSet) -> Callable[[dict[str, Any]], None]:
+    """Checks the model before anything is fitted. Only this step opens a model, and so needs JAX."""
+    from jaxstream.weights import calibrating, opening, runs
+
+    checkpoint = fitted_on.options.get("checkpoint", "last") if (folder / runs.RECORD).exists() else "last"
+    model = opening.open_uncalibrated(folder, checkpoint)
+    if fitted_on.summary.weights and not model.has_fingerprint(fitted_on.summary.weights):
+        raise UserError(
+            f"{option('save')}: the predictions were not made by the weights now in {folder}, so their settings would "
+            "not suit it; predict with that model, or save into the one that made them"
+        )
+    return functools.partial(calibrating.save, model, folder)
+
+
+def _report(
+    name: str, test: EvalSet, protocol: ScoringProtocol, judge: Judge | None, baseline: bool, seed: int
+) -> Report:
+    benchmark, cases = BENCHMARKS[name], test.labelled
+    rng = np.random.default_rng(seed)
+    random_cases = [replace(case, prediction=case.prediction.randomized(rng)) for case in cases if baseline]
+    notes = [*test.notes, *_coverage_notes(name, test)]
+    verdicts = None
+    if judge:
+        verdicts = judge.rate(pair for case in cases + random_cases for pairs in case.pairs_in_span() for pair in pairs)
+        notes.append(f"the judge is {judge.model}; ratings by different judges do not compare")
+    elif name == "magqa":
+        notes.append(f"in_span_score needs {option('judge')} and {option('judge_model')}")
+    elif name == "youcook2":
+        notes.append("SODA_c uses METEOR without synonyms or paraphrases, so it differs from the Java tool's")
+
+    def measure(case: Case) -> Metrics:
+        metrics = benchmark.metrics(replace(case, verdicts=verdicts), protocol.settings_for(case))
+        if "uncertainty" in case.prediction.scores and "relevance" in case.item.labels:
+            metrics |= uncertainty_metrics(case.prediction.scores, case.labels())
+        return metrics
+
+    summary = _summarize(cases, [*map(measure, cases)], [*map(measure, random_cases)], seed)
+    shown = benchmark.settings if any(case.prediction.scores for case in test.cases) else ()
+    if "trigger_F1" not in summary:
+        shown = tuple(setting for setting in shown if setting not in TRIGGER_SETTINGS)
+    elif protocol.fit:
+        notes.append("only trigger_F1 follows the fitted threshold; predict again for the replies that it gives")
+    settings = {setting: getattr(protocol.settings, setting) for setting in shown}
+    missing = {str(case.item.id): str(case.prediction.error) for case in test.cases if case.missed}
+    degrade = test.options.get("degrade")
+    return Report(
+        name, protocol.name, protocol.description, settings, degrade, len(test.cases), missing, summary, notes
+    )
+
+
+def _coverage_notes(name: str, test: EvalSet) -> Iterator[str]:
+    """Says what the predictions leave uncovered, which the metrics alone would not show."""
+    short, unseen, unscored = 0, 0, set()
+    for case in (case for case in test.labelled if not case.missed):
+        prediction, labels = case.prediction, case.item.labels
+        unscored |= labels.keys() - prediction.scores.keys()
+        if len(prediction.times):
+            ends = [track.end or case.item.duration or 0 for track in labels.values()]
+            ends += [reply.span[0] if reply.span else reply.time or 0 for reply in case.item.replies]
+            short += (len(prediction.times) + 1) / prediction.fps + 2 < max(ends, default=0)
+        if name == "plain" and "relevance" in labels and "relevance" in prediction.scores:
+            unseen += not (labels["relevance"].is_all_zero or (case.labels() > 0).any())
+    if unseen:
+        yield f"no relevance metrics for {counted(unseen, 'item')} whose moments cover no predicted frame"
+    if short:
+        yield f"the frames of {counted(short, 'prediction')} end before the labels do"
+    if unscored and name == "plain":
+        yield f"some predictions have no scores for the labels of: {', '.join(sorted(unscored))}"
+    if unlabelled := len(test.cases) - len(test.labelled):
+        yield f"left out {counted(unlabelled, 'item')} with no labels for {name}"
+
+
+def _summarize(
+    cases: Sequence[Case], rows: Sequence[Metrics], baseline: Sequence[Metrics], seed: int
+) -> dict[str, MetricSummary]:
+    """Averages each metric over the cases that have it. A metric that only misses have was never predicted."""
     answered = [row for case, row in zip(cases, rows, strict=True) if not case.missed]
-    names = list(dict.fromkeys(name for row in sorted(answered, key=len, reverse=True) for name in row))
+    names = dict.fromkeys(name for row in sorted(answered, key=len, reverse=True) for name in row)
     if not names:
         return {}
     videos = np.unique([case.video for case in cases], return_inverse=True)[1]
     count = videos.max() + 1
     draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), RESAMPLES).astype(float)
-    figures = {}
+    summary = {}
     for name in names:
         scale = 1 if name.endswith(UNSCALED) else 100
-        has = np.array([name in row for row in rows])
+        owners = videos[[name in row for row in rows]]
         values = scale * np.array([row[name] for row in rows if name in row], float)
-        sums, sizes = (draws @ np.bincount(videos[has], weights, count) for weights in (values, None))
+        sums, sizes = (draws @ np.bincount(owners, weights, count) for weights in (values, None))
         low, high = np.percentile(sums[sizes > 0] / sizes[sizes > 0], (2.5, 97.5))
-        interval = (float(low), float(high)) if len(set(videos[has])) > 1 else None
-        random = [scale * row[name] for row in chance if name in row]
-        figures[name] = Figure(float(values.mean()), interval, float(np.mean(random)) if random else None, len(values))
-    return figures
+        interval = (float(low), float(high)) if len(set(owners)) > 1 else None
+        random = [scale * row[name] for row in baseline if name in row]
+        random_mean = float(np.mean(random)) if random else None
+        summary[name] = MetricSummary(float(values.mean()), interval, random_mean, len(values))
+    return summary

@@ -1,1 +1,1 @@
-"""Figures from scores and labels, in NumPy. Nothing here imports JAX."""
+"""Metrics as plain NumPy functions of arrays and strings. They know nothing of items or predictions."""

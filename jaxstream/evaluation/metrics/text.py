@@ -1,94 +1,147 @@
-"""How alike two captions are, without Java. docs/evaluation.md says where that changes a figure."""
+"""CIDEr, METEOR and SODA_c, without Java. docs/evaluation.md says how close they are to the published tools."""
 
 import functools
+import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 
-Words = tuple[str, ...]
+import numpy as np
 
-LONGEST_GRAM = 4
+from jaxstream.evaluation.metrics.frames import f1
+
+Tokens = tuple[str, ...]
+
+MAX_NGRAM = 4
 LENGTH_SIGMA = 6
 
-# METEOR 1.5's parameters for English.
-RECALL_WEIGHT, PENALTY_POWER, MOST_PENALTY, CONTENT_WEIGHT, STEM_WEIGHT = 0.85, 0.2, 0.6, 0.75, 0.6
+# These are METEOR 1.5's parameters for English.
+RECALL_WEIGHT, PENALTY_POWER, MAX_PENALTY, CONTENT_WEIGHT, STEM_WEIGHT = 0.85, 0.2, 0.6, 0.75, 0.6
+BEAM_SIZE = 40
 FUNCTION_WORDS = frozenset(
     re.findall(
         r"\S+",
-        """a about after all also an and are as at be been but by can for from had has have he her his i if in
-        into is it its more no not of on one or other out over 's she so some than that the their them there
-        they this to two up was we were what when which who will with would you""",
+        """$ ' ( ) : 's 't a about after all also an and are as at be been but by can could first for from had has have
+        he her his i if in into is it its last more new no not of on one or other out over people s said she so some
+        than that the their there they this time to two up was we were what when which who will with would year years
+        you""",
     )
 )
 
+_CLITIC = r"'(?:s|re|ve|ll|d|m)\b"
+_ACRONYM = r"\b(?:[a-z]\.){2,}"
+_WORD = r"\w+(?:(?:[-/']|(?<=\d)[.,:](?=\d))\w+)*"
+
 
 @functools.lru_cache(maxsize=2**16)
-def words(text: str) -> Words:
-    """Lower case, without punctuation. As in the Penn Treebank, `don't` is two words and `1/2` one."""
-    text = re.sub(r"(?<=\w)(n't|'(?:s|re|ve|ll|d|m))\b", r" \1", text.lower().replace("’", "'"))
-    return tuple(re.findall(r"'(?:s|re|ve|ll|d|m)\b|\w+(?:(?:[-/']|(?<=\d)[.,:](?=\d))\w+)*|[&%$]", text))
+def tokenize(text: str) -> Tokens:
+    """Follows pycocoevalcap: `don't` is two tokens and `1/2` is one, and punctuation goes but brackets stay."""
+    text = re.sub(rf"(?<=\w)(n't|{_CLITIC})|(?<=\bcan)not\b", r" \g<0>", text.lower().replace("’", "'"))
+    return tuple(re.findall(rf"{_CLITIC}|{_ACRONYM}|{_WORD}|[&%$()\[\]{{}}]", text))
 
 
-def cider(pairs: Sequence[tuple[Words, Words | None]]) -> float:
-    """Mean CIDEr-D of (caption, reference) pairs, with frequencies from these references. None scores 0."""
-    counts = [(_grams(caption), _grams(reference)) for caption, reference in pairs if reference is not None]
-    frequency = Counter(gram for _, reference in counts for order in reference for gram in order)
+def same_words(first: str, second: str) -> bool:
+    """Ignores case and punctuation, brackets included."""
+    ours, theirs = ([token for token in tokenize(text) if token not in "()[]{}"] for text in (first, second))
+    return ours == theirs
 
-    def weighted(grams: Counter[Words]) -> dict[Words, float]:
-        return {gram: n * math.log(len(pairs) / max(frequency[gram], 1)) for gram, n in grams.items()}
+
+def cider(pairs: Sequence[tuple[str, str | None]]) -> float:
+    """Returns the mean CIDEr-D of (caption, reference) pairs. A caption with no reference scores 0."""
+    counts = [(_ngrams(caption), _ngrams(reference)) for caption, reference in pairs if reference is not None]
+    frequency = Counter(ngram for _, reference in counts for order in reference for ngram in order)
+
+    def tf_idf(ngrams: Counter[Tokens]) -> dict[Tokens, float]:
+        return {ngram: n * math.log(len(pairs) / max(frequency[ngram], 1)) for ngram, n in ngrams.items()}
 
     total = 0.0
     for caption, reference in counts:
         gap = caption[1].total() - reference[1].total()
-        for ours, theirs in zip(map(weighted, caption), map(weighted, reference), strict=True):
+        for ours, theirs in zip(map(tf_idf, caption), map(tf_idf, reference), strict=True):
             if scale := math.hypot(*ours.values()) * math.hypot(*theirs.values()):
-                shared = sum(min(ours[gram], theirs[gram]) * theirs[gram] for gram in ours if gram in theirs)
+                shared = sum(min(ours[ngram], theirs[ngram]) * theirs[ngram] for ngram in ours if ngram in theirs)
                 total += shared / scale * math.exp(-(gap**2) / (2 * LENGTH_SIGMA**2))
-    return 10 * total / LONGEST_GRAM / max(len(pairs), 1)
+    return 10 * total / MAX_NGRAM / max(len(pairs), 1)
 
 
-@functools.lru_cache(maxsize=2**12)
-def _grams(text: Words) -> list[Counter[Words]]:
-    return [
-        Counter(text[start : start + length] for start in range(len(text) - length + 1))
-        for length in range(1, LONGEST_GRAM + 1)
-    ]
+def dense_cider(matched: np.ndarray, captions: Sequence[str], references: Sequence[str]) -> float:
+    """Pairs each caption with every reference that its row of `matched` marks."""
+    pairs: list[tuple[str, str | None]] = []
+    for caption, row in zip(captions, matched, strict=True):
+        pairs += [(caption, reference) for reference in itertools.compress(references, row)] or [(caption, None)]
+    return cider(pairs)
 
 
-def meteor(hypothesis: Words, reference: Words) -> float:
-    """METEOR 1.5's formula over equal words and equal stems. It knows no synonyms or paraphrases."""
-    matches = _align(hypothesis, reference)
+def soda_c(ious: np.ndarray, captions: Sequence[str], references: Sequence[str]) -> float:
+    """Returns the F-measure of the best matching that keeps the captions and the references in order."""
+    gains = np.zeros(ious.shape)
+    for ours, theirs in np.argwhere(ious):
+        # The published tool gives METEOR the true caption as its hypothesis.
+        gains[ours, theirs] = ious[ours, theirs] * meteor(references[theirs], captions[ours])
+    best = np.zeros(len(references) + 1)
+    for row in gains:
+        best[1:] = np.maximum.accumulate(np.maximum(best[1:], best[:-1] + row))
+    return f1(best[-1], len(captions), len(references))
+
+
+def meteor(hypothesis: str, reference: str) -> float:
+    """This is METEOR 1.5 with its exact and stem matchers. It knows no synonyms or paraphrases."""
+    ours, theirs = _meteor_tokens(hypothesis), _meteor_tokens(reference)
+    matches, chunks = _align(ours, theirs)
     if not matches:
         return 0.0
-    credit = {(i, j): 1 if hypothesis[i] == reference[j] else STEM_WEIGHT for i, j in matches}
-    precision = sum(x * _weight(hypothesis[i]) for (i, _), x in credit.items()) / sum(map(_weight, hypothesis))
-    recall = sum(x * _weight(reference[j]) for (_, j), x in credit.items()) / sum(map(_weight, reference))
-    chunks = sum((i - 1, j - 1) not in matches for i, j in matches)
-    whole = chunks == 1 and len(matches) == len(hypothesis) == len(reference)
-    penalty = 0 if whole else MOST_PENALTY * (chunks / len(matches)) ** PENALTY_POWER
+    credit = {(i, j): 1 if ours[i] == theirs[j] else STEM_WEIGHT for i, j in matches.items()}
+    precision = sum(x * _weight(ours[i]) for (i, _), x in credit.items()) / sum(map(_weight, ours))
+    recall = sum(x * _weight(theirs[j]) for (_, j), x in credit.items()) / sum(map(_weight, theirs))
+    is_whole = chunks == 1 and len(matches) == len(ours) == len(theirs)
+    penalty = 0 if is_whole else MAX_PENALTY * (chunks / len(matches)) ** PENALTY_POWER
     return precision * recall / (RECALL_WEIGHT * precision + (1 - RECALL_WEIGHT) * recall) * (1 - penalty)
 
 
-def _align(hypothesis: Words, reference: Words) -> set[tuple[int, int]]:
-    """Pairs of positions. Long runs are taken first, which keeps the chunks few."""
+def _align(hypothesis: Tokens, reference: Tokens) -> tuple[dict[int, int], int]:
+    """Returns each matched word's position in the reference, and the number of chunks that the matches form.
+
+    As in the tool, a beam search looks for the most exact matches, and then for the fewest chunks.
+    """
     ours, theirs = [*map(_stem, hypothesis)], [*map(_stem, reference)]
-    free = {(i, j) for i, word in enumerate(ours) for j, other in enumerate(theirs) if word == other}
-    matches: set[tuple[int, int]] = set()
-    while free:
-        runs: dict[tuple[int, int], int] = {}
-        for i, j in sorted(free):
-            runs[i, j] = runs.get((i - 1, j - 1), 0) + 1
-        i, j = max(runs, key=lambda end: (runs[end], hypothesis[end[0]] == reference[end[1]]))
-        length = runs[i, j]
-        matches |= {(i - back, j - back) for back in range(length)}
-        free = {(a, b) for a, b in free if not (i - length < a <= i or j - length < b <= j)}
-    return matches
+    beam: list[tuple[int, int, dict[int, int]]] = [(0, 0, {})]
+    for j, stem in enumerate(theirs):
+        if stem not in ours:
+            continue
+        candidates = [i for i, other in enumerate(ours) if other == stem]
+        is_unambiguous = len(candidates) == theirs.count(stem) == 1
+        grown = []
+        for exact, chunks, matches in beam:
+            for i in candidates:
+                if i not in matches:
+                    opens_chunk = matches.get(i - 1) != j - 1
+                    grown.append((exact + (hypothesis[i] == reference[j]), chunks + opens_chunk, matches | {i: j}))
+            if not is_unambiguous:
+                grown.append((exact, chunks, matches))
+        beam = sorted(grown, key=lambda path: (-path[0], path[1]))[:BEAM_SIZE]
+    _, chunks, matches = beam[0]
+    return matches, chunks
+
+
+@functools.lru_cache(maxsize=2**12)
+def _ngrams(text: str) -> list[Counter[Tokens]]:
+    tokens = tokenize(text)
+    return [Counter(tokens[i : i + n] for i in range(len(tokens) - n + 1)) for n in range(1, MAX_NGRAM + 1)]
+
+
+@functools.lru_cache(maxsize=2**16)
+def _meteor_tokens(text: str) -> Tokens:
+    """METEOR splits the tokens again at hyphens, slashes, colons and apostrophes, and reads `u.s.` as `us`."""
+    text = re.sub(_ACRONYM, lambda found: found[0].replace(".", ""), " ".join(tokenize(text)))
+    return tuple(re.findall(r"(?<=[a-z])'[a-z]+|\w+(?:[.,]\w+)*|[^\s-]", text))
 
 
 @functools.lru_cache(maxsize=2**16)
 def _stem(word: str) -> str:
-    return re.sub(r"(?<=\w{3})(?:ing|ed|es|e|(?<!s)s)$", "", re.sub(r"(\w)\1(ing|ed)$", r"\1\2", word))
+    import snowballstemmer  # This loads every language's stemmer, and most benchmarks need none.
+
+    return snowballstemmer.stemmer("english").stemWord(word)
 
 
 def _weight(word: str) -> float:
