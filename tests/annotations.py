@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxstream.config import Config
-from jaxstream.data import catalog
+from jaxstream.data import probing
 from jaxstream.data.corpus import load_corpus
 from jaxstream.data.example import StreamTurn
 from jaxstream.data.video import VideoInfo
@@ -69,8 +69,8 @@ class Folder:
 def folder(tmp_path, monkeypatch):
     result = Folder(tmp_path / "data")
     monkeypatch.setenv("JAXSTREAM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(catalog, "probe", result.probe)
-    monkeypatch.setattr(catalog, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(probing, "probe", result.probe)
+    monkeypatch.setattr(probing, "RETRY_SECONDS", 0)
     return result
 
 

@@ -7,11 +7,12 @@ import sys
 import pytest
 
 from jaxstream.config import Config
-from jaxstream.data import catalog
+from jaxstream.data import probing
+from jaxstream.data.annotations import read_items
 from jaxstream.data.corpus import load_corpus
 from jaxstream.data.video.container import VideoError
 from jaxstream.errors import UserError
-from tests.annotations import GROUNDING, LENIENT, folder, lines, load, outline, query  # noqa: F401
+from tests.annotations import GROUNDING, LENIENT, folder, lines, load, outline, query, written  # noqa: F401
 
 NAMES = [f"v{n}" for n in range(20)]
 
@@ -40,7 +41,7 @@ def test_a_list_file_with_relative_paths(folder, entry, monkeypatch):
         load(entry | {"name": "c"}, entry | {"name": "c"})
 
 
-def test_holes_are_listed_up_to_a_share(folder, entry):
+def test_missing_videos_are_listed_up_to_a_fraction(folder, entry):
     (folder.root / "v0.mp4").unlink()
     folder.videos(v1="", v2="junk", v3="junk", v4="junk")
     corpus = load(entry)
@@ -52,7 +53,7 @@ def test_holes_are_listed_up_to_a_share(folder, entry):
     assert len(load(entry, loader={"max_missing_share": 0.3}).train) == 28
 
 
-def test_a_probe_gets_a_second_chance(folder, entry, monkeypatch):
+def test_a_failed_probe_is_retried(folder, entry, monkeypatch):
     tried = set()
 
     def flaky(path):
@@ -61,7 +62,7 @@ def test_a_probe_gets_a_second_chance(folder, entry, monkeypatch):
             raise VideoError("busy")
         return folder.probe(path)
 
-    monkeypatch.setattr(catalog, "probe", flaky)
+    monkeypatch.setattr(probing, "probe", flaky)
     assert not load(entry).left_out
 
 
@@ -165,11 +166,11 @@ FIRST_VERSION = {"format": 1}
 def test_the_split_can_measure_and_changes_only_if_it_must(folder, entry, seed):
     marked = {"v3.mp4", "v8.mp4", "v15.mp4"}
     data, settings = sheet(folder, ["v3", "v8", "v15"]), {"seed": seed, "validation": {"share": 0.1}}
-    by_chance, corpus = load(data, pinned=FIRST_VERSION, **settings), load(data, **settings)
+    at_random, corpus = load(data, pinned=FIRST_VERSION, **settings), load(data, **settings)
     held = shown(corpus.validation)
     assert held & marked and shown(corpus.train) & marked and (len(held), len(corpus.train)) == (2, 18)
-    assert (held == shown(by_chance.validation)) == bool(shown(by_chance.validation) & marked)
-    for first in (by_chance, corpus):
+    assert (held == shown(at_random.validation)) == bool(shown(at_random.validation) & marked)
+    for first in (at_random, corpus):
         assert load(data, pinned=json.loads(json.dumps(first.videos)), **settings).fingerprints == first.fingerprints
 
 
@@ -201,6 +202,58 @@ def test_left_out_examples_have_a_cap_that_a_resumed_run_is_spared(folder, entry
     with pytest.raises(UserError, match=cause):
         load(data(6))
     assert len(load(data(6), pinned=load(data(6), **LENIENT).videos).train) == 14
+
+
+def test_an_item_has_one_id_in_training_and_prediction(folder):
+    folder.videos(a=2, b=4)
+    rows = [
+        {"video": "a.mp4", "query": "dog", "spans": [[0, 1]], "id": "mine"},
+        {"video": "a.mp4", "query": "cat", "spans": [[90, 91]], "id": 0},
+        {"video": "b.mp4", "query": "dog", "spans": [[0, 1]]},
+        {"query": "2+2?", "text": "4"},
+    ]
+    corpus = load(folder.entry("plain", lines(*rows), "rows.jsonl", max_num_frames=4))
+    assert [item.id for item in read_items(folder.path / "rows.jsonl").items] == ["mine", 0, "b.mp4: dog", "text"]
+    assert [example.id for example in corpus.train] == ["mine", "b.mp4: dog@0", "b.mp4: dog@4", "text"]
+    assert [line["example"] for line in corpus.left_out] == ["0"]
+
+
+def test_ids_move_no_draw_split_or_fingerprint(folder, entry):
+    rows = [{"video": f"{name}.mp4", "query": "dog", "spans": [[0, 1]]} for name in NAMES]
+    rows += [{"query": f"{n}+0?", "text": str(n)} for n in range(20)]
+
+    def fingerprints(rows):
+        data = folder.entry("plain", lines(*rows), "rows.jsonl", max_examples=30, max_num_frames=5)
+        splits = [{"share": 0.3}, {"data": [data], "max_examples": 5}]
+        return [load(data, validation=validation).fingerprints for validation in splits]
+
+    assert fingerprints(rows) == fingerprints([row | {"id": f"row {n}"} for n, row in enumerate(rows)])
+
+
+def test_video_settings_hold_for_sets_that_give_none_of_their_own(folder):
+    folder.videos(a=8, short="0.6")
+    sheet = written(folder.root, "video,query,start,end\na.mp4,dog,0,1\nshort.mp4,dog,0,0")
+    settings = {"video": {"fps": 1, "max_frames": 4}, **LENIENT}
+    corpus = load_corpus(Config(data=sheet, validation={"data": sheet}, **settings))
+    assert [(one.clip.fps, one.clip.count) for one in corpus.train + corpus.validation] == [(1, 4)] * 4
+    assert "  video.max_frames=4 split 1 long examples into 2 windows" in corpus.summary
+    assert corpus.left_out[0]["cause"].endswith("at this video.fps")
+    assert corpus.max_frames_keys == {"rows": "video.max_frames"}
+
+    entry = {"dataset_cls": "plain", "anno_file": sheet}
+    own = load(entry | {"frame_fps": 1, "max_num_frames": 4}, video={"fps": 3, "max_frames": 2}, **LENIENT)
+    assert own.fingerprints["rows"] == corpus.fingerprints["rows"]
+    assert "  max_num_frames=4 split 1 long examples into 2 windows" in own.summary
+    assert own.left_out[0]["cause"].endswith("at this frame_fps")
+
+    release = folder.entry("youcook2", {"a": {"duration": 8, "timestamps": [[0, 4]], "sentences": ["Cut"]}})
+    assert [load(release, video=video).train[0].clip.fps for video in ({}, {"fps": 3})] == [0.5, 3]
+
+
+@pytest.mark.parametrize(("key", "value"), [("fps", 1000), ("fps", 1e-9), ("max_frames", 10**6)])
+def test_video_settings_have_the_limits_of_an_entry(entry, key, value):
+    with pytest.raises(UserError, match=f"video.{key} is"):
+        load(entry, video={key: value})
 
 
 def test_true_is_no_number_in_a_list(entry):

@@ -81,7 +81,7 @@ def test_files_as_people_save_them(tmp_path, name, text):
         ("file,from,to\na.mp4,1,2\n", "the header has no column video"),
     ],
 )
-def test_faults_name_their_place(tmp_path, text, cause):
+def test_errors_name_their_place(tmp_path, text, cause):
     with pytest.raises(UserError, match=f"rows.csv: .*{cause}"):
         read_items(written(tmp_path, text))
 

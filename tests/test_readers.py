@@ -160,7 +160,7 @@ def test_scores_follow_the_frame_rate(folder, fps, seconds):
     np.testing.assert_array_equal(example.labels["relevance"], scores[seconds])
 
 
-def test_hisum_faults(folder):
+def test_hisum_errors(folder):
     official = "video_id,yt8m_file,random_id,youtube_id,duration,views,labels\nv1,t,r,yt,3,9,[8]\n"
     with pytest.raises(UserError, match=r"no column title\. The official Mr\.HiSum file has none"):
         load(folder.hisum({"v1": [0.5]}, official))

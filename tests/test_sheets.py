@@ -153,7 +153,7 @@ def test_a_format_that_hides_seconds_does_not_shrink_times(tmp_path):
         (["a.mp4", "dog", 1, 2], {"Test": HEADER}, "the sheets Test, Sheet each hold a table"),
     ],
 )
-def test_faults_of_a_workbook(tmp_path, row, sheets, cause):
+def test_errors_of_a_workbook(tmp_path, row, sheets, cause):
     with pytest.raises(UserError, match=f"a.xlsx: {cause}"):
         read_items(workbook(tmp_path, row, **sheets))
 

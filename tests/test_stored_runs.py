@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxstream.data.annotations import item, merging
+from jaxstream.data.annotations import labels, plain
 from jaxstream.errors import UserError
 from jaxstream.train import train
 from tests.annotations import lines
@@ -20,7 +20,7 @@ def test_a_run_with_wrong_labels_says_how_to_continue(small, tmp_path, monkeypat
     sheet.write_text(lines(row))
     settings = [*small, f"data={sheet}", f"run_dir={run_dir}", "steps=1"]
     with monkeypatch.context() as earlier:
-        earlier.setattr(merging, "Marks", item.Spans)
+        earlier.setattr(plain, "Marks", labels.Spans)
         train(*settings)
         pinned = run_dir / "videos.json"
         pinned.write_text(json.dumps(json.loads(pinned.read_text()) | {"format": 1}))

@@ -1,4 +1,4 @@
-"""All the examples of a run, from its list of data sets."""
+"""Loads all the examples of a run from its list of data sets."""
 
 import gc
 import hashlib
@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from jaxstream.config import Config
-from jaxstream.data.annotations import raise_problems, read_list
-from jaxstream.data.annotations.source import VALIDATION
-from jaxstream.data.catalog import stored
+from jaxstream.data.annotations import raise_problems, read_datasets
+from jaxstream.data.annotations.source import MAX_FPS, MAX_FRAMES, MIN_FPS, VALIDATION
 from jaxstream.data.dataset import Dataset
 from jaxstream.data.example import Example
+from jaxstream.data.probing import to_json
 from jaxstream.data.prompts import draw
-from jaxstream.data.validation import REPLIES, capped, real_paths, split_by_video, targets, unmeasured
+from jaxstream.data.validation import REPLIES, real_paths, split_by_video, take_capped, targets, unmeasured
 from jaxstream.errors import UserError, counted
 
 VIDEOS_FORMAT = 2
 FIRST_VIDEOS_FORMAT = 1
-"""A run of this version chose validation examples by chance alone, and may have trained on marks as zeros."""
+"""A run of this version chose validation examples at random only, and may have trained on marks as zeros."""
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,19 @@ class Corpus:
     train: list[Example]
     validation: list[Example]
     weights: dict[str, float]
-    """By data set name, in the order of the list."""
+    """The weight of each data set by its name, in the order of the list."""
     left_out: list[dict[str, str]] = field(default_factory=list)
-    """The `dataset`, `video` and `cause` of each loss, and the `example` where the video itself is fine."""
+    """The `dataset`, `video` and `cause` of each thing left out, and its `example` if the video itself is fine."""
     fingerprints: dict[str, str] = field(default_factory=dict)
-    """For each data set and for validation, a hash of all that affects training, but of no folder."""
+    """Each data set, and validation, has a hash of all that affects training. No folder enters it."""
     videos: dict[str, Any] = field(default_factory=dict)
     """What the probes found, as JSON holds it. A resumed run hands it back as `pinned`."""
     summary: tuple[str, ...] = ()
-    """Short lines for the screen: what each data set gives, and what it lost."""
+    """Short lines for the screen, which say what each data set gives, and what it lost."""
     plain: frozenset[str] = frozenset()
     """The names in `fingerprints` whose examples come from the plain format."""
+    max_frames_keys: dict[str, str] = field(default_factory=dict)
+    """The key that changes each data set's frame limit: `video.max_frames`, or its entry's own `max_num_frames`."""
 
 
 @contextmanager
@@ -66,10 +68,11 @@ def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None) -> Corp
     pool = [example for dataset in validation_sets for example in dataset.examples]
     labelled = targets(pool or everything)
     wanted = [] if version == FIRST_VIDEOS_FORMAT else labelled
-    settings, validation, notes = config.validation, [], []
+    settings = config.validation
+    validation, notes = [], []
     if validation_sets:
-        pool.sort(key=lambda example: draw(config.seed, VALIDATION, example.id))
-        validation = capped(pool, settings.max_examples, wanted)
+        pool.sort(key=lambda example: draw(config.seed, VALIDATION, example.rng_key))
+        validation = take_capped(pool, settings.max_examples, wanted)
         unused = len(pool) - len(validation)
         notes += [f"{dataset.name}: {note}" for dataset in validation_sets for note in dataset.notes()]
         if both := set(real_paths(validation).values()) & set(real_paths(train).values()):
@@ -102,27 +105,28 @@ def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None) -> Corp
         fingerprints=fingerprints,
         videos={
             "format": version,
-            "train": {dataset.name: stored(dataset.videos) for dataset in sets},
-            "val": {dataset.name: stored(dataset.videos) for dataset in validation_sets},
+            "train": {dataset.name: to_json(dataset.videos) for dataset in sets},
+            "val": {dataset.name: to_json(dataset.videos) for dataset in validation_sets},
         },
         summary=tuple(summary),
+        max_frames_keys={dataset.name: dataset.max_frames_key for dataset in validation_sets + sets},
         plain=frozenset(
-            [dataset.name for dataset in sets if dataset.is_plain]
-            + [VALIDATION for dataset in validation_sets or sets if dataset.is_plain]
+            [dataset.name for dataset in sets if dataset.format.is_plain]
+            + [VALIDATION for dataset in validation_sets or sets if dataset.format.is_plain]
         ),
     )
 
 
 def _cannot_measure(target: str, is_chosen: bool) -> str:
     needed = "a reply" if target == REPLIES else "both positive and negative frames"
-    figure = "the loss of replies" if target == REPLIES else f"{target}_ap"
+    metric = "the loss of replies" if target == REPLIES else f"{target}_ap"
     if is_chosen:
-        return f"no split can measure {figure}: no video that training can spare has an example with {needed}"
-    return f"these examples cannot measure {figure}: none has {needed}"
+        return f"no split can measure {metric}: no video that training can spare has an example with {needed}"
+    return f"these examples cannot measure {metric}: none has {needed}"
 
 
 def how_to_continue(run_dir: Path) -> str:
-    """For a run that cannot resume, since its labels were wrong."""
+    """Advises the user of a run that cannot resume because its labels were wrong."""
     settings = [str(run_dir / "config.yaml"), f"model.adapter={run_dir}", f"run_dir={run_dir}-continued"]
     command = shlex.join(["python", "-m", "jaxstream.train", *settings])
     return f"To continue from its weights, in a new run with the right labels:\n  {command}"
@@ -131,30 +135,28 @@ def how_to_continue(run_dir: Path) -> str:
 def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[list[Dataset], list[Dataset]]:
     if config.data is None:
         raise UserError("there is no data to train on; set data=FILE to a .csv, a .jsonl or a JSON list")
+    if config.video.fps and not MIN_FPS <= config.video.fps <= MAX_FPS:
+        raise UserError(f"video.fps is {config.video.fps:g}: should lie between {MIN_FPS} and {MAX_FPS}")
+    if config.video.max_frames and config.video.max_frames > MAX_FRAMES:
+        raise UserError(f"video.max_frames is {config.video.max_frames}: should be at most {MAX_FRAMES}")
     problems: list[str] = []
-    lists = [
-        read_list(config.data, "train", problems),
-        read_list(config.validation.data, "val", problems) if config.validation.data else [],
-    ]
+    for_training = read_datasets(config.data, "train", problems)
+    for_validation = read_datasets(config.validation.data, "val", problems) if config.validation.data else []
     try:
         raise_problems(problems)
     except UserError as error:
-        entries = [found.source.entry for sets in lists for found in sets if found.kind.is_plain]
+        entries = [found.source.entry for found in for_training + for_validation if found.format.is_plain]
         origins = tuple(f"{origin}: " for entry in entries for origin in (entry.anno_file, entry.dataset_cls))
         if pinned and pinned["format"] == FIRST_VIDEOS_FORMAT and any(one.startswith(origins) for one in problems):
             raise UserError(
                 f"{error}\nIf these files are as they were when {config.run_dir} began, an earlier release passed "
-                f"over this, so the run's labels were wrong and it cannot resume. Mend the files first. "
+                f"over this, so the run's labels were wrong and it cannot resume. Fix the files first. "
                 + how_to_continue(config.run_dir)
             ) from None
         raise
-    train, validation = (
-        [
-            Dataset(found, config, (pinned or {}).get(found.source.split, {}).get(found.source.name, {}))
-            for found in sets
-        ]
-        for sets in lists
-    )
+    pinned = pinned or {}
+    train = [Dataset(one, config, pinned.get("train", {}).get(one.source.name, {})) for one in for_training]
+    validation = [Dataset(one, config, pinned.get("val", {}).get(one.source.name, {})) for one in for_validation]
     if problems := [problem for dataset in train + validation if (problem := dataset.problem(resuming=bool(pinned)))]:
         raise UserError("\n".join(problems))
     return train, validation
@@ -166,10 +168,8 @@ def _members(dataset: Dataset, examples: Sequence[Example]) -> list[Example]:
 
 def _section(title: str, examples: Sequence[Example], notes: Sequence[str]) -> list[str]:
     frames = sum(example.clip.count for example in examples if example.clip)
-    return [
-        f"{title}: {counted(len(examples), 'example')}, {counted(frames, 'frame')}",
-        *(f"  {note}" for note in notes),
-    ]
+    heading = f"{title}: {counted(len(examples), 'example')}, {counted(frames, 'frame')}"
+    return [heading, *(f"  {note}" for note in notes)]
 
 
 def _fingerprint(sets: Sequence[Dataset], examples: Sequence[Example], *settings: object) -> str:

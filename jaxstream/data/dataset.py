@@ -1,5 +1,6 @@
-"""One data set: its items meet their videos and become conversations, and every loss is counted."""
+"""Turns the items of one data set into training examples, and counts everything that is left out on the way."""
 
+import functools
 import hashlib
 import os
 from collections import Counter, defaultdict
@@ -9,155 +10,155 @@ from typing import Any
 from jaxstream.config import Config, exact
 from jaxstream.data.annotations import Annotations
 from jaxstream.data.annotations.item import Item
-from jaxstream.data.annotations.plain_layout import ALSO_AS_HOURS, AS_HOURS
-from jaxstream.data.annotations.timeline import INFORMATIVE, RELEVANCE, Cut, Timeline, Unusable
-from jaxstream.data.catalog import Finding, survey
+from jaxstream.data.annotations.labels import INFORMATIVE, RELEVANCE, ExampleBuilder, Unusable
 from jaxstream.data.example import Clip, Example, Message, StreamTurn
-from jaxstream.data.losses import ROWS_ON_SCREEN, Loss, by_cause, rows_named
+from jaxstream.data.losses import LeftOut, by_cause, see_rows
+from jaxstream.data.overruns import also_as_hours, check_scores, check_times
+from jaxstream.data.probing import ProbeResult, probe_videos
 from jaxstream.data.prompts import Wordings, draw
 from jaxstream.errors import listing
 
+DEFAULT_FPS = 2
+DEFAULT_MAX_FRAMES = 128
+
 MIN_SAMPLE = 256
-"""Under `max_examples`, the fewest items to probe at once, so that the share of missing videos is fair."""
+"""Under `max_examples`, at least this many items are probed at once, so that the fraction of missing videos is fair."""
 
 
 class Dataset:
     def __init__(self, annotations: Annotations, config: Config, pinned: Mapping[str, Any]):
-        source, self._kind, items = annotations
-        self.name, self.entry = source.name, source.entry
-        self.is_plain = self._kind.is_plain
-        self.videos: dict[str, Finding] = {}
+        source, self.format, self._items = annotations
+        self.name = source.name
+        self.entry = source.entry
+        self.videos: dict[str, ProbeResult] = {}
         self._config = config
         self._wordings = Wordings(config.prompts)
-        self._fps = exact(self.entry.frame_fps)
-        self._dropped: list[Loss] = []
-        self._lost: list[Loss] = []
+        self._fps = exact(self.entry.frame_fps or config.video.fps or self.format.fps or DEFAULT_FPS)
+        self._max_frames = self.entry.max_num_frames or config.video.max_frames or DEFAULT_MAX_FRAMES
+        self.max_frames_key = "max_num_frames" if self.entry.max_num_frames else "video.max_frames"
+        """The key with which the user changes this set's frame limit."""
+        self._dropped: list[LeftOut] = []
+        self._partly_used: list[LeftOut] = []
         self._rows_of_missing: dict[str, list[str]] = defaultdict(list)
         self._skipped = Counter(source.skipped)
-        self._cuts: list[Cut] = []
-        self._annotated = len(items)
-        self._used = self._windowed = 0
-        self.examples = self._build(items, pinned)
+        self._truncations: list[tuple[int, int, int]] = []
+        self._built = self._build(pinned)
+        self.examples = [example for item in self._items for example in self._built.get(item, ())]
 
-    def _build(self, items: Sequence[Item], pinned: Mapping[str, Any]) -> list[Example]:
-        ids = _ids(items)
-        wanted = self.entry.max_examples or len(items)
-        waiting = list(range(len(items)))
-        if wanted < len(items):
-            waiting.sort(key=lambda index: draw(self._config.seed, self.name, ids[index], "sample"))
-        built: dict[int, list[Example]] = {}
-        # In rounds, so that a sample of a large set probes few more videos than it uses.
+    def _build(self, pinned: Mapping[str, Any]) -> dict[Item, list[Example]]:
+        waiting = self._items
+        wanted = self.entry.max_examples or len(waiting)
+        if wanted < len(waiting):
+            waiting = sorted(waiting, key=lambda item: draw(self._config.seed, self.name, item.rng_key, "sample"))
+        built: dict[Item, list[Example]] = {}
+        # Videos are probed in rounds, so that a sample of a large set probes few more than it uses.
         while waiting and len(built) < wanted:
             count = max(wanted - len(built), MIN_SAMPLE, len(self.videos) // 4)
             batch, waiting = waiting[:count], waiting[count:]
-            names = [name for index in batch if (name := items[index].video)]
-            self.videos |= survey(self.entry.video_root, names, pinned)
-            for index in batch:
-                if len(built) < wanted and (examples := self._examples(ids[index], items[index])):
-                    built[index] = examples
-        if any(loss.cause == AS_HOURS for loss in self._dropped):
-            # The same fault leaves early times inside a long video, where they would mark the wrong frames.
-            for index in [index for index in built if items[index].as_hours]:
-                self._windowed -= len(built.pop(index)) > 1
-                self._dropped.append(Loss(items[index].video or "", ids[index], ALSO_AS_HOURS, items[index].as_hours))
-        self._used = len(built)
-        return [example for index in sorted(built) for example in built[index]]
+            self.videos |= probe_videos(self.entry.video_root, [item.video for item in batch if item.video], pinned)
+            for item in batch:
+                if len(built) < wanted and (examples := self._examples(item)):
+                    built[item] = examples
+        suspect = also_as_hours(built, self._dropped)
+        self._dropped += suspect.values()
+        return {item: examples for item, examples in built.items() if item not in suspect}
 
-    def _examples(self, id: str, item: Item) -> list[Example]:
+    def _examples(self, item: Item) -> list[Example]:
         try:
-            return self._watched(id, item, item.video) if item.video else [self._text(id, item)]
+            return self._video_examples(item, item.video) if item.video else [self._text_example(item)]
         except Unusable as cause:
-            self._dropped.append(Loss(item.video or "", id, str(cause), cause.places or list(item.places.values())))
+            self._dropped.append(LeftOut(item.video, item.id, str(cause), cause.places or list(item.places.values())))
             return []
 
-    def _text(self, id: str, item: Item) -> Example:
+    def _text_example(self, item: Item) -> Example:
         if not item.replies:
             raise Unusable("a row of text has no reply to learn")
         opening = [Message("user", item.query)] if item.query else []
-        turns = [Message(said.role, said.text, learn=said.learn) for said in item.messages]
-        return Example(id, self.name, None, (*opening, *turns))
+        turns = [Message(message.role, message.text, learn=message.learn) for message in item.messages]
+        return Example(str(item.id), self.name, None, (*opening, *turns), rng_key=item.rng_key)
 
-    def _watched(self, id: str, item: Item, name: str) -> list[Example]:
+    def _video_examples(self, item: Item, name: str) -> list[Example]:
         video = self.videos[name]
         if isinstance(video, str):
             self._rows_of_missing[name] += item.places.values()
             return []
         if not video.size and not item.source_fps:
             raise Unusable("the video is a folder, and no source_fps gives the rate of its images")
-        rate = None if video.size else item.source_fps
-        duration = video.duration / rate if rate else video.duration
-        timeline = Timeline(self.name, id, duration, self._fps, self._config.seed, self._wordings)
-        self._kind.write(item, timeline)
-        cut = None if self._kind.windows else timeline.cut(self.entry.max_num_frames)
+        image_rate = None if video.size else item.source_fps
+        duration = video.duration / image_rate if image_rate else video.duration
+        item_draw = functools.partial(draw, self._config.seed, self.name, item.rng_key)
+        builder = ExampleBuilder(duration, self._fps, item_draw, self._wordings)
+        if not builder.frames:
+            key = "frame_fps" if self.entry.frame_fps else "video.fps"
+            raise Unusable(f"the video is shorter than one frame at this {key}")
+        if self.format.is_plain:
+            check_times(item, duration, self._fps)
+            builder.lost += check_scores(item, duration)
+        self.format.lay_out(item, builder)
+        truncation = None if self.format.windows else builder.truncate(self._max_frames)
+        windows = list(builder.windows(self._max_frames))
+        if truncation:
+            self._truncations.append(truncation)
+        if builder.skipped:
+            self._skipped.update(builder.skipped)
+        self._partly_used += [LeftOut(name, item.id, cause, [place]) for cause, place in builder.lost]
         path = os.path.join(self.entry.video_root, name)  # noqa: PTH118 - several times faster than Path
-        whole = Clip(path, name, self._fps, 0, timeline.frames, item.degradations, rate)
-        examples = timeline.conversations(whole, self.entry.max_num_frames)
-        self._windowed += len(examples) > 1
-        if timeline.skipped:
-            self._skipped.update(timeline.skipped)
-        self._lost += [Loss(name, id, cause, [place]) for cause, place in timeline.lost]
-        if cut:
-            self._cuts.append(cut)
+        examples = []
+        for frames, turns, labels in windows:
+            suffix = f"@{frames.start}" if len(windows) > 1 else ""
+            clip = Clip(path, name, self._fps, frames.start, len(frames), item.degradations, image_rate)
+            id, rng_key = f"{item.id}{suffix}", item.rng_key + suffix
+            examples.append(Example(id, self.name, clip, turns, labels, builder.query, rng_key=rng_key))
         return examples
 
-    def _missing(self) -> dict[str, str]:
-        return {name: found for name, found in self.videos.items() if isinstance(found, str)}
+    def _missing_videos(self) -> list[LeftOut]:
+        causes = {name: found for name, found in self.videos.items() if isinstance(found, str)}
+        return [LeftOut(name, "", cause, self._rows_of_missing[name]) for name, cause in causes.items()]
 
     def left_out(self) -> list[dict[str, str]]:
-        videos = [Loss(name, "", why, self._rows_of_missing[name]) for name, why in self._missing().items()]
-        return [loss.record(self.name) for loss in videos + self._dropped + self._lost]
+        return [one.record(self.name) for one in self._missing_videos() + self._dropped + self._partly_used]
 
     def problem(self, resuming: bool) -> str | None:
-        """Why the run cannot go on with this data set, if it cannot. A resumed run keeps the examples it began with."""
-        missing, share = self._missing(), self._config.loader.max_missing_share
-        if len(missing) > exact(share) * len(self.videos):
-            title = (
-                f"{self.name}: {len(missing):,} of {len(self.videos):,} videos cannot be used, which is more "
-                f"than loader.max_missing_share={share:g}. Check video_root, or raise the share. The first:"
-            )
-            return listing(title, [f"{self.entry.video_root / n}: {missing[n]}" for n in list(missing)[:5]])
+        """Says why the run cannot go on with this data set. A resumed run keeps the examples that it began with."""
+        missing = self._missing_videos()
+        fraction = self._config.loader.max_missing_share
+        too_many = f"cannot be used, which is more than loader.max_missing_share={fraction:g}"
+        if len(missing) > exact(fraction) * len(self.videos):
+            title = f"{self.name}: {len(missing):,} of {len(self.videos):,} videos {too_many}."
+            first = [f"{self.entry.video_root / str(one.video)}: {one.cause}" for one in missing[:5]]
+            return listing(f"{title} Check video_root, or raise that limit. The first:", first)
         if not self.examples:
             return listing(f"{self.name}: {self.entry.anno_file} gives no usable example", self.notes())
-        dropped, tried = len(self._dropped), len(self._dropped) + self._used
-        if dropped > exact(share) * tried and not resuming:
-            title = (
-                f"{self.name}: {dropped:,} of the {tried:,} examples in {self.entry.anno_file} cannot be used, which "
-                f"is more than loader.max_missing_share={share:g}. Mend them, or raise the share:"
-            )
-            return listing(title, by_cause(self._dropped))
+        tried = len(self._dropped) + len(self._built)
+        if len(self._dropped) > exact(fraction) * tried and not resuming:
+            title = f"{self.name}: {len(self._dropped):,} of the {tried:,} examples in {self.entry.anno_file}"
+            return listing(f"{title} {too_many}. Fix them, or raise that limit:", by_cause(self._dropped))
         return None
 
     def notes(self) -> list[str]:
-        """A line for each way in which the examples hold less than the annotations."""
+        """Returns a line for each way in which the examples hold less than the annotations."""
         lines = []
-        if self._used == self.entry.max_examples and self._annotated > self._used:
-            lines.append(f"max_examples took {self._used:,} of {self._annotated:,} examples")
-        if self._windowed:
-            windows = len(self.examples) - self._used + self._windowed
-            lines.append(
-                f"max_num_frames={self.entry.max_num_frames} split {self._windowed:,} long examples "
-                f"into {windows:,} windows"
-            )
-        lines += self._headless_labels()
-        if missing := self._missing():
-            causes = _counted(Counter(cause.partition(":")[0] for cause in missing.values()))
-            rows = rows_named([row for rows in self._rows_of_missing.values() for row in rows], ROWS_ON_SCREEN)
-            see = f"; see {rows}" if rows else ""
-            lines.append(f"videos left out: {len(missing):,} of {len(self.videos):,} ({causes}){see}")
+        limit = f"{self.max_frames_key}={self._max_frames}"
+        if len(self._built) == self.entry.max_examples and len(self._items) > len(self._built):
+            lines.append(f"max_examples took {len(self._built):,} of {len(self._items):,} examples")
+        if windows := [len(examples) for examples in self._built.values() if len(examples) > 1]:
+            lines.append(f"{limit} split {len(windows):,} long examples into {sum(windows):,} windows")
+        lines += self._labels_without_a_head()
+        if missing := self._missing_videos():
+            causes = _list_counts(Counter(one.cause.partition(":")[0] for one in missing))
+            lines.append(f"videos left out: {len(missing):,} of {len(self.videos):,} ({causes}){see_rows(missing)}")
         lines += [f"examples left out: {line}" for line in by_cause(self._dropped)]
-        lines += [f"rows not used in full: {line}" for line in by_cause(self._lost)]
+        lines += [f"rows not used in full: {line}" for line in by_cause(self._partly_used)]
         if self._skipped:
-            lines.append(f"skipped: {_counted(self._skipped)}")
-        if self._cuts:
-            lost = Cut(*map(sum, zip(*self._cuts, strict=True)))
-            lines.append(
-                f"max_num_frames={self.entry.max_num_frames} cut {len(self._cuts):,} examples, losing "
-                f"{lost.frames:,} frames, {lost.labels:,} labels above 0 and {lost.replies:,} replies"
-            )
+            lines.append(f"skipped: {_list_counts(self._skipped)}")
+        if self._truncations:
+            frames, labels, replies = map(sum, zip(*self._truncations, strict=True))
+            lost = f"{frames:,} frames, {labels:,} labels above 0 and {replies:,} replies"
+            lines.append(f"{limit} cut {len(self._truncations):,} examples, losing {lost}")
         return lines
 
-    def _headless_labels(self) -> list[str]:
-        """The data are read before the model, whose own heads are therefore not known yet."""
+    def _labels_without_a_head(self) -> list[str]:
+        """The data are read before the model, so the model's own heads are not known yet."""
         model = self._config.model
         named = {head for head, kind in model.heads.items() if kind}
         expected = named | {INFORMATIVE, RELEVANCE} if model.adapter else named
@@ -168,36 +169,26 @@ class Dataset:
         return [f"labels unused, {cause}: {', '.join(unknown)}"] if unknown else []
 
     def fingerprint(self, examples: Sequence[Example]) -> bytes:
-        """A hash of some of this set's examples and of their videos, with no folder in it."""
+        """Hashes some of this set's examples and their videos. No folder enters the hash."""
         digest = hashlib.sha256()
         for example in examples:
-            facts: list[object] = [example.id, *map(_facts, example.turns)]
+            # Each field is spelled out, so that one added later does not stop earlier runs from resuming.
+            facts: list[object] = [example.rng_key]
+            for turn in example.turns:
+                if isinstance(turn, StreamTurn):
+                    facts.append((turn.frames, turn.per_frame))
+                else:
+                    facts.append((turn.role, turn.text, turn.learn, turn.span))
             if clip := example.clip:
                 video = tuple(self.videos[clip.name])
                 facts += [clip.name, video, str(clip.fps), clip.first, clip.count, clip.degradations]
-                facts += [str(clip.source_fps)] if clip.source_fps else []
+                if clip.source_fps:
+                    facts.append(str(clip.source_fps))
             digest.update(ascii(facts).encode())
             for head, values in sorted(example.labels.items()):
                 digest.update(head.encode() + values.tobytes())
         return digest.digest()
 
 
-def _facts(turn: Message | StreamTurn) -> tuple[object, ...]:
-    """Spelled out, so that a field added later does not stop earlier runs from resuming."""
-    if isinstance(turn, StreamTurn):
-        return turn.frames, turn.per_frame
-    return turn.role, turn.text, turn.learn, turn.span
-
-
-def _ids(items: Sequence[Item]) -> list[str]:
-    """Numbers examples within their video, so that edits to one video's annotations move no other's draws."""
-    seen: Counter[str | None] = Counter()
-    ids = []
-    for item in items:
-        seen[item.video] += 1
-        ids.append(f"{item.video or 'text'}#{seen[item.video]}")
-    return ids
-
-
-def _counted(counts: Counter[str]) -> str:
+def _list_counts(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} {what}" for what, count in counts.items())

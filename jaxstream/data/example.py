@@ -70,7 +70,7 @@ class StreamTurn:
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
     id: str
-    """Names the example within its data set."""
+    """The id of its item within the data set. A window of a long video adds `@` and its first frame."""
     dataset: str
     clip: Clip | None
     turns: tuple[Message | StreamTurn, ...]
@@ -79,3 +79,5 @@ class Example:
     """By head name, a float32 label for each frame, NaN where the frame has none."""
     query: str | None = None
     """What relevance is measured against, as annotated: without the wording that its message may add."""
+    rng_key: str = ""
+    """Stands for the example in random draws and fingerprints, which thus ignore its id. It is never shown."""

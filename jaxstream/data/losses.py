@@ -1,4 +1,4 @@
-"""The examples and annotations that a data set goes without, each with its cause and its rows."""
+"""Reports the videos, examples and annotations that a data set leaves out, each with its cause and its rows."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,32 +7,36 @@ from typing import NamedTuple
 ROWS_ON_SCREEN = 3
 
 
-class Loss(NamedTuple):
-    video: str
-    example: str
+class LeftOut(NamedTuple):
+    video: str | None
+    item_id: str | int
+    """This is empty if the video itself cannot be used."""
     cause: str
     places: Sequence[str]
-    """The rows at fault. Only the plain format has them."""
+    """The rows that caused it. Only the plain format has them."""
 
     def record(self, dataset: str) -> dict[str, str]:
-        fields = {"video": self.video, "example": self.example, "cause": self.cause, "rows": rows_named(self.places)}
-        return {"dataset": dataset} | {key: value for key, value in fields.items() if value or key == "video"}
+        """Returns its line of `left-out.jsonl`."""
+        fields = {"example": str(self.item_id), "cause": self.cause, "rows": _name_rows(self.places)}
+        return {"dataset": dataset, "video": self.video or ""} | {key: value for key, value in fields.items() if value}
 
 
-def by_cause(losses: Iterable[Loss]) -> list[str]:
-    """A line for each cause, with its count and its first rows."""
+def by_cause(left_out: Iterable[LeftOut]) -> list[str]:
+    """Returns a line for each cause, with its count and its first rows."""
     groups = defaultdict(list)
-    for loss in losses:
-        groups[loss.cause].append(loss)
-    lines = []
-    for cause, members in groups.items():
-        rows = rows_named([place for loss in members for place in loss.places], ROWS_ON_SCREEN)
-        lines.append(f"{len(members):,}, as {cause}" + f"; see {rows}" * bool(rows))
-    return lines
+    for one in left_out:
+        groups[one.cause].append(one)
+    return [f"{len(members):,}, as {cause}{see_rows(members)}" for cause, members in groups.items()]
 
 
-def rows_named(places: Iterable[str], most: int | None = None) -> str:
-    """`a.csv: line 2, 5, 9 and 4 more`, from places in one file."""
+def see_rows(left_out: Iterable[LeftOut]) -> str:
+    rows = _name_rows([place for one in left_out for place in one.places], ROWS_ON_SCREEN)
+    return f"; see {rows}" if rows else ""
+
+
+def _name_rows(places: Iterable[str], limit: int | None = None) -> str:
+    """Shortens places in one file to `a.csv: line 2, 5, 9 and 4 more`."""
     places = list(dict.fromkeys(places))
-    shown = places[:1] + [place.rpartition(" ")[2] for place in places[1:most]]
-    return ", ".join(shown) + f" and {len(places) - len(shown):,} more" * (len(places) > len(shown))
+    shown = places[:1] + [place.rpartition(" ")[2] for place in places[1:limit]]
+    more = f" and {len(places) - len(shown):,} more" if len(places) > len(shown) else ""
+    return ", ".join(shown) + more

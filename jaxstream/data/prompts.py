@@ -36,12 +36,12 @@ QUERY_WORDINGS = (
 
 
 def draw(*key: object) -> int:
-    """A 64-bit random number that depends on the key alone, so no example's draws move another's."""
+    """Returns a 64-bit random number that depends on the key alone, so no example's draws move another's."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
 
 
 class Wordings:
-    """The pools of a run: the config's, or else those above."""
+    """Holds the run's instructions and query wordings, which are the config's or else those above."""
 
     def __init__(self, prompts: Prompts) -> None:
         self._instructions = INSTRUCTIONS if prompts.instructions is None else prompts.instructions

@@ -1,4 +1,4 @@
-"""Choosing validation examples."""
+"""Chooses the validation examples, so that each head and the loss of replies can be measured on them."""
 
 import itertools
 import os
@@ -12,17 +12,17 @@ from jaxstream.data.example import Example, Message
 from jaxstream.data.prompts import draw
 
 REPLIES = "replies"
-"""A target beside the heads, which go by their names."""
+"""A target is something that validation measures: a head, by its name, or the replies."""
 
 
 def targets(examples: Sequence[Example]) -> list[str]:
-    """The heads that have labels, and `REPLIES` if there are any."""
+    """Returns the heads that have labels, and `REPLIES` if there are any."""
     heads = sorted({head for example in examples for head in example.labels})
-    return heads + [REPLIES] * any(teaches(example, REPLIES) for example in examples)
+    return [*heads, REPLIES] if any(has_positive(example, REPLIES) for example in examples) else heads
 
 
-def teaches(example: Example, target: str) -> bool:
-    """Whether the example has a positive: a label above 0, or a reply to learn."""
+def has_positive(example: Example, target: str) -> bool:
+    """A positive is a label above 0, or a reply to learn."""
     if target == REPLIES:
         return any(isinstance(turn, Message) and turn.role == "assistant" and turn.learn for turn in example.turns)
     return target in example.labels and bool((example.labels[target] > 0).any())
@@ -30,7 +30,7 @@ def teaches(example: Example, target: str) -> bool:
 
 def measures(example: Example, target: str) -> bool:
     """Average precision is taken within an example, so a head needs positive and negative frames in one."""
-    if not teaches(example, target):
+    if not has_positive(example, target):
         return False
     return target == REPLIES or bool(np.nanmin(example.labels[target]) < np.nanmax(example.labels[target]))
 
@@ -39,39 +39,39 @@ def unmeasured(examples: Sequence[Example], wanted: Sequence[str]) -> list[str]:
     return [target for target in wanted if not any(measures(example, target) for example in examples)]
 
 
-def spread(examples: Iterable[Example], most: int) -> list[Example]:
-    """Up to `most` examples, taken from each data set in turn."""
+def round_robin(examples: Iterable[Example], limit: int) -> list[Example]:
+    """Takes up to `limit` examples, from each data set in turn."""
     rounds = itertools.zip_longest(*_by_dataset(examples))
-    return list(itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), most))
+    return list(itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), limit))
 
 
-def capped(examples: Sequence[Example], most: int, wanted: Sequence[str]) -> list[Example]:
-    """`spread`, but with an example that measures each `wanted` target, if the cap would leave all of those out."""
+def take_capped(examples: Sequence[Example], limit: int, wanted: Sequence[str]) -> list[Example]:
+    """Works like `round_robin`, but keeps an example that measures each `wanted` target if there is one."""
     first: list[Example] = []
-    chosen = spread(examples, most)
+    chosen = round_robin(examples, limit)
     if lacking := [target for target in unmeasured(chosen, wanted) if not unmeasured(examples, [target])]:
         for target in [*lacking, *wanted]:
             if unmeasured(first, [target]):
                 first += itertools.islice((example for example in examples if measures(example, target)), 1)
-        chosen = [*first, *(example for example in chosen if example not in first)][:most]
+        chosen = [*first, *(example for example in chosen if example not in first)][:limit]
     return chosen
 
 
 def split_by_video(
-    examples: Sequence[Example], share: float, most: int, seed: int, wanted: Sequence[str]
+    examples: Sequence[Example], fraction: float, limit: int, seed: int, wanted: Sequence[str]
 ) -> tuple[list[Example], list[Example]]:
-    """Training and validation examples with no video in common.
+    """Returns training and validation examples with no video in common.
 
-    Each data set offers `share` of its videos, but never one with most of any set's examples. Those that the cap
-    leaves unused stay in training. Videos then change sides only so that each `wanted` target has a positive to
-    train on and, where a second video has one, can be measured.
+    Each data set offers a `fraction` of its videos, but never one with over half of any set's examples. Those that
+    the cap leaves unused stay in training. Videos then change sides only so that each `wanted` target has a
+    positive to train on and, where a second video has one, can be measured.
     """
-    split = _Split(examples, seed)
+    split = _VideoSplit(examples, seed)
     offered: set[int] = set()
     for videos in split.sets.values():
         spare = sorted(videos.keys() - split.needed)
-        offered.update(spare[: min(max(1, round(share * len(videos))), len(videos) - 1)])
-    validation = spread(split.examples_of(offered), most)
+        offered.update(spare[: min(max(1, round(fraction * len(videos))), len(videos) - 1)])
+    validation = round_robin(split.examples_of(offered), limit)
     drawn = {split.rank[example] for example in validation}
     split.held = set(drawn)
     for target in wanted:
@@ -79,20 +79,23 @@ def split_by_video(
     for target in wanted:
         split.hold_a_measure(target, wanted)
     if split.held != drawn or unmeasured(validation, wanted):
-        validation = capped(split.examples_of(split.held), most, wanted)
+        validation = take_capped(split.examples_of(split.held), limit, wanted)
     held = {split.rank[example] for example in validation}
     return [example for example in examples if split.rank[example] not in held], validation
 
 
-class _Split:
-    """Which videos are held out. A video goes by its rank."""
+class _VideoSplit:
+    """Tracks which videos are held out. A video is identified by its random rank."""
 
     def __init__(self, examples: Sequence[Example], seed: int) -> None:
         self.rank = _video_ranks(examples, seed)
         self.sets = {
             members[0].dataset: Counter(self.rank[example] for example in members) for members in _by_dataset(examples)
         }
-        self.needed = {video for videos in self.sets.values() for video in _majority(videos)}
+        self.needed = {
+            video for sizes in self.sets.values() for video, size in sizes.most_common(1) if 2 * size > sizes.total()
+        }
+        """A video with more than half of a data set's examples is never held out."""
         self.held: set[int] = set()
         self._videos: dict[int, list[Example]] = defaultdict(list)
         for example in examples:
@@ -103,8 +106,8 @@ class _Split:
 
     def keep_a_positive(self, target: str, wanted: Sequence[str]) -> None:
         """If all of a target's positives are held out, one video with some gives its place to another."""
-        held = [video for video in self.held if self._teaches(video, target)]
-        if not held or any(self._teaches(video, target) for video in self._trained()):
+        held = [video for video in self.held if self._has_positive(video, target)]
+        if not held or any(self._has_positive(video, target) for video in self._trained()):
             return
         video = min(held, key=lambda video: (self._measures(video, target), video))
         self.held.remove(video)
@@ -122,7 +125,7 @@ class _Split:
                 idle = {peer for peer in peers if not any(self._measures(peer, other) for other in wanted)}
                 before = self.held
                 # An idle video with a positive frees the newcomer from being the last to teach the target.
-                self.held = before - set(sorted(idle, key=lambda peer: (self._teaches(peer, target), peer))[-1:])
+                self.held = before - set(sorted(idle, key=lambda peer: (self._has_positive(peer, target), peer))[-1:])
                 if self._is_spare(video, wanted):
                     self.held.add(video)
                     return
@@ -134,50 +137,47 @@ class _Split:
             return False
         rest = self._trained() - {video}
         return all(not rest.isdisjoint(videos) for videos in self.sets.values() if video in videos) and all(
-            any(self._teaches(other, target) for other in rest) for target in wanted if self._teaches(video, target)
+            any(self._has_positive(other, target) for other in rest)
+            for target in wanted
+            if self._has_positive(video, target)
         )
 
     def _trained(self) -> set[int]:
         return self._videos.keys() - self.held
 
-    def _teaches(self, video: int, target: str) -> bool:
-        return any(teaches(example, target) for example in self._videos[video])
+    def _has_positive(self, video: int, target: str) -> bool:
+        return any(has_positive(example, target) for example in self._videos[video])
 
     def _measures(self, video: int, target: str) -> bool:
         return not unmeasured(self._videos[video], [target])
 
 
-def _majority(videos: Counter[int]) -> list[int]:
-    total = videos.total()
-    return [video for video, count in videos.items() if 2 * count > total]
-
-
 def real_paths(examples: Iterable[Example]) -> dict[str, str]:
-    """The file behind each video path of the examples."""
+    """Returns the file behind each video path of the examples."""
     paths = {example.clip.path for example in examples if example.clip}
     return {path: os.path.realpath(path) for path in paths}
 
 
 def _video_ranks(examples: Sequence[Example], seed: int) -> dict[Example, int]:
-    """A random number for each example, the same for all that show one file or name the same video.
+    """Draws a random number for each example, which is the same for all that show one file or name the same video.
 
     It comes from names, never from paths, so that moving a folder keeps the split.
     """
     files = real_paths(examples)
     parent: dict[str, str] = {}
 
-    def leader(name: str) -> str:
+    def find_root(name: str) -> str:
         while name in parent:
             name = parent[name]
         return name
 
     first_name: dict[str, str] = {}
     for clip in (example.clip for example in examples if example.clip):
-        low, high = sorted((leader(clip.name), leader(first_name.setdefault(files[clip.path], clip.name))))
+        low, high = sorted((find_root(clip.name), find_root(first_name.setdefault(files[clip.path], clip.name))))
         if low != high:
             parent[high] = low
     return {
-        example: draw(seed, "validation", leader(example.clip.name) if example.clip else example.id)
+        example: draw(seed, "validation", find_root(example.clip.name) if example.clip else example.rng_key)
         for example in examples
     }
 
@@ -190,16 +190,16 @@ def _by_dataset(examples: Iterable[Example]) -> list[list[Example]]:
 
 
 def with_shuffled_queries(examples: Sequence[Example], seed: int) -> list[Example]:
-    """Each example that has a query, with its labels kept and the query of a random other of its data set."""
+    """Copies each example that has a query, with the same labels but the query of a random other in its data set."""
     asked: dict[str, list[Example]] = defaultdict(list)
     for example in examples:
         if example.query and isinstance(example.turns[0], Message):
             asked[example.dataset].append(example)
-    random = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     controls = []
     for members in asked.values():
         for example in members:
-            drawn = (members[number] for number in random.permutation(len(members)))
+            drawn = (members[number] for number in rng.permutation(len(members)))
             if other := next((other for other in drawn if other.query != example.query), None):
                 controls.append(replace(example, query=other.query, turns=(other.turns[0], *example.turns[1:])))
     return controls

@@ -1,4 +1,4 @@
-"""What a reader is given, and the checks that readers share."""
+"""A data set's entry in the list, the context that its reader gets, and the field types that readers share."""
 
 import os
 import re
@@ -10,15 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from jaxstream.config import Settings
@@ -33,11 +25,7 @@ MAX_WEIGHT = 1000
 VALIDATION = "validation"
 """No data set may take this name, which stands for the validation examples as a whole."""
 
-SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+_SPLIT_ALIASES = {"training": "train", "testing": "test"} | dict.fromkeys(["valid", "validation", "dev", "eval"], "val")
 
 Split = Literal["train", "val", "test"]
 Model = TypeVar("Model", bound=BaseModel)
@@ -51,9 +39,9 @@ def ordered(span: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _split(name: Any) -> str:
     name = str(name).strip().lower()
-    if name not in SPLITS:
+    if name not in ("train", "val", "test", *_SPLIT_ALIASES):
         raise ValueError("should be train, val or test")
-    return SPLITS[name]
+    return _SPLIT_ALIASES.get(name, name)
 
 
 def _number(value: Any) -> Any:
@@ -68,30 +56,26 @@ def _count(value: Any) -> Any:
     return _number(value)
 
 
-def _time(value: Any) -> Any:
-    return parse_time(value) if isinstance(value, str) else _number(value)
-
-
 SplitName = Annotated[Split, BeforeValidator(_split)]
 Number = Annotated[float, BeforeValidator(_number)]
 Count = Annotated[int, BeforeValidator(_count)]
 Rate = Annotated[Number, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0)]
-Time = Annotated[Seconds, BeforeValidator(_time)]
-"""Seconds as a person writes them."""
+Time = Annotated[Seconds, BeforeValidator(lambda time: parse_time(time) if isinstance(time, str) else _number(time))]
+"""Seconds in any of the ways that a person writes them."""
 Span = Annotated[tuple[Seconds, Seconds], AfterValidator(ordered)]
 Text = Annotated[str, Field(pattern=r"\S")]
 Name = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 
 
-class Entry(Settings):
+class DatasetEntry(Settings):
     """One data set in the list."""
 
     dataset_cls: str
     video_root: Path
     anno_file: Path
-    frame_fps: Annotated[Number, Field(ge=MIN_FPS, le=MAX_FPS)] = 2
-    max_num_frames: Annotated[Count, Field(ge=1, le=MAX_FRAMES)] = 128
+    frame_fps: Annotated[Number, Field(ge=MIN_FPS, le=MAX_FPS)] | None = None
+    max_num_frames: Annotated[Count, Field(ge=1, le=MAX_FRAMES)] | None = None
     hisum_h5_file: Path | None = None
     hisum_metadata: Path | None = None
     name: Text | None = None
@@ -106,7 +90,7 @@ class Entry(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _beside_annotations(cls, entry: Any) -> Any:
+    def _default_video_root(cls, entry: Any) -> Any:
         if isinstance(entry, dict) and isinstance(entry.get("anno_file"), str | Path):
             if entry.get("options") and ":" not in str(entry.get("dataset_cls")):
                 raise ValueError("options go only to a reader named as module:function")
@@ -115,39 +99,46 @@ class Entry(Settings):
 
 
 class Record(BaseModel):
-    """The base of an annotation's form. Published files carry more keys than training needs."""
+    """The base of the models that describe a file's layout. Published files carry more keys than training needs."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 @dataclass(frozen=True)
-class Source:
-    """A data set being read. A reader raises UserError only for a fault that spoils a whole file."""
+class DatasetSource:
+    """A data set being read. A reader raises UserError only for an error that spoils a whole file."""
 
     name: str
-    entry: Entry
+    entry: DatasetEntry
     split: Split
-    """What the data are for. Of a file with several splits this one is read, unless the entry names one."""
+    """What the data are for. This split is read from a file that has several, unless the entry names one."""
     place: str
     """Where the entry stands in its list."""
     problems: list[str]
     scoring: bool = False
     """Whether only labels are needed, and neither videos nor queries."""
     skipped: Counter[str] = field(default_factory=Counter)
-    """How much the reader passed over, by a plural phrase for the screen."""
+    """Counts what the reader skipped, by a plural phrase for the screen."""
 
     def valid(self, model: type[Model], records: Iterable[tuple[str, Any]]) -> Iterator[Model]:
-        """Those of the (place, value) pairs that have the model's form. The others become problems."""
+        """Validates (place, value) pairs against a model. The invalid ones become problems."""
         for place, value in records:
             if (record := checked(model, value, place, self.problems)) is not None:
                 yield record
 
-    def split_among(self, present: Collection[str]) -> Split:
+    def choose_split(self, present: Collection[str]) -> Split:
         """A release that keeps its test labels back is tested on its validation split."""
         return self.entry.split or ("val" if self.split == "test" and "test" not in present else self.split)
 
-    def video_named(self, id: str) -> str:
-        """The file of a release's video, which downloads leave in any container and subfolder."""
+    def in_split(self, records: list[Model], key: str, noun: str) -> list[Model]:
+        """Keeps the records whose field `key` names the wanted split, and counts the others as skipped."""
+        splits = [getattr(record, key) for record in records]
+        wanted = self.choose_split(splits)
+        self.skipped.update(f"{noun} of the split {split}" for split in splits if split != wanted)
+        return [record for record, split in zip(records, splits, strict=True) if split == wanted]
+
+    def find_video(self, id: str) -> str:
+        """Finds the file of a release's video, which downloads leave in any container and subfolder."""
         return self._files.get(id) or self._files.get(f"v_{id}") or f"{id}.mp4"
 
     @cached_property
@@ -161,19 +152,20 @@ class Source:
 
 
 def checked(model: type[Model], value: Any, place: str, problems: list[str]) -> Model | None:
+    """Returns the validated record, or adds its errors to `problems` and returns None."""
     try:
         return model.model_validate(value)
     except ValidationError as error:
-        problems.extend(f"{place}: {_explain(model, fault)}" for fault in error.errors())
+        problems.extend(f"{place}: {_explain(model, details)}" for details in error.errors())
         return None
 
 
-def _explain(model: type[BaseModel], fault: ErrorDetails) -> str:
-    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
-    match fault["type"]:
+def _explain(model: type[BaseModel], details: ErrorDetails) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in details["loc"]).lstrip(".")
+    match details["type"]:
         case "value_error" if not key:
-            return fault["msg"].removeprefix("Value error, ")
-        case "extra_forbidden" if len(fault["loc"]) > 1:
+            return details["msg"].removeprefix("Value error, ")
+        case "extra_forbidden" if len(details["loc"]) > 1:
             return f"unknown key {key}"
         case "missing":
             return f"{key} is missing"
@@ -186,5 +178,5 @@ def _explain(model: type[BaseModel], fault: ErrorDetails) -> str:
         case "tuple_type":
             cause = "should be a list"
         case _:
-            cause = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"{key or 'it'} is {reprlib.repr(fault['input'])}: {cause}"
+            cause = details["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{key or 'it'} is {reprlib.repr(details['input'])}: {cause}"

@@ -1,4 +1,4 @@
-"""Times and numbers as people write them."""
+"""Parses times, timecodes and numbers as people write them."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from fractions import Fraction
 _NUMBER = r"\d+(?:[.,]\d+)?"
 _CLOCK = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
 _GROUPED = re.compile(r"([1-9]\d{0,2}([,. ])\d{3})(?!\2)[.,](\d+)")
-"""Seconds such as 1,262.25 or 1.262,25, whose two separators leave no doubt."""
+"""Matches seconds such as 1,262.25 or 1.262,25, whose two separators leave no doubt."""
 
 UNITS = {
     "h": r"h(?:ou)?rs?|h",
@@ -23,11 +23,11 @@ _SECONDS_IN = tuple(map(Decimal, ("3600", "60", "1", "0.001")))
 _WITH_UNITS = re.compile("".join(rf"(?:({_NUMBER})\s*(?:{names})\s*)?" for names in UNITS.values()), re.IGNORECASE)
 
 COUNTS_FRAMES = re.compile(r"(?<![\d:.,])(?:(\d+):([0-5]\d):([0-5]\d)([:;])(\d+)|(\d+)(?:\.0)? ?frames?)(?![\d:.])")
-"""A timecode or a number of frames, which only the video's frame rate can turn into seconds."""
+"""Matches a timecode or a number of frames, which only the video's frame rate can turn into seconds."""
 
 
 def parse_time(text: str) -> float:
-    """The seconds in `65`, `65,5`, `1:05`, `1:01:05.5`, `1m5s` or `1500 ms`. Anything else raises ValueError."""
+    """Parses `65`, `65,5`, `1:05`, `1:01:05.5`, `1m5s` or `1500 ms` into seconds. Anything else raises ValueError."""
     try:
         seconds = float(text)
     except ValueError:
@@ -64,7 +64,7 @@ def with_decimal_point(text: str) -> str:
 
 
 def seconds_of_frames(found: re.Match[str], rate: Fraction) -> float:
-    """The time of a match of `COUNTS_FRAMES`. As in SMPTE 12M, a semicolon marks a drop-frame timecode."""
+    """Converts a match of `COUNTS_FRAMES`. As in SMPTE 12M, a semicolon marks a drop-frame timecode."""
     if found[6]:
         return float(int(found[6]) / rate)
     # A timecode counts a whole number of frames to its second, so at 29.97 it runs behind the clock.
