@@ -35,9 +35,9 @@ TINY = [
 
 
 def write_videos(log):
-    random = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for video, *spans in map(str.split, log.splitlines()):
-        frames = random.integers(128, 256, (12, 32, 32, 3), np.uint8)
+        frames = rng.integers(128, 256, (12, 32, 32, 3), np.uint8)
         for start, end in (map(int, span.split("-")) for span in spans):
             frames[2 * start : 2 * end] //= 8
         write_video(Path("videos", video), frames, 2)
@@ -53,7 +53,7 @@ def test_a_head_a_reader_and_a_loss_term_from_outside(tmp_path, monkeypatch):
     write_random_base(Path("base"), SHAPES["tiny"], ["Watch. Are the lights off?"] * 2)
     training, watching = (shlex.split(line)[3:] for line in BLOCKS["sh"].splitlines())
 
-    run_dir = train.train(*training, *TINY)
+    run_dir = train.train(*training, *TINY).folder
     losses = [loss for _, loss in history(run_dir, "loss_dark")]
     assert losses[-1] < losses[0] / 2
     assert curve(run_dir, "train/loss_dark")

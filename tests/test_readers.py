@@ -115,6 +115,12 @@ def test_frames_before_the_question(folder):
     assert (outline(late)[0], late.clip.first) == (20, 40)
 
 
+def test_a_lone_frame_before_a_question_with_no_reply_has_no_labels(folder):
+    """A head of all NaN would train alike, but would change the fingerprints of stored runs."""
+    examples = answered(folder, [user("q", 0.5)], start=0).train
+    assert [(outline(example), example.labels) for example in examples] == [([1, "q"], {})]
+
+
 def test_examples_that_rules_drop_are_listed(folder):
     folder.videos(a=10, short="0.4")
     talks = [[], [assistant("x", 1)], [user("q", 0)], [user("q", 11)], [user("q", 1)]]

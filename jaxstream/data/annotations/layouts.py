@@ -57,7 +57,7 @@ def qa(item: Item, builder: ExampleBuilder) -> None:
     """Follows the published recipe: a few frames, the question, and then frames and messages in the file's order."""
     if not item.messages or item.messages[0].role != "user":
         raise Unusable("the conversation does not open with a user message")
-    question = item.messages[0]
+    question, *messages = item.messages
     if not 0 < builder.position(question.time) <= builder.end:
         raise Unusable("the question comes at time 0 or after the video's end")
     frame = builder.frame_of(question)
@@ -69,10 +69,13 @@ def qa(item: Item, builder: ExampleBuilder) -> None:
     builder.first = builder.now = frame - before
     if before == 1:
         builder.watch(frame)  # The published recipe gives a lone frame no label.
-    for index, message in enumerate(item.messages):
+    else:
+        builder.watch_quietly(frame)
+    builder.ask(question.text)
+    for index, message in enumerate(messages):
         position = builder.position(message.time)
         if position > builder.end:
-            builder.skipped += ["messages past the end" for _ in item.messages[index:]]
+            builder.skipped += ["messages past the end" for _ in messages[index:]]
             break
         if message.role == "user":
             builder.watch_quietly(builder.round_up(position))
