@@ -12,8 +12,7 @@ from jaxstream.data.annotations import Annotations
 from jaxstream.data.annotations.item import Item
 from jaxstream.data.annotations.labels import INFORMATIVE, RELEVANCE, ExampleBuilder, Unusable
 from jaxstream.data.example import Clip, Example, Message, StreamTurn
-from jaxstream.data.losses import LeftOut, by_cause, see_rows
-from jaxstream.data.overruns import also_as_hours, check_scores, check_times
+from jaxstream.data.left_out import LeftOut, also_as_hours, by_cause, check_scores, check_times, see_rows
 from jaxstream.data.probing import ProbeResult, probe_videos
 from jaxstream.data.prompts import Wordings, draw
 from jaxstream.errors import listing

@@ -14,8 +14,7 @@ from pydantic import PositiveFloat
 from jaxstream.config import LoaderSettings, Share, Usage
 from jaxstream.data.annotations import read_items
 from jaxstream.data.annotations.item import Item
-from jaxstream.data.losses import by_cause
-from jaxstream.data.overruns import overruns
+from jaxstream.data.left_out import by_cause, overruns
 from jaxstream.errors import UserError, counted, listing
 from jaxstream.evaluation.prediction_files import Prediction, read_predictions
 from jaxstream.inference.policy import Trigger, highlights
