@@ -1,17 +1,22 @@
 """What release 0.1.0 stored, written by that release's own code from the repository's history."""
 
+import importlib
 import io
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import jaxstream
 from jaxstream.config import Usage
 from jaxstream.convert import convert
 from jaxstream.data.video.write import write_video
@@ -24,25 +29,47 @@ from jaxstream.train import train
 from jaxstream.weights import checkpoints, upgrade
 from jaxstream.weights.opening import open_model
 from tests.annotations import lines
-from tests.small_runs import history, last_arrays
+from tests.small_runs import curve, history, last_arrays
 from tests.test_damage import cut_off, largest
 from tests.test_predict import assert_same, read_lines
 from tests.test_session import tiny_source
 
 RELEASE = "841f816"
 WRITER = """
-import shutil, sys
+import itertools, shutil, signal, sys
+from contextlib import suppress
+from unittest import mock
 from jaxstream.convert import convert
 from jaxstream.evaluate import evaluate
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.predict import predict
 from jaxstream.train import train
+from jaxstream.errors import UserError
+from jaxstream.inference.journal import Journal
+from jaxstream.training.batches import BatchSource
+from jaxstream.watch import watch
 
+def stop_at_four(source, step, training=BatchSource.training):
+    if step == 4:
+        signal.raise_signal(signal.SIGTERM)
+    return training(source, step)
+
+def stop_after_one(journal, name, lines, record=Journal.record):
+    record(journal, name, itertools.islice(lines, 1))
+    raise KeyboardInterrupt
+
+with mock.patch.object(BatchSource, "training", stop_at_four), suppress(UserError):
+    train(*sys.argv[1:])
 train(*sys.argv[1:], "run_dir=run")
 for kind in ("jaxstream", "hf", "peft"):
     convert("run", kind, to=kind)
 train(*sys.argv[1:], "model.base=hf", "data=mixed.json", "run_dir=continued")
 predict("run", "test.jsonl", "out", settings=WatchSettings(replies=False))
+with mock.patch.object(Journal, "record", stop_after_one), suppress(KeyboardInterrupt):
+    predict("run", "test.jsonl", "unfinished", settings=WatchSettings(replies=False), batch_size=1)
+for model in ("run", "jaxstream", "hf", "peft"):
+    settings = WatchSettings(window=64, threshold=0, max_reply_tokens=3)
+    watch(model, "long.mp4", "thing", settings=settings, out=f"{model}.jsonl")
 for model in ("run", "jaxstream"):
     shutil.copytree(model, f"calibrated-{model}")
     evaluate("plain", "out", "test.jsonl", save=f"calibrated-{model}", alpha=3)
@@ -58,7 +85,7 @@ def settings(small):
 @pytest.fixture(scope="module")
 def stored(settings, tmp_path_factory):
     folder, repository = tmp_path_factory.mktemp("released"), Path(__file__).parents[1]
-    command = ["git", "-C", repository, "archive", RELEASE, "jaxstream", "configs"]
+    command = ["git", "-C", repository, "archive", RELEASE, "jaxstream", "configs", "docs", "README.md"]
     if not shutil.which("git") or (archive := subprocess.run(command, capture_output=True)).returncode:
         pytest.skip(f"this checkout has no history with commit {RELEASE}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
@@ -92,6 +119,64 @@ def test_a_model_gets_a_window_that_it_was_trained_for_and_relevance_as_its_scor
     assert usage.model_dump(exclude={"window", "silent_window"}) == exact.model_dump(
         exclude={"window", "silent_window"}
     )
+
+
+@pytest.mark.parametrize("name", ["run", "jaxstream", "hf", "peft"])
+def test_a_model_scores_and_replies_as_it_did(stored, name):
+    result = jaxstream.load(stored / name, window=64, threshold=0, max_reply_tokens=3).watch(
+        stored / "long.mp4", "thing"
+    )
+    before = read_lines(stored / f"{name}.jsonl")
+    for head in ("informative", "relevance", "uncertainty"):
+        np.testing.assert_allclose(result.scores[head], [line[head] for line in before], atol=1e-4)
+    assert [reply.text for reply in result.replies] == [line["reply"] for line in before if "reply" in line] != []
+
+
+def test_the_same_command_finds_the_run_that_a_signal_stopped_and_finishes_it(stored, settings, tmp_path, monkeypatch):
+    (run_dir,) = shutil.copytree(stored / "runs", tmp_path / "runs").iterdir()
+    assert checkpoints.steps(run_dir)[-1] == 3
+    monkeypatch.chdir(tmp_path)
+    assert train(*settings).folder.resolve() == run_dir
+    assert history(run_dir) == [pytest.approx(entry, rel=1e-3) for entry in history(stored / "run")]
+    assert [step for step, _ in curve(run_dir, "train/loss")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_an_unfinished_prediction_keeps_its_finished_item(stored, tmp_path):
+    model, data, out = stored / "run", stored / "test.jsonl", shutil.copytree(stored / "unfinished", tmp_path / "out")
+    counts = predict(model, data, out, settings=SILENT)["counts"]
+    assert (counts["resumed"], counts["predicted"]) == (1, 3)
+    assert evaluate("plain", out, data).figures["relevance_ap"].items == 3
+
+
+def released_examples(stored, language):
+    pages = [stored / "code" / "README.md", *sorted((stored / "code" / "docs").rglob("*.md"))]
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+def test_every_command_in_its_docs_is_still_understood(stored, tmp_path, monkeypatch):
+    """Most of them need data or cards that are not here, so each stops once its options and settings are checked."""
+    text = "".join(released_examples(stored, "sh")).replace("\\\n", " ").replace("$kind", "blackout")
+    commands = re.findall(r"(?:-m jaxstream\.|^jaxstream )(\w+)([^#\n]*)", text, re.MULTILINE)
+    commands = [(name, rest) for name, rest in commands if not re.search(r"\[[A-Z-]|BENCHMARK", rest)]  # usage lines
+    assert len(commands) > 50
+    monkeypatch.chdir(tmp_path)
+    Path("lights.yaml").write_text(next(x for x in released_examples(stored, "yaml") if "# lights.yaml" in x))
+    for name, rest in commands:
+        module, arguments = importlib.import_module(f"jaxstream.{name}"), shlex.split(rest)
+        with mock.patch.object(module, name) as function, pytest.raises(SystemExit) as stop:
+            function.return_value = mock.MagicMock(__getitem__=lambda *_: [])
+            module.main([*arguments, "--settings"] if name == "train" else arguments)
+        assert not stop.value.code and function.called == (name != "train"), (name, rest)
+
+
+def test_the_python_in_its_docs_still_runs(stored, tmp_path, monkeypatch, capsys):
+    videos = shutil.copytree(stored / "run", tmp_path / "runs" / "default") / "demo" / "videos"
+    videos.mkdir(parents=True)
+    shutil.copy(stored / "short.mp4", videos / "validation-000.mp4")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(released_examples(stored, "python")), {})
+    printed = capsys.readouterr().out.splitlines()
+    assert len(printed) == 9 and sum("'relevance':" in line for line in printed) == 6
 
 
 def test_a_stopped_run_resumes_past_a_cut_checkpoint_and_leaves_its_calibration_behind(stored, settings, tmp_path):
