@@ -234,7 +234,7 @@ def test_a_matrix_that_swscale_lacks_is_undone(tmp_path, planes, tags):
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
-def test_a_ycgco_tag_is_judged_for_the_whole_file(tmp_path, name):
+def test_a_ycgco_tag_is_checked_for_the_whole_file(tmp_path, name):
     pale = COLOURS // 3 + 85  # It fits the RGB cube under either matrix.
     scenes = [pale, pale, VIVID, pale]
     for code in (ycgco, mistagged):
@@ -246,14 +246,14 @@ def test_a_ycgco_tag_is_judged_for_the_whole_file(tmp_path, name):
 
 
 @pytest.mark.parametrize("code", [ycgco, mistagged])
-def test_a_streams_ycgco_tag_is_believed_until_it_is_belied(tmp_path, monkeypatch, code):
-    from jaxstream.data.video.connection import Connection, History
+def test_a_streams_ycgco_tag_is_believed_until_it_is_contradicted(tmp_path, monkeypatch, code):
+    from jaxstream.data.video.connection import Connection, StreamHistory
     from tests.test_live import serving
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     scenes = [VIVID, COLOURS // 3 + 85]
     path = write_planes(tmp_path / "a.mkv", [code(one) for one in scenes], 8)
-    with serving(path.read_bytes()) as url, closing(Connection(url, History())) as connection:
+    with serving(path.read_bytes()) as url, closing(Connection(url, StreamHistory())) as connection:
         shown = [patch_colours(Renderer().rgb(picture)) for _, picture in connection.pictures()]
     assert np.abs(np.array(shown) - scenes).max() <= 2
 

@@ -15,7 +15,7 @@ import pytest
 
 from jaxstream.data.video import connection, live
 from jaxstream.data.video.container import VideoError
-from jaxstream.data.video.live import LiveSource, is_live, shown
+from jaxstream.data.video.live import LiveSource, is_live, redact
 from jaxstream.data.video.write import write_video
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.watch import watch
@@ -137,7 +137,7 @@ def test_live_hls_that_vanishes_or_stands_still_is_an_error(tmp_path, monkeypatc
     assert source.numbers() == list(range(15))
 
 
-def test_a_finished_playlist_ends_and_a_gap_in_it_is_told_of(tmp_path):
+def test_a_finished_playlist_ends_and_a_gap_in_it_is_reported(tmp_path):
     with hls_server(tmp_path, [(0, 8, True)]) as url:
         list(source := Recorded(f"{url}.m3u8"))
     assert source.numbers() == list(range(40)) and not source.notes
@@ -324,4 +324,4 @@ def test_the_backlog_of_a_stall_is_skipped(monkeypatch):
 def test_names():
     assert all(map(is_live, ["rtsp://camera/1", "camera:0", "/dev/video2"]))
     assert not any(map(is_live, ["0", "clip.mp4", "a:b.mp4"]))
-    assert shown("rtsp://me:p@ss@camera/1?key=k") == "rtsp://camera/1"
+    assert redact("rtsp://me:p@ss@camera/1?key=k") == "rtsp://camera/1"

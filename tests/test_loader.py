@@ -100,8 +100,8 @@ def test_the_table_gives_each_position_its_clip_exactly(tmp_path):
 
 @pytest.mark.parametrize("rows", [1, 3, 8])
 def test_batches_hold_each_steps_examples_in_the_least_bucket(rows):
-    random = np.random.default_rng(rows)
-    lengths, order = random.integers(1, 97, 50), random.integers(0, 50, (20, 8))
+    rng = np.random.default_rng(rows)
+    lengths, order = rng.integers(1, 97, 50), rng.integers(0, 50, (20, 8))
     planned = micro_batches(order, lengths, [Bucket(tokens, 0, 0) for tokens in (32, 64, 96)], rows)
     for step, examples in enumerate(order):
         held = np.concatenate([numbers for numbers, _ in planned.of(step)])

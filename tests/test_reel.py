@@ -102,7 +102,7 @@ def test_uncompressed_sound(tmp_path, name, layout):
     assert tones_of(tmp_path / "reel.mp4") == [600, 600]
 
 
-def test_a_damaged_packet_of_sound_is_told_of_and_silences_no_other(tmp_path, capsys):
+def test_a_damaged_packet_of_sound_is_reported_and_silences_no_other(tmp_path, capsys):
     path = write_tone(tmp_path / "tone.mp4", 600, codec="aac")
     with av.open(path) as file:
         packet = next(p for p in file.demux(audio=0) if p.pts * p.time_base >= 1)
@@ -145,7 +145,7 @@ def test_only_our_own_reel_is_known_as_one(tmp_path):
     (tmp_path / "sheet.mp4").write_text("video,start,end")
     assert is_reel(reel)
     assert not any(map(is_reel, [video, edited, tmp_path / "sheet.mp4", tmp_path / "absent.mp4", tmp_path]))
-    program = "import sys, jaxstream.inference.reel; sys.exit('jax' in sys.modules)"
+    program = "import sys, jaxstream.data.video.reel; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

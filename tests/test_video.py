@@ -20,7 +20,7 @@ import pytest
 from jaxstream.data.example import Clip, Degradation
 from jaxstream.data.video import VideoInfo, frames_differ, prefetch, probe, read_clip, read_frames
 from jaxstream.data.video.container import VideoError
-from jaxstream.data.video.sampler import FrameSampler
+from jaxstream.data.video.sampler import FileSampler
 from jaxstream.data.video.transforms import degrade, letterbox
 from jaxstream.data.video.write import write_video
 
@@ -91,7 +91,7 @@ def expected(times, fps, indices, published=False):
 
 def check_sampling(path, times):
     """Whole reads show the right frames, and stripes, ranges and scattered reads give the very same pixels."""
-    random = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for fps in (Fraction(333, 1000), Fraction(2), Fraction(7), Fraction(30)):
         whole = list(read_frames(path, fps))
         count = math.ceil(probe(path).duration * fps)
@@ -99,9 +99,9 @@ def check_sampling(path, times):
         published = [number_of(rgb) for rgb in read_frames(path, fps, published=True)]
         assert published == expected(times, fps, range(count), published=True)
         assert frames_differ(path, fps) == (published != expected(times, fps, range(count)))
-        with mock.patch.multiple(prefetch, STRIPE_FRAMES=len(whole) // 7 + 1, LEAST_STRIPE_SECONDS=0):
+        with mock.patch.multiple(prefetch, STRIPE_FRAMES=len(whole) // 7 + 1, MIN_STRIPE_SECONDS=0):
             np.testing.assert_array_equal(list(prefetch.read_in_stripes(path, fps, np.copy, cores=3)), whole)
-        scattered = [sorted(random.choice(count, 3, replace=False)) for _ in range(5)]
+        scattered = [sorted(rng.choice(count, 3, replace=False)) for _ in range(5)]
         for indices in [range(count // 2, count // 2 + 3), [0, count - 1], [count - 1], *scattered]:
             part = list(read_clip(clip_of(path, fps), SIDE, indices))
             np.testing.assert_array_equal(part, [whole[index] for index in indices])
@@ -175,13 +175,13 @@ def test_stripes_break_where_one_reader_does_and_leave_no_thread(tmp_path, kept)
 def test_only_what_is_needed_is_decoded(tmp_path, monkeypatch):
     path = encode(tmp_path / "video.mp4", range(1500), *ENCODINGS["h264.mp4"])
     decoded = set()
-    decode_next = FrameSampler._decode_next
+    decode_next = FileSampler._decode_next
 
     def watched(self, target):
         decode_next(self, target)
-        decoded.update(frame.pts for frame in self._ready)
+        decoded.update(frame.pts for frame in self._decoded)
 
-    monkeypatch.setattr(FrameSampler, "_decode_next", watched)
+    monkeypatch.setattr(FileSampler, "_decode_next", watched)
     assert len(list(read_clip(clip_of(path, 1), SIDE, [30, 55]))) == 2
     assert len(decoded) < 40
     assert len(list(read_clip(clip_of(path, 2, 120), SIDE))) == 120
@@ -295,7 +295,7 @@ def test_a_file_with_no_duration_or_index(tmp_path):
 
 @pytest.mark.parametrize("zeros", [False, True])
 @pytest.mark.parametrize("name", ["video.mp4", "video.mkv", "video.avi"])
-def test_a_cut_off_file_gives_its_sound_frames_and_then_says_where_it_breaks(tmp_path, name, zeros):
+def test_a_cut_off_file_gives_its_intact_frames_and_then_says_where_it_breaks(tmp_path, name, zeros):
     muxer = {"movflags": "faststart"} if name.endswith("mp4") else None
     path = encode(tmp_path / name, range(500), muxer=muxer)
     data = path.read_bytes()
@@ -434,5 +434,5 @@ def test_indices_must_ascend():
 
 
 def test_reading_needs_no_jax():
-    program = "import sys, jaxstream.data.demo; sys.exit('jax' in sys.modules)"
+    program = "import sys, jaxstream.data.video, jaxstream.data.video.write; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

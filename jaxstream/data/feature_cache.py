@@ -1,4 +1,4 @@
-"""Tower features on disk, so that a frame is decoded and encoded once.
+"""Keeps the vision tower's features on disk, so that a frame is decoded and encoded once.
 
 A video, as one tower sees it, has a folder named by a hash of all that changes a feature. Each file in it
 holds a run of frames, and appears whole or not at all, so writers need no lock and a kill leaves no harm.
@@ -29,12 +29,10 @@ _UNCHECKED_FORMAT = 1
 """Its files have no checksums, and its frames were read by the `published` rule."""
 
 _CHECKSUM = np.dtype("<u8")
-_ZERO_RUN = 32
-"""No tower gives this many zeros in a row."""
-_ABSURD = 0x4F80
-"""The leading 16 bits of 2³² as float32 or bfloat16. Infinity and NaN lie above it."""
-_SPARE_DISK = 5 * 10**9  # left for checkpoints
-_RECOUNTS = 50  # how often, while filling the budget, the other writers' files are counted
+_ZERO_RUN = 32  # No tower gives this many zeros in a row.
+_ABSURD = 0x4F80  # These are the leading 16 bits of 2³² as float32 or bfloat16. Infinity and NaN lie above it.
+_SPARE_DISK = 5 * 10**9  # This much is left for checkpoints.
+_RECOUNTS = 50  # The other writers' files are counted this many times while the budget fills.
 _ABANDONED_SECONDS = 3600
 
 
@@ -42,14 +40,14 @@ _ABANDONED_SECONDS = 3600
 class FeatureCache:
     folder: Path
     budget: int
-    """In bytes. When it is used up nothing more is added, and nothing is removed."""
+    """The budget is in bytes. When it is used up nothing more is added, and nothing is removed."""
     tower: str
-    """Identifies the tower's weights, pooling and precision."""
+    """This identifies the tower's weights, pooling and precision."""
     _used: int | None = field(default=None, init=False)
     _uncounted: int = field(default=0, init=False)
 
     def entry(self, clip: Clip) -> Path:
-        """The folder for this clip's video, as the video is now."""
+        """Returns the folder for this clip's video, as the video is now."""
         video = Path(clip.path).resolve()
         stats = [(file.name, file.stat()) for file in (sorted(video.iterdir()) if video.is_dir() else [video])]
         files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
@@ -81,8 +79,7 @@ class FeatureCache:
                 found[here] = False
             if not found[here].all():
                 out[here] = 0
-                on_damage(file)
-                _remove(file)
+                _discard(file, on_damage)
         return found
 
     def migrate(self, entry: Path, clip: Clip, out: np.ndarray, on_damage: Callable[[Path], None]) -> np.ndarray:
@@ -103,8 +100,7 @@ class FeatureCache:
             except FileNotFoundError:
                 continue  # Another worker has moved it.
             if features is None:
-                on_damage(file)
-                _remove(file)
+                _discard(file, on_damage)
                 continue
             wanted, here = _overlap(held, clip.indices)
             if wanted:
@@ -129,7 +125,7 @@ class FeatureCache:
         return True
 
     def used(self) -> int:
-        """The bytes in the cache, of either format. Clears away what killed writers left."""
+        """Returns the bytes in the cache, of either format. It also deletes what killed writers left behind."""
         total = 0
         walks = (os.walk(self.folder / f"v{number}") for number in (_UNCHECKED_FORMAT, FORMAT))
         for parent, _, names in itertools.chain(*walks):
@@ -150,7 +146,7 @@ class FeatureCache:
 
 
 def _files(entry: Path) -> Iterator[tuple[Path, range]]:
-    """Each file, and the frames that it holds."""
+    """Yields each file, and the frames that it holds."""
     for file in entry.glob("*-*.npy"):
         first, _, stop = file.stem.partition("-")
         if first.isdecimal() and stop.isdecimal():
@@ -158,18 +154,19 @@ def _files(entry: Path) -> Iterator[tuple[Path, range]]:
 
 
 def _overlap(held: range, indices: range) -> tuple[range, slice]:
-    """The frames that are in both, and their places among `indices`."""
+    """Returns the frames that are in both, and their positions among `indices`."""
     both = range(max(held.start, indices.start), min(held.stop, indices.stop))
     return both, slice(both.start - indices.start, both.stop - indices.start)
 
 
-def _remove(file: Path) -> None:
+def _discard(file: Path, on_damage: Callable[[Path], None]) -> None:
+    on_damage(file)
     with contextlib.suppress(OSError):
         file.unlink()
 
 
 def _checksums(entry: Path, frames: range, features: np.ndarray) -> bytes:
-    """Seeded by the video and the frame's index, so that sound features in the wrong place fail too."""
+    """The seed holds the video and the frame's index, so that intact features in the wrong place fail too."""
     seed = xxhash.xxh3_64_intdigest(entry.name.encode()) >> 1
     sums = [xxhash.xxh3_64_intdigest(frame, seed + index) for index, frame in zip(frames, features, strict=True)]
     return np.array(sums, _CHECKSUM).tobytes()
@@ -183,7 +180,7 @@ def _write_checked(entry: Path, frames: range, features: np.ndarray) -> None:
 
 
 def _read_checked(path: Path, held: range, wanted: range, out: np.ndarray) -> bool:
-    """Returns whether the frames are sound. Places are counted from the file's end, so its header is not trusted."""
+    """Returns whether the frames are intact. Offsets count from the file's end, so its header is not trusted."""
     frame_bytes, after = out[0].nbytes, held.stop - wanted.start
     with path.open("rb") as file:
         file.seek(-len(held) * _CHECKSUM.itemsize - after * frame_bytes, os.SEEK_END)
@@ -193,7 +190,7 @@ def _read_checked(path: Path, held: range, wanted: range, out: np.ndarray) -> bo
 
 
 def _read_unchecked(path: Path, shape: tuple[int, ...], bits: np.dtype) -> np.ndarray | None:
-    """A format-1 file's features, or None if it has the wrong form, a run of zeros or an absurd value."""
+    """Returns a format-1 file's features, or None if it has the wrong form, a run of zeros or an absurd value."""
     try:
         features = np.array(np.load(path, mmap_mode="r", allow_pickle=False))
     except FileNotFoundError:

@@ -1,7 +1,6 @@
-"""Rows in a fixed order from Grain's worker processes, which are started again if they die or hang."""
+"""Loads rows in a fixed order from Grain's worker processes, which are started again if they die or hang."""
 
 import contextlib
-import functools
 import math
 import multiprocessing
 import multiprocessing.resource_tracker
@@ -25,15 +24,14 @@ from jaxstream import console
 from jaxstream.data.clip_reader import LoadedClip
 from jaxstream.errors import UserError
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _TRIES = 3
 _SHARED_MEMORY = Path("/dev/shm")
-_ROWS_A_WORKER = 5  # two queued, one in the making, and those on their way out
-_WORKER_BYTES = 2**28  # its interpreter, libraries and decoder
-_FILES_A_WORKER = 32  # its pipes, and two for each of its arrays in shared memory
+_ROWS_PER_WORKER = 5  # Two are queued, one is being read, and the rest are on their way out.
+_WORKER_BYTES = 2**28  # This covers a worker's interpreter, libraries and decoder.
+_FILES_PER_WORKER = 32  # A worker has its pipes, and two files for each of its arrays in shared memory.
 _SMALL_ARRAY_BYTES = 2**16
 _BATCHES_QUEUED = 2
-_BATCHES_HELD = _BATCHES_QUEUED + 2  # with the one being copied to the devices, and the one before it
+_BATCHES_HELD = _BATCHES_QUEUED + 2  # The batch being copied to the devices and the one before it are held too.
 
 
 def _prepare_worker(*_: int) -> None:
@@ -61,55 +59,39 @@ def _start_tracker() -> None:
         os.environ["PYTHONWARNINGS"] = before
 
 
-class _Feed:
-    """One set of workers, drained by a thread so that the reader can give up on them."""
+class _WorkerPool:
+    """A thread drains one set of workers into `rows`, so that the reader can give up on them."""
 
-    def __init__(
-        self, read: Callable[[int], LoadedClip], positions: range, workers: int, batch: int, copies: bool
-    ) -> None:
-        self.positions, self._copies = positions, copies
-        self.rows: queue.Queue[LoadedClip | Exception] = queue.Queue(maxsize=_BATCHES_QUEUED * batch)
+    def __init__(self, dataset: grain.IterDataset, capacity: int, copies: bool) -> None:
+        self.rows: queue.Queue[LoadedClip | Exception] = queue.Queue(capacity)
         self._closing = threading.Event()
-        self._others = set(multiprocessing.active_children())
-        dataset = grain.MapDataset.range(positions.start, positions.stop).map(read)
-        self._dataset = dataset.to_iter_dataset(grain.ReadOptions(0, 0))
-        if workers:
-            pipe_small_arrays = grain.experimental.DatasetOptions(min_shm_size=_SMALL_ARRAY_BYTES)
-            self._dataset = grain.experimental.WithOptionsIterDataset(self._dataset, pipe_small_arrays)
-            options = grain.MultiprocessingOptions(min(workers, len(positions)), per_worker_buffer_size=2)
-            self._dataset = self._dataset.mp_prefetch(options, worker_init_fn=_prepare_worker)
-        self._thread = threading.Thread(target=self._drain, daemon=True)
+        self._other_children = set(multiprocessing.active_children())
+        self._thread = threading.Thread(target=self._drain, args=(dataset, copies), daemon=True)
         self._thread.start()
 
-    def _drain(self) -> None:
+    def _drain(self, dataset: grain.IterDataset, copies: bool) -> None:
         # Workers inherit this mask, so a signal to the whole process group misses them even as they start.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
-            with contextlib.closing(iter(self._dataset)) as rows:
-                for row in map(_copied, rows) if self._copies else rows:
-                    if not self._offer(row):
+            with contextlib.closing(iter(dataset)) as rows:
+                for row in rows:
+                    if copies:
+                        row = row._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
+                    self.rows.put(row)
+                    if self._closing.is_set():
                         break
         except Exception as error:
-            self._offer(error)
-
-    def _offer(self, item: LoadedClip | Exception) -> bool:
-        while not self._closing.is_set():
-            with contextlib.suppress(queue.Full):
-                self.rows.put(item, timeout=0.05)
-                return True
-        return False
+            self.rows.put(error)
 
     def close(self) -> None:
         self._closing.set()
+        while not self.rows.empty():  # This frees the thread if it is waiting for room.
+            self.rows.get()
         self._thread.join(timeout=3)
-        for worker in set(multiprocessing.active_children()) - self._others:
+        for worker in set(multiprocessing.active_children()) - self._other_children:
             if worker.name.startswith("grain"):
                 worker.kill()
         self._thread.join(timeout=2)
-
-
-def _copied(row: LoadedClip) -> LoadedClip:
-    return LoadedClip._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
 
 
 def _free_shared_memory() -> float:
@@ -117,8 +99,8 @@ def _free_shared_memory() -> float:
 
 
 def affordable_workers(wanted: int, row_bytes: int) -> int:
-    """How many workers there is room for. One that finds shared memory full is killed without a word."""
-    each = max(1, _ROWS_A_WORKER * row_bytes)
+    """Returns how many workers there is room for. One that finds shared memory full is killed with no message."""
+    each = max(1, _ROWS_PER_WORKER * row_bytes)
     rooms = {
         str(_SHARED_MEMORY): (_free_shared_memory(), each),
         "This host's memory": (psutil.virtual_memory().available // 2, each + _WORKER_BYTES),
@@ -128,13 +110,6 @@ def affordable_workers(wanted: int, row_bytes: int) -> int:
         needed = wanted * rooms[name][1] / 1e9
         console.say(f"{name} has room for {workers} of {wanted} data workers; all would need {needed:.2g} GB")
     return workers
-
-
-def _allow_open_files(count: int) -> None:
-    """The usual soft limit of 1,024 would stop a host with more than some thirty workers."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 class Loader:
@@ -154,51 +129,63 @@ class Loader:
         row_bytes: int = 0,
     ) -> None:
         if not flags.FLAGS.is_parsed():
-            flags.FLAGS.mark_as_parsed()  # Grain keeps its settings in absl's flags
+            flags.FLAGS.mark_as_parsed()  # Grain keeps its settings in absl's flags.
         _start_tracker()
-        _allow_open_files(256 + _FILES_A_WORKER * workers + 4 * _BATCHES_HELD * batch)
-        needed = (_ROWS_A_WORKER * workers + _BATCHES_HELD * batch) * row_bytes
-        copies = workers > 0 and _free_shared_memory() < needed
-        self._start_feed = functools.partial(_Feed, read, workers=workers, batch=batch, copies=copies)
-        self._count, self._timeout = count, timeout
+        # The usual soft limit of 1,024 open files would stop a host with more than some thirty workers.
+        files = 256 + _FILES_PER_WORKER * workers + 4 * _BATCHES_HELD * batch
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < files:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (files if hard < 0 else min(files, hard), hard))
+        self._read, self._count, self._workers, self._timeout, self._batch = read, count, workers, timeout, batch
+        needed = (_ROWS_PER_WORKER * workers + _BATCHES_HELD * batch) * row_bytes
+        self._copies = workers > 0 and _free_shared_memory() < needed
         self._position = 0
-        self._lost_last = False
-        self._feed = self._start_feed(range(count)) if count else None
+        self._last_row_failed = False
+        self._pool = self._start_workers(count) if count else None
         self.waited = 0.0
-        """Seconds spent waiting for rows."""
+        """The reader has spent this many seconds waiting for rows."""
+
+    def _start_workers(self, stop: int) -> _WorkerPool:
+        dataset = grain.MapDataset.range(self._position, stop).map(self._read).to_iter_dataset(grain.ReadOptions(0, 0))
+        if self._workers:
+            pipe_small_arrays = grain.experimental.DatasetOptions(min_shm_size=_SMALL_ARRAY_BYTES)
+            dataset = grain.experimental.WithOptionsIterDataset(dataset, pipe_small_arrays)
+            options = grain.MultiprocessingOptions(min(self._workers, stop - self._position), per_worker_buffer_size=2)
+            dataset = dataset.mp_prefetch(options, worker_init_fn=_prepare_worker)
+        return _WorkerPool(dataset, _BATCHES_QUEUED * self._batch, self._copies)
 
     def next(self, while_waiting: Callable[[], None] = lambda: None) -> LoadedClip:
-        """The next row. One that keeps killing or stalling its worker comes back as failed."""
+        """Returns the next row. One that keeps killing or stalling its worker comes back as failed."""
         began = time.monotonic()
-        if self._feed and self._position not in self._feed.positions:
-            self.close()
         for attempt in range(1, _TRIES + 1):
             # The last try is of this row alone, since a later one may be what kills the worker.
-            positions = range(self._position, self._position + 1 if attempt == _TRIES else self._count)
-            self._feed = self._feed or self._start_feed(positions)
-            outcome = self._wait(self._feed, while_waiting)
+            is_alone = attempt == _TRIES
+            self._pool = self._pool or self._start_workers(self._position + 1 if is_alone else self._count)
+            outcome = self._wait(self._pool, while_waiting)
+            if is_alone or isinstance(outcome, str):
+                self.close()
             if isinstance(outcome, LoadedClip):
-                self._lost_last = False
+                self._last_row_failed = False
                 break
-            self.close()
             console.say(f"Starting the data workers again: {outcome}")
         else:
-            if self._lost_last:
+            if self._last_row_failed:
                 raise UserError(
                     f"the data workers keep failing ({outcome}). Check the disk, call train() under "
                     '`if __name__ == "__main__":`, or set loader.workers=0'
                 )
-            self._lost_last = True
+            self._last_row_failed = True
             outcome = LoadedClip(error=f"reading it stopped a data worker {_TRIES} times: {outcome}")
         self._position += 1
         self.waited += time.monotonic() - began
         return outcome
 
-    def _wait(self, feed: _Feed, while_waiting: Callable[[], None]) -> LoadedClip | str:
+    def _wait(self, pool: _WorkerPool, while_waiting: Callable[[], None]) -> LoadedClip | str:
+        """Returns the next row, or why none came."""
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             try:
-                item = feed.rows.get(timeout=0.2)
+                item = pool.rows.get(timeout=0.2)
             except queue.Empty:
                 while_waiting()
             else:
@@ -206,6 +193,6 @@ class Loader:
         return f"no row came in {self._timeout:g} s (loader.timeout_seconds)"
 
     def close(self) -> None:
-        if self._feed:
-            self._feed.close()
-        self._feed = None
+        if self._pool:
+            self._pool.close()
+        self._pool = None

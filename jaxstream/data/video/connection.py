@@ -1,4 +1,4 @@
-"""Connections to a camera or a URL: their frames, and whether the source has ended or only dropped.
+"""Reads one connection to a camera or a URL, and tells whether the source has ended or only dropped.
 
 A stated length or size does not prove a recording. A live playlist has a size, a relay passes on its input's length,
 and some cameras promise a huge size. So a source has ended only when it has delivered what it stated.
@@ -18,20 +18,17 @@ from urllib.parse import urljoin
 import av
 import xxhash
 
-from jaxstream.data.video import colour
-from jaxstream.data.video.display import Geometry, Picture
+from jaxstream.data.video.display import Picture, StreamDisplay, contradicts_ycgco
 
 CAMERA = re.compile(r"(?:/dev/video|camera:)(.+)")
-# Without `file`, so that a remote playlist cannot name this machine's files.
+# The list lacks `file`, so that a remote playlist cannot name this machine's files.
 _PROTOCOLS = "http,https,httpproxy,tcp,tls,udp,rtp,srtp,rtsp,rtsps,rtmp,rtmps,srt,crypto,data"
 _NEVER_RECORDINGS = re.compile(r"(udp|s?rtp|srt)://", re.IGNORECASE)
 _PLAYLISTS = {"hls", "dash"}
 _SILENCE_SECONDS = 10.0
-_SHORT_BY, _OVER_BY = 2, 1
-"""How many seconds a whole recording may fall short of its stated length, or run over it."""
-_REMEMBERED_PACKETS = 20_000
-"""More than the last three segments of a live playlist hold, which is where a connection starts."""
-_MOST_PLAYLIST_BYTES = 16 << 20
+_SHORT_BY, _OVER_BY = 2, 1  # A whole recording may fall short of its stated length, or run over it, by these seconds.
+_REMEMBERED_PACKETS = 20_000  # The last three segments of a live playlist, where a connection starts, hold fewer.
+_MAX_PLAYLIST_BYTES = 16 << 20
 
 
 class CutShort(Exception):
@@ -39,25 +36,23 @@ class CutShort(Exception):
 
 
 @dataclass
-class History:
-    """What earlier connections to a source gave, so that nothing is watched twice."""
+class StreamHistory:
+    """Remembers what earlier connections to a source gave, so that nothing is watched twice."""
 
-    opening: int | None = None
-    """The hash of the first packet of the last connection."""
-    reached: float = -math.inf
-    """The source's own time for the last frame."""
-    recent: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_PACKETS))
-    """Hashes of a playlist's last packets."""
-    belied_ycgco: bool = False
+    first_packet_hash: int | None = None
+    playlist_hashes: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_PACKETS))
+    last_time: float = -math.inf
+    """This is the source's own time for the last frame."""
+    mistagged: bool = False
 
     def is_mistagged(self, frame: av.VideoFrame) -> bool:
-        """A stream cannot be read ahead, so its YCgCo tag is believed until a frame belies it."""
-        self.belied_ycgco = self.belied_ycgco or colour.belies_ycgco(frame)
-        return self.belied_ycgco
+        """A stream cannot be read ahead, so its YCgCo tag is believed until a frame contradicts it."""
+        self.mistagged = self.mistagged or contradicts_ycgco(frame)
+        return self.mistagged
 
 
 class Connection:
-    def __init__(self, source: str, history: History) -> None:
+    def __init__(self, source: str, history: StreamHistory) -> None:
         self._source, self._history = source, history
         self._file = file = _open(source)
         if not file.streams.video:
@@ -73,7 +68,7 @@ class Connection:
         is_fragmented = "mp4" in form and not self._stream.frames
         self._length = file.duration / av.time_base if may_end and file.duration and not is_fragmented else None
         self._earliest, self._latest = math.inf, -math.inf
-        self._broke = self._advanced = self._had_its_end = False
+        self._broke = self._advanced = self._served_its_end = False
         self.resumes = False
         """Whether it began with frames that an earlier connection gave, so that the source's clock runs on."""
 
@@ -87,7 +82,7 @@ class Connection:
 
     @property
     def is_recording(self) -> bool:
-        """As far as can be told before its end."""
+        """Whether it is a recording, as far as can be told before its end."""
         if self.is_snapshot:
             return False
         if self._has_size or self._length is None:
@@ -95,7 +90,7 @@ class Connection:
         return self.is_playlist or self._latest - self._earliest <= self._length + _OVER_BY
 
     def has_ended(self) -> bool:
-        """Once the pictures are used up: whether there is nothing to come back for."""
+        """Whether there is nothing to reconnect for. Call this once the pictures are used up."""
         if not self.is_recording:
             return False
         if self._length is None:
@@ -104,46 +99,46 @@ class Connection:
             return True
         if self.is_playlist:
             # Its segments may be shorter than it says. FFmpeg ends in the same way when they cannot be fetched.
-            return self._had_its_end and not (self._advanced or self._broke) and _serves_its_end(self._source)
+            return self._served_its_end and not (self._advanced or self._broke) and _serves_its_end(self._source)
         if (self._has_size and not self._broke) or (self.resumes and not self._advanced):
             raise CutShort(f"{self._length:.1f} s")
         return False
 
     def pictures(self) -> Iterator[tuple[float, Picture]]:
-        """The new frames, each with the source's own time for it."""
-        history, geometry = self._history, None
-        seen, repeated, watched_until = set(history.recent), set[int | None](), -math.inf
-        if self.is_playlist and self.is_recording and history.reached > -math.inf:
-            self._had_its_end = _serves_its_end(self._source)
-            watched_until = self._skip_to(history.reached)
+        """Yields the new frames, each with the source's own time for it."""
+        history, display = self._history, None
+        seen, repeated, watched_until = set(history.playlist_hashes), set[int | None](), -math.inf
+        if self.is_playlist and self.is_recording and history.last_time > -math.inf:
+            self._served_its_end = _serves_its_end(self._source)
+            watched_until = self._skip_to(history.last_time)
         for number, packet in enumerate(self._packets()):
             if packet is not None and (self.is_playlist or not number):
                 digest = xxhash.xxh3_64_intdigest(bytes(packet), (packet.pts or 0) % 2**64)
                 if self.is_playlist and digest in seen:
                     repeated.add(packet.pts)
                 elif self.is_playlist:
-                    history.recent.append(digest)
+                    history.playlist_hashes.append(digest)
                 elif self.is_recording:
-                    watched_until = history.reached if digest == history.opening else -math.inf
-                    history.opening = digest
+                    watched_until = history.last_time if digest == history.first_packet_hash else -math.inf
+                    history.first_packet_hash = digest
             frames = []
-            # A live stream loses packets, and mends itself at its next keyframe.
+            # A live stream loses packets, and recovers at its next keyframe.
             with suppress(av.InvalidDataError, av.EOFError):
                 frames = self._stream.decode(packet)
-            if geometry and packet is not None:
-                geometry.note(packet)
+            if display:
+                display.update(packet)
             for frame in frames:
-                geometry = geometry or Geometry(self._stream, frame, history.is_mistagged)
-                frame.time_base = self._stream.time_base  # Those that the decoder gives up last have none.
+                display = display or StreamDisplay(self._stream, frame, history.is_mistagged)
+                frame.time_base = self._stream.time_base  # The frames that are flushed from the decoder have none.
                 stamp = time.monotonic() if frame.time is None else frame.time
                 if stamp <= watched_until or frame.pts in repeated:
                     self.resumes = True
                     continue
-                history.reached, watched_until, self._advanced = stamp, -math.inf, True
-                yield stamp, geometry.picture(frame)
+                history.last_time, watched_until, self._advanced = stamp, -math.inf, True
+                yield stamp, display.picture(frame)
 
     def _skip_to(self, stamp: float) -> float:
-        """Spares a finished playlist the segments that were watched. Returns the time up to which they were."""
+        """Skips the segments of a finished playlist that were watched. Returns the time up to which they were."""
         start = (self._file.start_time or 0) / av.time_base
         if not self._length or not start <= stamp <= start + self._length + _SHORT_BY:
             return -math.inf
@@ -153,7 +148,7 @@ class Connection:
         return stamp
 
     def _packets(self) -> Iterator[av.Packet | None]:
-        """The picture's packets, and then None, which makes the decoder give up what it holds."""
+        """Yields the video stream's packets, and then None, which flushes the decoder."""
         try:
             for packet in self._file.demux():
                 if packet.pts is not None and packet.time_base:  # Sound may outlast the picture.
@@ -177,7 +172,7 @@ def _serves_its_end(url: str, depth: int = 2) -> bool:
                 body += bytes(packet)
                 if not b"#EXTM3U".startswith(body[:7]):
                     return depth < 2
-                if len(body) > _MOST_PLAYLIST_BYTES:
+                if len(body) > _MAX_PLAYLIST_BYTES:
                     return False
         lines = (line.strip() for line in body.decode(errors="replace").splitlines())
         names = [line for line in lines if line and not line.startswith("#")]

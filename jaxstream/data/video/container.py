@@ -1,6 +1,7 @@
-"""A video file as packets: opened safely, with its first frame, its true end and exact seeks."""
+"""Opens a video safely: a file as packets, with its first frame, true end and exact seeks, or a folder as images."""
 
 import itertools
+import re
 import stat
 from collections.abc import Iterator
 from fractions import Fraction
@@ -8,34 +9,82 @@ from pathlib import Path
 from typing import Any
 
 import av
+import cv2
+import numpy as np
 from av.stream import Discard, Disposition
 
 from jaxstream.errors import UserError
 
-# FFmpeg opens all of these as if they were videos.
-NOT_VIDEOS = {"concat", "dash", "hls", "imf", "image2", "tty", "bin", "xbin", "adf", "idf"}
-# These store no presentation times, or only some, so FFmpeg's are guesses where frames are reordered.
-DECODE_ORDER_FORMATS = {"avi", "asf", "mpeg"}
-# Old files have titles that are not UTF-8. PyAV 19 accepts them unasked, and has dropped the option.
-_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-MAX_LEADING_PACKETS = 2000
-FAR_FUTURE = Fraction(10**7)
 JOIN_SECONDS = 1
 """In a broadcast format, times that go back by more than this belong to another recording that was joined on."""
+_IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# FFmpeg opens all of these as if they were videos.
+_NOT_VIDEOS = {"concat", "dash", "hls", "imf", "image2", "tty", "bin", "xbin", "adf", "idf"}
+# These store no presentation times, or only some, so FFmpeg's are guesses where frames are reordered.
+_DECODE_ORDER_FORMATS = {"avi", "asf", "mpeg"}
+# Old files have titles that are not UTF-8. PyAV 19 accepts them unasked, and has dropped the option.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_MAX_LEADING_PACKETS = 2000
+_MAX_SECONDS = Fraction(10**7)
 
 
 class VideoError(UserError):
-    """A video that is absent, empty, not a video, or broken. The message names the file and the cause."""
+    """A video is absent, empty, not a video, or broken. The message names the file and the cause."""
 
 
-class Container:
-    """The best video stream of a local file. Times are in ticks of `tick` seconds."""
+class VideoSource:
+    """Times are in ticks of `tick` seconds. The first frame is shown at `origin`, and the last known until `end`."""
+
+    path: Path
+    tick: Fraction
+    origin = end = 0
+
+    def close(self) -> None:
+        pass
+
+    def seconds(self, ticks: int) -> Fraction:
+        return (ticks - self.origin) * self.tick
+
+    def duration(self) -> Fraction:
+        return self.seconds(self.end)
+
+    def broken(self, ticks: int, cause: object) -> VideoError:
+        return VideoError(f"{self.path}: breaks at {max(0.0, float(self.seconds(ticks))):.1f} s: {cause}")
+
+
+class ImageFolder(VideoSource):
+    """Image `n`, in the natural order of the names, is shown at tick `n`."""
+
+    def __init__(self, path: Path, fps: Fraction | None) -> None:
+        if fps is None or fps <= 0:
+            raise VideoError(f"{path}: a folder of images needs a positive frame rate to be a video")
+        images = (file for file in path.iterdir() if file.suffix.lower() in _IMAGE_SUFFIXES)
+        self._files = sorted((file for file in images if not file.name.startswith(".")), key=_natural_order)
+        if not self._files:
+            raise VideoError(f"{path}: empty: the folder has no images")
+        self.path, self.tick, self.end = path, 1 / fps, len(self._files)
+
+    def read(self, number: int) -> np.ndarray:
+        file = self._files[number]
+        try:
+            data = np.fromfile(file, np.uint8)
+        except OSError as error:
+            raise self.broken(number, f"{file.name}: {error.strerror}") from None
+        bgr = cv2.imdecode(data, cv2.IMREAD_COLOR) if data.size else None
+        if bgr is None:
+            raise self.broken(number, f"{file.name} is not an image")
+        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
+
+
+class Container(VideoSource):
+    """Reads the best video stream of a local file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.packets: Iterator[av.Packet]
         self._open()
         try:
+            self._choose_stream()
             self._read_first_frame()
         except BaseException:
             self.close()
@@ -44,18 +93,24 @@ class Container:
     def close(self) -> None:
         self._file.close()
 
-    def seconds(self, ticks: int) -> Fraction:
-        """A time counted from the first frame."""
-        return (ticks - self.origin) * self.tick
+    def duration(self) -> Fraction:
+        """Finds the end from the last packets themselves, which uses up `packets`."""
+        self.seek(self.origin + int(min(self.claimed_seconds(), _MAX_SECONDS) / self.tick))
+        for _ in self.packets:
+            pass
+        return super().duration()
 
-    def broken(self, ticks: int, cause: object) -> VideoError:
-        time = max(0.0, float(self.seconds(ticks)))
-        return VideoError(f"{self.path}: breaks at {time:.1f} s: {cause}")
+    def claimed_seconds(self) -> Fraction:
+        """Returns the duration in the header, which may be wrong."""
+        if self.stream.duration:
+            return self.stream.duration * self.tick
+        return Fraction(self._file.duration, av.time_base) if self._file.duration else _MAX_SECONDS
 
     def rewind(self) -> None:
-        # A seek cannot be trusted to reach the very first packet.
+        """Opens the file again, since a seek cannot be trusted to reach the very first packet."""
         self.close()
         self._open()
+        self._choose_stream()
 
     def seek(self, ticks: int) -> None:
         """Restarts `packets` at a keyframe shown no later than `ticks`, or else at the file's start."""
@@ -63,7 +118,7 @@ class Container:
         while self.seekable and ticks - back > self.origin:
             try:
                 self._file.seek(ticks - back, stream=self.stream)
-                packets = self._demux()
+                packets = self._whole_packets()
                 key = next((packet for packet in packets if packet.is_keyframe), None)
             except (av.FFmpegError, VideoError):
                 break
@@ -80,18 +135,15 @@ class Container:
         found = entries.search_timestamp(until)
         return found >= 0 and entries[found].timestamp > after
 
-    def claimed_seconds(self) -> Fraction:
-        """What the header says, which may be wrong."""
-        if self.stream.duration:
-            return self.stream.duration * self.tick
-        return Fraction(self._file.duration, av.time_base) if self._file.duration else FAR_FUTURE
-
-    def find_end(self) -> int:
-        """When the last frame ends, from the last packets themselves. Uses up `packets`."""
-        self.seek(self.origin + int(min(self.claimed_seconds(), FAR_FUTURE) / self.tick))
-        for _ in self.packets:
-            pass
-        return self.end
+    def has_disposable_frames(self) -> bool:
+        """Whether leaving out the frames that the codec calls non-reference changes no other frame."""
+        if self.first_frame.interlaced_frame:
+            return False  # The two fields of a frame may come as two packets.
+        if self.codec.name == "hevc":
+            # With several temporal layers, a higher one may refer to such a frame.
+            header = self.codec.extradata or b""
+            return len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1
+        return self.codec.name in ("h264", "mpeg2video")
 
     def _open(self) -> None:
         try:
@@ -108,70 +160,56 @@ class Container:
         self.version = status.st_size, status.st_mtime_ns
         """It changes when the file is written again."""
         self.joins: list[tuple[int, int]] = []
-        """For each joined recording read so far, its position in bytes and what is added to its times."""
+        """Each joined recording that has been read has its position in bytes, and the shift of its times."""
         try:
             self._file = open_local(self.path)
         except av.FFmpegError as error:
             cause = "cannot be read" if isinstance(error, OSError) else "not a video, or cut off"
             raise VideoError(f"{self.path}: {cause}: {error.strerror}") from None
-        try:
-            self._choose_stream()
-        except BaseException:
-            self.close()
-            raise
-        self.packets = self._demux()
 
     def _choose_stream(self) -> None:
         form = self._file.format
-        if form.name in NOT_VIDEOS or form.name.endswith("_pipe"):
+        if form.name in _NOT_VIDEOS or form.name.endswith("_pipe"):
             raise VideoError(f"{self.path}: not a video: it reads as {form.long_name}")
-        videos = [s for s in self._file.streams.video if not s.disposition & Disposition.attached_pic]
+        videos = [stream for stream in self._file.streams.video if not stream.disposition & Disposition.attached_pic]
         if not videos:
             raise VideoError(f"{self.path}: no video stream")
         best = self._file.streams.best("video")
         self.stream = next((stream for stream in videos if stream is best), videos[0])
         if self.stream.codec_context is None or not self.stream.time_base:
             raise VideoError(f"{self.path}: its video codec is not supported")
-        for stream in self._file.streams:
-            if stream is not self.stream:
-                stream.discard = Discard.all
+        discard_other_streams(self._file, self.stream)
         self.codec = self.stream.codec_context
         # Workers already fill the cores, and frame threads would apply `skip_frame` to the wrong packets.
         self.codec.thread_count = 1
         self.tick = Fraction(self.stream.time_base.numerator, self.stream.time_base.denominator)
-        rate = self.stream.guessed_rate or self.stream.average_rate or Fraction(25)
-        self._nominal_duration = max(1, round(rate.denominator / (rate.numerator * self.tick)))
-        guessed = form.name in DECODE_ORDER_FORMATS and self.codec.has_b_frames
-        flags = av.format.Flags(form.flags)
-        self.timed = not guessed and av.format.Flags.no_timestamps not in flags
+        guessed = form.name in _DECODE_ORDER_FORMATS and self.codec.has_b_frames
+        self.has_timestamps = not guessed and av.format.Flags.no_timestamps not in av.format.Flags(form.flags)
         """Whether packets say when they are shown. If not, the nth frame takes the nth packet's time."""
-        self.seekable = self.timed and av.format.Flags.ts_discont not in flags
-        """In a broadcast format the times may start again, so that a seek could land in any of its parts."""
+        self.seekable = self.has_timestamps and not is_broadcast(self._file)
+        self.packets = self._whole_packets()
 
     def _read_first_frame(self) -> None:
         """Only the decoder knows which frame comes first: an edit or a cut may hide the first packets."""
-        self.origin = self.end = 0
         head: list[av.Packet] = []
-        frames: list[av.VideoFrame] = []
         cause = "no frame can be decoded"
-        for packet in itertools.chain(itertools.islice(self.packets, MAX_LEADING_PACKETS), [None]):
+        for packet in itertools.chain(itertools.islice(self.packets, _MAX_LEADING_PACKETS), [None]):
             if packet is not None:
                 head.append(packet)
             try:
-                frames = self.codec.decode(packet)
+                if frames := self.codec.decode(packet):
+                    break
             except av.FFmpegError as error:
                 cause = error.strerror or cause
-            if frames:
-                break
-        if not frames:
-            raise VideoError(f"{self.path}: breaks at 0.0 s: {cause}")
+        else:
+            raise self.broken(self.origin, cause)
         self.first_frame = frames[0]
-        self.origin = time_of(frames[0] if self.timed else head[0])
+        self.origin = time_of(frames[0] if self.has_timestamps else head[0])
         self.codec.flush_buffers()
         self.packets = itertools.chain(head, self.packets)
 
-    def _demux(self) -> Iterator[av.Packet]:
-        """Whole packets, and an error where the file is cut off.
+    def _whole_packets(self) -> Iterator[av.Packet]:
+        """Yields whole packets, and raises where the file is cut off.
 
         It stays one behind, as a cut may have spoilt the last, and a decoder does not always notice.
         """
@@ -183,13 +221,15 @@ class Container:
             yield packet
 
     def _timed_packets(self) -> Iterator[av.Packet]:
-        """Packets that all have a time. Keeps `end` up to date."""
+        """Gives every packet a time, and keeps `end` up to date."""
+        rate = self.stream.guessed_rate or self.stream.average_rate or Fraction(25)
+        nominal_duration = max(1, round(rate.denominator / (rate.numerator * self.tick)))
         clock, shift, latest, last_dts = 0, 0, None, None
         try:
             for packet in self._file.demux(self.stream):
                 if not packet.size:
                     continue
-                if packet.pts is None or not self.timed:
+                if packet.pts is None or not self.has_timestamps:
                     stalled = packet.dts is None or (latest is not None and packet.dts <= latest)
                     packet.pts = clock if stalled else packet.dts or 0
                 elif not self.seekable:
@@ -197,7 +237,7 @@ class Container:
                         shift = self.end - packet.pts
                         self.joins.append((packet.pos or 0, shift))
                     packet.pts += shift
-                clock, last_dts = packet.pts + (packet.duration or self._nominal_duration), packet.dts
+                clock, last_dts = packet.pts + (packet.duration or nominal_duration), packet.dts
                 if not packet.is_discard and (latest is None or packet.pts > latest):
                     latest, self.end = packet.pts, clock
                 yield packet
@@ -205,7 +245,7 @@ class Container:
             raise self.broken(self.end, error.strerror) from None
 
     def _is_cut_off(self, last: av.Packet) -> bool:
-        """Goes by missing bytes, because a sound file may well overstate its duration."""
+        """This goes by missing bytes, because an intact file may well overstate its duration."""
         entries = self.stream.index_entries
         if len(entries) and (entry := entries[len(entries) - 1]).pos + entry.size > self._size:
             return True
@@ -221,8 +261,15 @@ class Container:
         # An unfinished download may have its full size, and zeros for what never came.
         if any(tail) or self.codec.name == "rawvideo":
             return False
-        short = self._file.duration is not None and self.claimed_seconds() > self.end * self.tick + 1
-        return short or not any(bytes(last))
+        is_short = self._file.duration is not None and self.claimed_seconds() > self.end * self.tick + 1
+        return is_short or not any(bytes(last))
+
+
+def open_source(path: Path, source_fps: Fraction | None) -> Container | ImageFolder:
+    try:
+        return ImageFolder(path, source_fps) if path.is_dir() else Container(path)
+    except OSError as error:
+        raise VideoError(f"{path}: cannot be read: {error.strerror}") from None
 
 
 def open_local(path: Path) -> av.container.InputContainer:
@@ -230,12 +277,28 @@ def open_local(path: Path) -> av.container.InputContainer:
     return av.open(f"file:{path.absolute()}", container_options={"protocol_whitelist": "file"}, **_LENIENT_TAGS)
 
 
+def discard_other_streams(file: av.container.InputContainer, wanted: av.stream.Stream | None) -> None:
+    for stream in file.streams:
+        if stream is not wanted:
+            stream.discard = Discard.all
+
+
+def is_broadcast(file: av.container.Container) -> bool:
+    """In a broadcast format the times may start again, so a seek could land in any of its parts."""
+    return av.format.Flags.ts_discont in av.format.Flags(file.format.flags)
+
+
 def time_of(item: av.Packet | av.VideoFrame) -> int:
     return item.pts or 0
 
 
+def _natural_order(file: Path) -> tuple[list[str | int], str]:
+    parts = re.split(r"(\d+)", file.stem.casefold())
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], file.name
+
+
 def _declared_size(head: bytes) -> int:
-    """The size that an AVI or Matroska file's first bytes promise; 0 if they promise none."""
+    """Returns the size that an AVI or Matroska file's first bytes promise, or 0 if they promise none."""
     if head.startswith(b"RIFF"):
         size = int.from_bytes(head[4:8], "little")
         return 0 if size == 0xFFFFFFFF else size

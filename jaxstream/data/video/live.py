@@ -1,4 +1,4 @@
-"""A camera or a stream URL, read in a thread that keeps only the newest frame and reconnects."""
+"""Reads a camera or a stream URL in a thread that keeps only the newest frame and reconnects."""
 
 import math
 import re
@@ -11,33 +11,28 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from jaxstream.data.video.connection import CAMERA, Connection, CutShort, History
+from jaxstream.data.video.connection import CAMERA, Connection, CutShort, StreamHistory
 from jaxstream.data.video.container import VideoError
 from jaxstream.data.video.display import Picture, Renderer
-from jaxstream.data.video.transforms import REACH
+from jaxstream.data.video.sampler import REACH
 
 _URL = re.compile(r"(?!gs:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _ROUNDING = 1e-6
 _POLL_SECONDS = 0.05
-_LONGEST_PAUSE = 5.0
-_LONGEST_STEP = 10.0
-"""A longer step between two frames' times is a jump of a live source's clock."""
-_LEAST_GAP = 1.0
-"""Seconds without a frame that a playlist is reported for."""
-_LEEWAY = 0.25
-"""Seconds of lateness that are made up at once, so that jitter does not add up to delay."""
-_CATCH_UP = 1.05
-"""Frames that come in a burst are played this much faster than life, so that a backlog shrinks."""
-_MOST_BEHIND = 2.0
-"""Seconds of backlog after a stall that are played. The rest is skipped."""
+_MAX_PAUSE_SECONDS = 5.0
+_MAX_STEP_SECONDS = 10.0  # A longer step between two frames' times is a jump of a live source's clock.
+_MIN_GAP_SECONDS = 1.0  # A playlist is reported if it has no frame for this long.
+_LEEWAY_SECONDS = 0.25  # This much lateness is made up at once, so that jitter does not add up to delay.
+_CATCH_UP = 1.05  # Frames that come in a burst are played this much faster than life, so that a backlog shrinks.
+_MAX_BACKLOG_SECONDS = 2.0  # This much of the backlog after a stall is played, and the rest is skipped.
 
 
 def is_live(source: str) -> bool:
     return bool(_URL.match(source) or CAMERA.fullmatch(source))
 
 
-def shown(source: str) -> str:
-    """For messages: without a URL's password and query, which often hold keys."""
+def redact(source: str) -> str:
+    """Removes a URL's password and query, which often hold keys, so that a message can name it."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", source)
 
 
@@ -51,23 +46,22 @@ class LiveSource:
         self, source: str, fps: Fraction, patience: float = 60, report: Callable[[str], None] = lambda _: None
     ) -> None:
         self._source, self._fps, self._patience, self._report = source, fps, patience, report
+        self._name = redact(source)
         self.dropped = self.reconnections = 0
         self._newest: tuple[float, Picture] | None = None
-        self._history = History()
+        self._history = StreamHistory()
         self._published = False
         self._on_screen: Picture | None = None
         self._is_sparse = False
         """Whether the connection sends its frames as they happen, and has left more than `REACH` between two."""
-        self._is_playlist = False
-        self._untold_drop: str | None = None
-        self._ended = False
-        self._failure: Exception | None = None
+        self._unreported_drop: str | None = None
+        self._error: Exception | None = None
         self._changed, self._closed = threading.Condition(), threading.Event()
         self._next_index = 0
         self._seconds = 0.0
         self._due: float | None = None
-        """When, by our clock, the latest frame was to be shown."""
-        self._behind = 0.0
+        """This is when, by our clock, the latest frame was to be shown."""
+        self._backlog = 0.0
 
     def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
         renderer = Renderer()
@@ -76,91 +70,82 @@ class LiveSource:
                 yield seconds, np.ascontiguousarray(renderer.rgb(picture))
 
     def pictures(self, published: bool = False) -> Generator[tuple[float, Picture], None, None]:
-        """The frames before they are made RGB. As `published`, none is repeated while it stays on screen."""
+        """Yields the frames before they become RGB. With `published`, none is repeated while it stays on screen."""
         self._published = published
-        threading.Thread(target=self._run, daemon=True).start()
+        reader = threading.Thread(target=self._run, daemon=True)
+        reader.start()
         try:
             while True:
                 with self._changed:
-                    while not self._changed.wait_for(lambda: self._newest or self._ended, _POLL_SECONDS):
+                    while not self._changed.wait_for(lambda: self._newest or not reader.is_alive(), _POLL_SECONDS):
                         self._repeat_if_overdue()
                     newest, self._newest = self._newest, None
                 if newest is None:
                     break
                 yield newest
-            if self._failure:
-                raise self._failure
+            if self._error:
+                raise self._error
         finally:
             self._closed.set()
 
     def _run(self) -> None:
         try:
             self._read_and_reconnect()
+        except CutShort as length:
+            self._error = VideoError(f"{self._name}: breaks at {self._seconds:.1f} s of {length}")
         except Exception as error:
-            self._failure = error
-        with self._changed:
-            self._ended = True
-            self._changed.notify()
+            self._error = error
 
     def _read_and_reconnect(self) -> None:
-        name, pause, failing_since = shown(self._source), 0.0, 0.0
+        pause = failing_since = 0.0
+        due_at_drop, is_playlist = None, False
         while not self._closed.wait(pause):
-            before, cause = self._due, "the stream ended or went silent"
+            began, due_before, cause = time.monotonic(), self._due, "the stream ended or went silent"
             try:
-                if self._read_connection():
-                    return
-            except CutShort as length:
-                raise VideoError(f"{name}: breaks at {self._seconds:.1f} s of {length}") from None
+                with closing(Connection(self._source, self._history)) as connection:
+                    is_playlist = connection.is_playlist
+                    if self._play(connection, reconnected=due_before is not None and due_before == due_at_drop):
+                        return
+                if connection.is_snapshot and self._due != due_before:  # A snapshot is requested for each frame.
+                    pause = began + float(1 / self._fps) - time.monotonic()
+                    continue
             except (av.FFmpegError, OSError, ValueError) as error:
                 cause = getattr(error, "strerror", None) or str(error)
             if self._due is None:
-                raise VideoError(f"{name}: gives no video: {cause}")
-            if self._due != before:
-                pause, failing_since = 0.0, time.monotonic()
-                self._untold_drop = f"{name} dropped at {self._seconds:.1f} s: {cause}; reconnecting"
-                if self._is_playlist:
+                raise VideoError(f"{self._name}: gives no video: {cause}")
+            if self._due != due_at_drop:  # Frames have come since the last drop, so this is a new one.
+                pause, failing_since, due_at_drop = 0.0, time.monotonic(), self._due
+                self._unreported_drop = f"{self._name} dropped at {self._seconds:.1f} s: {cause}; reconnecting"
+                if is_playlist:
                     continue  # Only the next connection can tell its end from an outage.
-            self._tell_of_drop()
+            self._report_drop()
             if time.monotonic() - failing_since >= self._patience:
-                raise VideoError(f"{name}: lost at {self._seconds:.1f} s, for over {self._patience:g} s: {cause}")
-            pause = min(2 * pause or 0.1, _LONGEST_PAUSE)
+                lost = f"lost at {self._seconds:.1f} s, for over {self._patience:g} s"
+                raise VideoError(f"{self._name}: {lost}: {cause}")
+            pause = min(2 * pause or 0.1, _MAX_PAUSE_SECONDS)
 
-    def _tell_of_drop(self) -> None:
-        if self._untold_drop:
-            self._report(self._untold_drop)
-            self._untold_drop = None
-
-    def _read_connection(self) -> bool:
-        """Returns whether there is nothing left to come back for. A snapshot is asked for again and again."""
-        reconnected = self._due is not None
-        while True:
-            asked, before = time.monotonic(), self._due
-            with closing(Connection(self._source, self._history)) as connection:
-                self._is_playlist = connection.is_playlist
-                if self._play(connection, reconnected):
-                    return True
-            if not connection.is_snapshot or self._due == before:
-                return False
-            reconnected = False
-            if self._closed.wait(asked + float(1 / self._fps) - time.monotonic()):
-                return True
+    def _report_drop(self) -> None:
+        if self._unreported_drop:
+            self._report(self._unreported_drop)
+            self._unreported_drop = None
 
     def _play(self, connection: Connection, reconnected: bool) -> bool:
         """Returns whether the source or its reader has finished."""
-        previous, duration, told_of_gap = self._history.reached, 0.0, False
+        previous, duration, reported_gap = self._history.last_time, 0.0, False
         try:
             for number, (stamp, picture) in enumerate(connection.pictures()):
                 if self._closed.is_set():
                     return True
                 if picture.refusal and not self._published:
-                    raise VideoError(f"{shown(self._source)}: {picture.refusal}")
-                self._tell_of_drop()
-                self.reconnections += reconnected and not number
+                    raise VideoError(f"{self._name}: {picture.refusal}")
+                self._report_drop()
+                if reconnected and number == 0:
+                    self.reconnections += 1
                 step = stamp - previous if number or connection.resumes else None
                 # FFmpeg passes over a segment that it cannot fetch.
-                if connection.is_playlist and step and step > duration + _LEAST_GAP and not told_of_gap:
-                    told_of_gap = True
-                    self._report(f"{shown(self._source)} has a gap of {step:.1f} s at {self._seconds:.1f} s")
+                if connection.is_playlist and step and step > duration + _MIN_GAP_SECONDS and not reported_gap:
+                    reported_gap = True
+                    self._report(f"{self._name} has a gap of {step:.1f} s at {self._seconds:.1f} s")
                 may_jump = connection.is_playlist or not connection.is_recording or self._published
                 # A playlist comes a segment at a time, which is no backlog.
                 self._arrive(picture, step, connection.is_recording or connection.is_playlist, may_jump)
@@ -182,13 +167,14 @@ class LiveSource:
             else:
                 if step is None:  # Nothing was on screen while the source was gone.
                     self._on_screen = None
-                if step is None or step < 0 or (step > _LONGEST_STEP and may_jump):
+                if step is None or step < 0 or (step > _MAX_STEP_SECONDS and may_jump):
                     step = max(0, now - self._due)
-                self._is_sparse |= bool(self._on_screen) and step > REACH + _ROUNDING and not is_recording
+                if self._on_screen and step > REACH + _ROUNDING and not is_recording:
+                    self._is_sparse = True
                 self._seconds += step
-                skips = self._behind > _MOST_BEHIND and not is_recording
-                due = max(now - _LEEWAY, self._due + (0 if skips else step / _CATCH_UP))
-                self._behind = max(0, self._behind + due - self._due - step)
+                skips = self._backlog > _MAX_BACKLOG_SECONDS and not is_recording
+                due = max(now - _LEEWAY_SECONDS, self._due + (0 if skips else step / _CATCH_UP))
+                self._backlog = max(0, self._backlog + due - self._due - step)
                 self._due = due
         self._hold(self._seconds - REACH, self._due - float(REACH) / _CATCH_UP)
         self._closed.wait(self._due - time.monotonic())
@@ -208,7 +194,7 @@ class LiveSource:
     def _repeat_if_overdue(self) -> None:
         """A sparse source says nothing while its picture stands still, so our clock decides when to repeat it."""
         if self._is_sparse and not self._published and self._due is not None:
-            self._offer(self._index(self._seconds + time.monotonic() - self._due - REACH - _LEEWAY))
+            self._offer(self._index(self._seconds + time.monotonic() - self._due - REACH - _LEEWAY_SECONDS))
 
     def _index(self, seconds: float) -> int:
         return math.floor(seconds * self._fps + _ROUNDING)
@@ -218,6 +204,7 @@ class LiveSource:
         if index >= self._next_index:
             self._next_index = index + 1
             if self._on_screen:
-                self.dropped += self._newest is not None
+                if self._newest:
+                    self.dropped += 1
                 self._newest = float(index / self._fps), self._on_screen
                 self._changed.notify()

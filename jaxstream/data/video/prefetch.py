@@ -1,4 +1,4 @@
-"""Decoding in threads, ahead of whoever uses the frames."""
+"""Decodes frames in threads, ahead of the code that uses them."""
 
 import itertools
 import math
@@ -18,35 +18,34 @@ from jaxstream.data.video.container import Container
 T = TypeVar("T")
 
 STRIPE_FRAMES = 64
-LEAST_STRIPE_SECONDS = 16
-"""Each stripe is decoded from the keyframe before it, which may lie ten seconds back."""
-MOST_THREADS = 8
+MIN_STRIPE_SECONDS = 16  # Each stripe is decoded from the keyframe before it, which may lie ten seconds back.
+MAX_THREADS = 8
 
 
 class Prefetcher(Iterator[T]):
-    """Draws and prepares up to `most` frames in a thread. An error comes in its place, after those before it."""
+    """Reads and prepares up to `depth` frames ahead, in a thread. An error is raised after the frames before it."""
 
-    def __init__(self, frames: Iterable[np.ndarray], prepare: Callable[[np.ndarray], T], most: int) -> None:
-        self._drawn: queue.Queue[T | Exception] = queue.Queue(most)
+    def __init__(self, frames: Iterable[np.ndarray], prepare: Callable[[np.ndarray], T], depth: int) -> None:
+        self._queue: queue.Queue[T | Exception] = queue.Queue(depth)
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._draw, args=(frames, prepare), daemon=True)
+        self._thread = threading.Thread(target=self._fill, args=(frames, prepare), daemon=True)
         self._thread.start()
 
-    def _draw(self, frames: Iterable[np.ndarray], prepare: Callable[[np.ndarray], T]) -> None:
+    def _fill(self, frames: Iterable[np.ndarray], prepare: Callable[[np.ndarray], T]) -> None:
         try:
             for rgb in frames:
-                self._drawn.put(prepare(rgb))
+                self._queue.put(prepare(rgb))
                 if self._closed.is_set():
                     return
-            self._drawn.put(StopIteration())
+            self._queue.put(StopIteration())
         except Exception as error:
-            self._drawn.put(error)
+            self._queue.put(error)
         finally:
-            if isinstance(frames, Generator):  # No other thread can tell when it is safe to.
+            if isinstance(frames, Generator):  # No other thread can tell when it is safe to close it.
                 frames.close()
 
     def __next__(self) -> T:
-        item = StopIteration() if self._closed.is_set() else self._drawn.get()
+        item = StopIteration() if self._closed.is_set() else self._queue.get()
         if isinstance(item, Exception):
             self._closed.set()
             raise item
@@ -54,8 +53,8 @@ class Prefetcher(Iterator[T]):
 
     def close(self) -> None:
         self._closed.set()
-        while not self._drawn.empty():  # frees a thread that waits to put
-            self._drawn.get()
+        while not self._queue.empty():  # This frees the thread if it is waiting for room.
+            self._queue.get()
         self._thread.join()
 
 
@@ -68,15 +67,15 @@ def read_in_stripes(
     published: bool = False,
     fit: int | None = None,
 ) -> Generator[T, None, None]:
-    """A file's frames as `read_frames` gives them, from threads that each take every nth stretch of it.
+    """Yields a file's frames as `read_frames` does, from threads that each take every nth stripe of it.
 
-    The threads `prepare` each frame, which should make it small, as a whole stretch of them may wait.
+    The threads `prepare` each frame, which should make it small, as a whole stripe of them may wait.
     """
     stripe_seconds = STRIPE_FRAMES / fps
     with closing(Container(path)) as source:
-        worth_it = source.seekable and stripe_seconds >= LEAST_STRIPE_SECONDS
-        threads = min(cores, MOST_THREADS, math.ceil(source.claimed_seconds() / stripe_seconds)) if worth_it else 1
-    threads = max(1, threads)
+        stripes = math.ceil(source.claimed_seconds() / stripe_seconds)
+    is_worth_it = source.seekable and stripe_seconds >= MIN_STRIPE_SECONDS
+    threads = max(1, min(cores, MAX_THREADS, stripes)) if is_worth_it else 1
 
     def lane(number: int) -> Iterator[np.ndarray]:
         indices = (n for n in itertools.count() if n // STRIPE_FRAMES % threads == number)

@@ -1,133 +1,174 @@
-"""Samples a video file on a frame grid, decoding as little as gives the exact frames.
+"""Chooses the frame for each time, and decodes as little as gives exactly those frames.
 
-Reading packets costs almost nothing beside decoding them. So they are read ahead, and their times tell
-which can be dropped (all before the last keyframe that will do) and which frames nobody will look at.
+Frame `i` is the first one shown at or after `i / fps`, counted from the video's first, if it comes within `REACH`.
+Otherwise it is the one on screen at that time. The published rule takes the later frame however late it comes.
 """
 
 import bisect
 import functools
 import math
 from collections import deque
+from collections.abc import Callable
 from contextlib import closing, suppress
 from fractions import Fraction
 from pathlib import Path
+from typing import TypeVar
 
 import av
 import numpy as np
 
-from jaxstream.data.video import colour
-from jaxstream.data.video.container import Container, VideoError, time_of
-from jaxstream.data.video.display import Geometry, Picture, Renderer, UnknownColours
-from jaxstream.data.video.transforms import REACH
+from jaxstream.data.video.container import Container, ImageFolder, VideoError, VideoSource, time_of
+from jaxstream.data.video.display import Picture, Renderer, StreamDisplay, contradicts_ycgco
 
+T = TypeVar("T")
+
+REACH = Fraction(1, 10)
+"""A frame may come this many seconds after the time that it stands for."""
 REORDER = 17
-"""More packets than H.264 or HEVC can hold back for reordering."""
-MAX_QUEUE_PACKETS = 1024
-MAX_QUEUE_BYTES = 16 << 20
-SEEK_SECONDS = 5
-"""A shorter gap is cheaper to read through than to seek over."""
-_JUDGED_FRAMES = 32
-"""How many frames, spread over a file, are asked whether its YCgCo tag is true."""
+"""This is more packets than H.264 or HEVC can hold back for reordering."""
+_MAX_QUEUE_PACKETS = 1024
+_MAX_QUEUE_BYTES = 16 << 20
+_SEEK_SECONDS = 5  # A shorter gap is cheaper to read through than to seek over.
+_YCGCO_SAMPLES = 32  # A file's YCgCo tag is checked on this many frames, spread over its length.
+
+
+class FrameGrid:
+    """The rule, for the times `index / fps` in a source's ticks. A `reach` of None sets no limit."""
+
+    def __init__(self, source: VideoSource, fps: Fraction, reach: Fraction | None = REACH) -> None:
+        self._source = source
+        self._step = 1 / (fps * source.tick)
+        self._reach = None if reach is None else reach / source.tick
+
+    def time(self, index: int) -> Fraction:
+        return self._source.origin + index * self._step
+
+    def choose(
+        self, index: int, neighbours: Callable[[int, float], tuple[T | None, T | None]], time_of: Callable[[T], int]
+    ) -> T | None:
+        """Returns the frame that stands for `index`, or None after the video's end.
+
+        `neighbours(target, limit)` gives the last frame before `target` and the first one from `target` on. It need
+        not find the earlier frame if the later one comes by `limit`.
+        """
+        time = self.time(index)
+        limit = math.inf if self._reach is None else math.floor(time + self._reach)
+        before, after = neighbours(math.ceil(time), limit)
+        if after is not None:
+            return after if time_of(after) <= limit or before is None else before
+        if time >= self._source.end:
+            return None
+        if before is None:
+            raise self._source.broken(math.ceil(time), "no frame can be decoded")
+        return before
+
+    def last_index(self, time: int) -> int:
+        """Returns the last index at or before `time`. Like `is_held`, it runs for each packet, so it uses integers."""
+        return (time - self._source.origin) * self._step.denominator // self._step.numerator
+
+    def is_held(self, time: int, following: int) -> bool:
+        """Whether the frame at `time` is chosen for a later time, because the `following` frame is out of reach."""
+        if self._reach is None:
+            return False
+        ticks, scale = self._step.as_integer_ratio()
+        delay = (following - self._source.origin) * scale - (self.last_index(time) + 1) * ticks
+        return delay * self._reach.denominator > self._reach.numerator * scale
+
+
+class FolderSampler:
+    def __init__(self, source: ImageFolder, grid: FrameGrid) -> None:
+        self._source, self._grid = source, grid
+
+    def size(self) -> tuple[int, int]:
+        return self._source.read(0).shape[1::-1]
+
+    def frame(self, index: int) -> np.ndarray | None:
+        number = self._grid.choose(index, self._neighbours, int)
+        return None if number is None else self._source.read(number)
+
+    def _neighbours(self, target: int, limit: float) -> tuple[int, int | None]:
+        return target - 1, target if target < self._source.end else None
 
 
 class _FalseKeyframe(Exception):
     """Decoding cannot start at a packet marked as a keyframe, as with intra refresh."""
 
 
-class FrameSampler:
-    """RGB frames of a video file, for ascending indices at `fps`."""
+class FileSampler:
+    """Gives the RGB frames of a video file, for ascending indices on a grid.
 
-    def __init__(
-        self, path: Path, fps: Fraction = Fraction(1), renderer: Renderer | None = None, reach: Fraction | None = REACH
-    ) -> None:
-        """`reach` is how many seconds after its time a frame may come. None sets no limit."""
-        self._source = source = Container(path)
-        self._step = 1 / (fps * source.tick)
-        self._reach = None if reach is None else reach / source.tick
-        self._geometry = self._geometry_of(source)
-        self.first_picture = self._geometry.picture(source.first_frame)
-        self._renderer = renderer or Renderer()
-        try:
-            self._renderer.check(self.first_picture)
-        except UnknownColours as error:
-            source.close()
-            raise VideoError(f"{path}: {error}") from None
-        self._may_jump = source.timed
-        self._may_skip = source.timed and _has_disposable_frames(source)
+    Reading packets costs almost nothing beside decoding them, so they are read ahead. Their times tell which packets
+    can be dropped (all before the last keyframe that will do) and which frames the codec may skip.
+    """
+
+    def __init__(self, source: Container, grid: FrameGrid, renderer: Renderer) -> None:
+        self._source, self._grid, self._renderer = source, grid, renderer
+        self._display = display_of(source, renderer.published)
+        self.first_picture = self._display.picture(source.first_frame)
+        if self.first_picture.refusal and not renderer.published:
+            raise VideoError(f"{source.path}: {self.first_picture.refusal}")
+        self._may_jump = source.has_timestamps
+        self._may_skip = source.has_timestamps and source.has_disposable_frames()
         self._started = False
-        self._converted: tuple[Picture, np.ndarray] | None = None
-        self._restart()
-
-    def close(self) -> None:
-        self._source.close()
+        self._rendered: tuple[Picture, np.ndarray] | None = None
+        self._clear_queue()
 
     def size(self) -> tuple[int, int]:
-        """Upright width and height, in stored pixels."""
-        return self.first_picture.stored_size()
-
-    def duration(self) -> Fraction:
-        """From the first frame to the end of the last. No frame can be read after this."""
-        return self._source.seconds(self._source.end if self._read_all else self._source.find_end())
+        return self.first_picture.size(square_pixels=False)
 
     def frame(self, index: int) -> np.ndarray | None:
-        """The first frame within reach at or after `index / fps`, else the one on screen; None after the end."""
         picture = self.picture(index)
-        return None if picture is None else self._to_rgb(picture)
+        if picture is None:
+            return None
+        if self._rendered is None or self._rendered[0] is not picture:
+            try:
+                rgb = self._renderer.rgb(picture)
+            except VideoError as error:
+                raise self._source.broken(picture.pts, error) from None
+            rgb.flags.writeable = False  # It may stand for the next index too.
+            self._rendered = picture, rgb
+        return self._rendered[1]
 
     def picture(self, index: int) -> Picture | None:
-        """That frame before it is made RGB."""
-        offset = index * self._step
-        target = self._source.origin + math.ceil(offset)
-        limit = math.inf if self._reach is None else self._source.origin + math.floor(offset + self._reach)
         try:
-            picture = self._find(target, limit)
+            return self._grid.choose(index, self._neighbours, lambda picture: picture.pts)
         except _FalseKeyframe:
             self._may_jump = False
             self._source.rewind()
-            self._restart()
-            picture = self._find(target, limit)
-        if picture is None and self._source.origin + offset >= self._source.end:
-            return None
-        if picture is None or picture.pts > limit:
-            picture = self._passed or picture
-        if picture is None:
-            raise self._source.broken(target, "no frame can be decoded")
-        return picture
+            self._clear_queue()
+            return self.picture(index)
 
-    def _geometry_of(self, source: Container) -> Geometry:
-        return geometry_of(source)
-
-    def _restart(self) -> None:
+    def _clear_queue(self) -> None:
         """Forgets all that was read, after the container has moved."""
         self._queue: deque[av.Packet] = deque()
         self._queue_bytes = 0
         self._keyframes: deque[av.Packet] = deque()
         self._times: list[int] = []
         self._read_all = False
-        self._failure: Exception | None = None
+        self._error: VideoError | None = None
         self._reset_codec(None)
 
-    def _reset_codec(self, keyframe: av.Packet | None) -> None:
+    def _reset_codec(self, keyframe_time: int | None) -> None:
+        """Prepares to decode from the keyframe at this time, or else from the file's start."""
         self._source.codec.flush_buffers()
-        self._entry = None if keyframe is None else time_of(keyframe)
-        self._entered = keyframe is None
-        self._ready: deque[Picture] = deque()
+        self._keyframe_time = keyframe_time
+        self._awaits_keyframe = keyframe_time is not None
+        self._decoded: deque[Picture] = deque()
         self._fed_times: deque[int] = deque()
-        self._passed: Picture | None = None
+        self._previous: Picture | None = None
         self._drained = False
 
-    def _find(self, target: int, limit: float) -> Picture | None:
-        """The first frame at or after `target`. If that is later than `limit`, `_passed` is the one before it."""
+    def _neighbours(self, target: int, limit: float) -> tuple[Picture | None, Picture | None]:
         self._seek_if_far(int(min(target, limit)))
         while True:
-            while self._ready and self._ready[0].pts < target:
-                self._passed = self._ready.popleft()
-            if self._ready:
-                return self._ready[0]
+            while self._decoded and self._decoded[0].pts < target:
+                self._previous = self._decoded.popleft()
+            if self._decoded:
+                return self._previous, self._decoded[0]
             if self._drained:
-                if self._failure:
-                    raise self._failure
-                return None
+                if self._error:
+                    raise self._error
+                return self._previous, None
             self._read_ahead(target)
             self._drop_to_keyframe(target, limit)
             self._decode_next(target)
@@ -135,33 +176,28 @@ class FrameSampler:
     def _seek_if_far(self, target: int) -> None:
         source = self._source
         reached = self._times[-1] if self._times else source.origin
-        far = (
-            self._may_jump
-            and source.seekable
-            and not self._read_all
-            and (target - reached) * source.tick > SEEK_SECONDS
-        )
+        may_seek = self._may_jump and source.seekable and not self._read_all
+        is_far = may_seek and (target - reached) * source.tick > _SEEK_SECONDS
         # With no index a seek may land behind what is decoded, which costs nothing only at the start.
-        if far and (not self._started or source.has_keyframe(reached, target)):
+        if is_far and (not self._started or source.has_keyframe(reached, target)):
             source.seek(target)
-            self._restart()
+            self._clear_queue()
             self._read_ahead(target)
             if self._queue and time_of(self._queue[0]) > source.origin:
-                self._reset_codec(self._queue[0])
+                self._reset_codec(time_of(self._queue[0]))
         self._started = True
 
     def _read_ahead(self, target: int) -> None:
         queue = self._queue
         while not self._read_all:
             if len(queue) > REORDER:
-                full = len(queue) >= MAX_QUEUE_PACKETS or self._queue_bytes >= MAX_QUEUE_BYTES
-                if full or time_of(queue[-REORDER]) >= target:
+                is_full = len(queue) >= _MAX_QUEUE_PACKETS or self._queue_bytes >= _MAX_QUEUE_BYTES
+                if is_full or time_of(queue[-REORDER]) >= target:
                     return
             try:
                 packet = next(self._source.packets, None)
             except VideoError as error:
-                # Held back until the sound frames before it have been served.
-                packet, self._failure = None, error
+                packet, self._error = None, error  # It is raised once the good frames before it have been served.
             if packet is None:
                 self._read_all = True
                 return
@@ -169,11 +205,11 @@ class FrameSampler:
             self._queue_bytes += packet.size
             if not packet.is_discard:
                 bisect.insort(self._times, time_of(packet))
-                del self._times[: -2 * MAX_QUEUE_PACKETS]
+                del self._times[: -2 * _MAX_QUEUE_PACKETS]
                 if packet.is_keyframe and self._may_jump:
                     self._keyframes.append(packet)
 
-    def _take(self) -> av.Packet:
+    def _pop_packet(self) -> av.Packet:
         packet = self._queue.popleft()
         self._queue_bytes -= packet.size
         if self._keyframes and self._keyframes[0] is packet:
@@ -181,7 +217,7 @@ class FrameSampler:
         return packet
 
     def _time_before(self, time: int) -> int:
-        """When the frame before the one at `time` is shown, as far as the packets read so far tell."""
+        """Returns when the frame before the one at `time` is shown, as far as the packets read so far tell."""
         position = bisect.bisect_left(self._times, time)
         return self._times[position - 1] if position else self._source.origin - 1
 
@@ -195,113 +231,76 @@ class FrameSampler:
             best = keyframe
         if best is not None and best is not self._queue[0] and time_of(best) > self._source.origin:
             while self._queue[0] is not best:
-                self._take()
-            self._reset_codec(best)
+                self._pop_packet()
+            self._reset_codec(time_of(best))
 
     def _is_wanted(self, time: int, target: int) -> bool:
-        """Whether the frame at `time` stands for a point of the grid from `target` on, or may be the last."""
+        """Whether the frame at `time` is chosen for a time from `target` on, or may be the last."""
         if not self._times or time >= self._times[-1]:
             return True
-        origin, (ticks, per_step) = self._source.origin, self._step.as_integer_ratio()
-        reached, before = ((one - origin) * per_step // ticks for one in (time, self._time_before(time)))
-        if time >= target and reached > before:
+        if time >= target and self._grid.last_index(time) > self._grid.last_index(self._time_before(time)):
             return True
         following = self._times[bisect.bisect_right(self._times, time)]
-        return (
-            self._reach is not None
-            and following >= target
-            and is_held(time - origin, following - origin, self._step, self._reach)
-        )
+        return following >= target and self._grid.is_held(time, following)
 
     def _decode_next(self, target: int) -> None:
         source = self._source
-        packet = self._take() if self._queue else None
+        packet = self._pop_packet() if self._queue else None
         time = source.end if packet is None else time_of(packet)
         if packet is None:
             self._drained = True
-        elif self._entry is not None and time < self._entry:
-            return  # In an open group of pictures it refers to frames before the keyframe.
+        elif self._keyframe_time is not None and time < self._keyframe_time:
+            return  # In an open group of pictures, this packet refers to frames before the keyframe.
         elif self._may_skip:
             source.codec.skip_frame = "DEFAULT" if self._is_wanted(time, target) else "NONREF"
-        elif not source.timed:
+        elif not source.has_timestamps:
             self._fed_times.append(time)
         try:
             frames = source.codec.decode(packet)
         except av.FFmpegError as error:
-            if not self._entered:
+            if self._awaits_keyframe:
                 raise _FalseKeyframe from None
             if time < source.origin:
                 return  # A recording may begin between keyframes.
             raise source.broken(time, error.strerror) from None
-        if packet is not None:
-            self._geometry.note(packet)
+        self._display.update(packet)
         for frame in frames:
             if self._fed_times:
                 frame.pts = self._fed_times.popleft()
-            if not self._entered and (frame.pts != self._entry or frame.is_corrupt):
+            if self._awaits_keyframe and (frame.pts != self._keyframe_time or frame.is_corrupt):
                 raise _FalseKeyframe
-            self._entered = True
+            self._awaits_keyframe = False
             if frame.is_corrupt:
                 raise source.broken(time_of(frame), "a frame is damaged")
-            self._ready.append(self._geometry.picture(frame))
-        if self._drained and not self._entered:
+            self._decoded.append(self._display.picture(frame))
+        if self._drained and self._awaits_keyframe:
             raise _FalseKeyframe
-        if self._drained and self._failure:
-            # Frames shown before these may lie in the part that is lost.
-            self._ready.clear()
-
-    def _to_rgb(self, picture: Picture) -> np.ndarray:
-        if self._converted is None or self._converted[0] is not picture:
-            try:
-                rgb = self._renderer.rgb(picture)
-            except av.FFmpegError as error:
-                raise self._source.broken(picture.pts, f"no RGB form: {error.strerror}") from None
-            except UnknownColours as error:
-                raise self._source.broken(picture.pts, error) from None
-            rgb.flags.writeable = False  # It may serve again.
-            self._converted = picture, rgb
-        return self._converted[1]
+        if self._drained and self._error:
+            self._decoded.clear()  # Frames shown before these may lie in the part that is lost.
 
 
-class _TrustingDecoder(FrameSampler):
-    """Takes every tag at its word, so that it can fetch the frames by which a tag is judged."""
-
-    def _geometry_of(self, source: Container) -> Geometry:
-        return Geometry(source.stream, source.first_frame, lambda _: False)
+def make_sampler(source: Container | ImageFolder, fps: Fraction, renderer: Renderer) -> FileSampler | FolderSampler:
+    grid = FrameGrid(source, fps, None if renderer.published else REACH)
+    return FolderSampler(source, grid) if isinstance(source, ImageFolder) else FileSampler(source, grid, renderer)
 
 
-def geometry_of(source: Container) -> Geometry:
-    """A YCgCo tag is judged once for the whole file, so that a frame does not depend on which others are read."""
-    return Geometry(source.stream, source.first_frame, lambda _: _is_mistagged(source.path.absolute(), source.version))
+def display_of(source: Container, published: bool = False) -> StreamDisplay:
+    """A YCgCo tag is checked once for the whole file, so that a frame does not depend on which others are read.
+
+    The published rule never undoes YCgCo, so it needs no check.
+    """
+    path = source.path.absolute()
+    return StreamDisplay(source.stream, source.first_frame, lambda _: published or _is_mistagged(path, source.version))
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_mistagged(path: Path, version: tuple[int, int]) -> bool:
-    """Whether any of the judged frames belies its YCgCo tag. A file that breaks is judged by its sound part."""
-    with closing(Container(path)) as source:
+    """Whether any sampled frame contradicts the YCgCo tag. A damaged file is checked up to the damage."""
+    with closing(Container(path)) as source, suppress(VideoError):
         with suppress(VideoError):
-            source.find_end()
-        fps = _JUDGED_FRAMES / max(source.seconds(source.end), source.tick)
-    with closing(_TrustingDecoder(path, fps, Renderer(published=True))) as video, suppress(VideoError):
-        frames = (picture.frame for picture in map(video.picture, range(_JUDGED_FRAMES)) if picture)
-        return any(colour.claims_ycgco(frame) and colour.belies_ycgco(frame) for frame in frames)
+            source.duration()
+        grid = FrameGrid(source, _YCGCO_SAMPLES / max(source.seconds(source.end), source.tick))
+        source.rewind()
+        pictures = map(FileSampler(source, grid, Renderer(published=True)).picture, range(_YCGCO_SAMPLES))
+        return any(contradicts_ycgco(picture.frame) for picture in pictures if picture)
     return False
-
-
-def is_held(time: int, following: int, step: Fraction, reach: Fraction) -> bool:
-    """Whether a point of the grid falls after a frame, and out of reach of the one that follows. All are in ticks."""
-    # In integers, since it is asked of every packet.
-    (steps, per_step), (reaches, per_reach) = step.as_integer_ratio(), reach.as_integer_ratio()
-    point = (time * per_step // steps + 1) * steps
-    return (following * per_step - point) * per_reach > reaches * per_step
-
-
-def _has_disposable_frames(source: Container) -> bool:
-    """Whether leaving out the frames that the codec calls non-reference changes no other frame."""
-    if source.first_frame.interlaced_frame:
-        return False  # The two fields of a frame may come as two packets.
-    if source.codec.name == "hevc":
-        # With several temporal layers, a higher one may refer to such a frame.
-        header = source.codec.extradata or b""
-        return len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1
-    return source.codec.name in ("h264", "mpeg2video")

@@ -1,4 +1,4 @@
-"""Which frame stands for a time, and what is done to it between the decoder and the tower."""
+"""Resizes and degrades a frame, between the decoder and the vision tower."""
 
 from collections.abc import Callable, Iterable
 from fractions import Fraction
@@ -9,13 +9,11 @@ import numpy as np
 
 from jaxstream.data.example import Degradation, DegradationKind
 
-REACH = Fraction(1, 10)
-"""A time takes the first frame at or after it, if that comes within this many seconds, and else the one on screen."""
 NOISE_BLOCK = 32
 
 
 def fitted_size(size: tuple[int, int], box: tuple[int, int]) -> tuple[int, int]:
-    """The largest width and height of this shape within `box`, truncated to integers."""
+    """Returns the largest width and height of this shape within `box`, truncated to integers."""
     width, height = size
     if box[0] * height <= box[1] * width:
         return box[0], max(1, height * box[0] // width)
@@ -52,29 +50,29 @@ class FrameGeometry(NamedTuple):
 
 
 def degrade(rgb: np.ndarray, degradations: Iterable[Degradation], index: int, fps: Fraction) -> np.ndarray:
-    """Frame `index` after each degradation that covers its time. `rgb` is left as it is."""
-    # Rounded as the span's ends were, so that frame 3 at 10 fps lies in a span that ends at 0.3.
+    """Returns frame `index` after each degradation that covers its time. `rgb` is left as it is."""
+    # The time is rounded as the span's ends were, so that frame 3 at 10 fps lies in a span that ends at 0.3.
     time = float(index / fps)
     for degradation in degradations:
         if degradation.start <= time <= degradation.end:
-            rgb = _spoil(rgb, degradation.kind, index)
+            rgb = _apply_degradation(rgb, degradation.kind, index)
     return rgb
 
 
-def _spoil(rgb: np.ndarray, kind: DegradationKind, index: int) -> np.ndarray:
+def _apply_degradation(rgb: np.ndarray, kind: DegradationKind, index: int) -> np.ndarray:
     height, width = rgb.shape[:2]
     match kind:
         case "quality":
             coarse = cv2.resize(cv2.resize(rgb, (64, 64)), (width, height), interpolation=cv2.INTER_NEAREST)
             return cv2.GaussianBlur(coarse, (5, 5), 0)
         case "block_noise":
-            # Seeded by the frame alone, so that its features can be cached.
-            random = np.random.default_rng(index)
+            # The seed is the index alone, so that the frame's features can be cached.
+            rng = np.random.default_rng(index)
             noisy = rgb.copy()
-            chosen = random.random((-(-height // NOISE_BLOCK), -(-width // NOISE_BLOCK))) < 0.1
+            chosen = rng.random((-(-height // NOISE_BLOCK), -(-width // NOISE_BLOCK))) < 0.1
             for top, left in np.argwhere(chosen) * NOISE_BLOCK:
                 block = noisy[top : top + NOISE_BLOCK, left : left + NOISE_BLOCK]
-                block[:] = random.integers(0, 50, block.shape, np.uint8)
+                block[:] = rng.integers(0, 50, block.shape, np.uint8)
             return noisy
         case "color_banding":
             return rgb // 64 * 64
