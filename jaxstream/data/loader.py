@@ -1,6 +1,5 @@
 """Loads rows in a fixed order from Grain's worker processes, which are started again if they die or hang."""
 
-import contextlib
 import math
 import multiprocessing
 import multiprocessing.resource_tracker
@@ -11,7 +10,8 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 import cv2
@@ -22,6 +22,7 @@ from absl import flags
 
 from jaxstream import console
 from jaxstream.data.clip_reader import LoadedClip
+from jaxstream.data.video.prefetch import Prefetcher
 from jaxstream.errors import UserError
 
 _TRIES = 3
@@ -47,7 +48,7 @@ def _prepare_worker(*_: int) -> None:
 
 
 def _start_tracker() -> None:
-    """Starts the process that frees shared memory at exit. Starting it later would undo `_drain`'s signal mask.
+    """Starts the process that frees shared memory at exit. Starting it later would undo the workers' signal mask.
 
     Freeing the rows that Grain still holds is its job, and nothing to warn the user of.
     """
@@ -59,39 +60,11 @@ def _start_tracker() -> None:
         os.environ["PYTHONWARNINGS"] = before
 
 
-class _WorkerPool:
-    """A thread drains one set of workers into `rows`, so that the reader can give up on them."""
-
-    def __init__(self, dataset: grain.IterDataset, capacity: int, copies: bool) -> None:
-        self.rows: queue.Queue[LoadedClip | Exception] = queue.Queue(capacity)
-        self._closing = threading.Event()
-        self._other_children = set(multiprocessing.active_children())
-        self._thread = threading.Thread(target=self._drain, args=(dataset, copies), daemon=True)
-        self._thread.start()
-
-    def _drain(self, dataset: grain.IterDataset, copies: bool) -> None:
-        # Workers inherit this mask, so a signal to the whole process group misses them even as they start.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
-            with contextlib.closing(iter(dataset)) as rows:
-                for row in rows:
-                    if copies:
-                        row = row._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row)
-                    self.rows.put(row)
-                    if self._closing.is_set():
-                        break
-        except Exception as error:
-            self.rows.put(error)
-
-    def close(self) -> None:
-        self._closing.set()
-        while not self.rows.empty():  # This frees the thread if it is waiting for room.
-            self.rows.get()
-        self._thread.join(timeout=3)
-        for worker in set(multiprocessing.active_children()) - self._other_children:
-            if worker.name.startswith("grain"):
-                worker.kill()
-        self._thread.join(timeout=2)
+def _iterate(dataset: grain.IterDataset) -> Iterator[LoadedClip]:
+    # Workers inherit this thread's mask, so a signal to the whole process group misses them even as they start.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    with closing(iter(dataset)) as rows:
+        yield from rows
 
 
 def _free_shared_memory() -> float:
@@ -141,18 +114,23 @@ class Loader:
         self._copies = workers > 0 and _free_shared_memory() < needed
         self._position = 0
         self._last_row_failed = False
-        self._pool = self._start_workers(count) if count else None
+        self._rows = self._start_workers(count) if count else None
         self.waited = 0.0
         """The reader has spent this many seconds waiting for rows."""
 
-    def _start_workers(self, stop: int) -> _WorkerPool:
+    def _start_workers(self, stop: int) -> Prefetcher[LoadedClip]:
+        """A thread drains the workers, so that the reader can give up on them."""
         dataset = grain.MapDataset.range(self._position, stop).map(self._read).to_iter_dataset(grain.ReadOptions(0, 0))
         if self._workers:
             pipe_small_arrays = grain.experimental.DatasetOptions(min_shm_size=_SMALL_ARRAY_BYTES)
             dataset = grain.experimental.WithOptionsIterDataset(dataset, pipe_small_arrays)
             options = grain.MultiprocessingOptions(min(self._workers, stop - self._position), per_worker_buffer_size=2)
             dataset = dataset.mp_prefetch(options, worker_init_fn=_prepare_worker)
-        return _WorkerPool(dataset, _BATCHES_QUEUED * self._batch, self._copies)
+        self._other_children = set(multiprocessing.active_children())
+        return Prefetcher(_iterate(dataset), self._copy_if_needed, _BATCHES_QUEUED * self._batch)
+
+    def _copy_if_needed(self, row: LoadedClip) -> LoadedClip:
+        return LoadedClip._make(np.array(x) if isinstance(x, np.ndarray) else x for x in row) if self._copies else row
 
     def next(self, while_waiting: Callable[[], None] = lambda: None) -> LoadedClip:
         """Returns the next row. One that keeps killing or stalling its worker comes back as failed."""
@@ -160,8 +138,8 @@ class Loader:
         for attempt in range(1, _TRIES + 1):
             # The last try is of this row alone, since a later one may be what kills the worker.
             is_alone = attempt == _TRIES
-            self._pool = self._pool or self._start_workers(self._position + 1 if is_alone else self._count)
-            outcome = self._wait(self._pool, while_waiting)
+            self._rows = self._rows or self._start_workers(self._position + 1 if is_alone else self._count)
+            outcome = self._wait(self._rows, while_waiting)
             if is_alone or isinstance(outcome, str):
                 self.close()
             if isinstance(outcome, LoadedClip):
@@ -180,19 +158,24 @@ class Loader:
         self.waited += time.monotonic() - began
         return outcome
 
-    def _wait(self, pool: _WorkerPool, while_waiting: Callable[[], None]) -> LoadedClip | str:
+    def _wait(self, rows: Prefetcher[LoadedClip], while_waiting: Callable[[], None]) -> LoadedClip | str:
         """Returns the next row, or why none came."""
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             try:
-                item = pool.rows.get(timeout=0.2)
+                return rows.get(timeout=0.2)
             except queue.Empty:
-                while_waiting()
-            else:
-                return item if isinstance(item, LoadedClip) else f"{type(item).__name__}: {item}".split(". ")[0]
+                pass
+            except Exception as error:
+                return f"{type(error).__name__}: {error}".split(". ")[0]
+            while_waiting()
         return f"no row came in {self._timeout:g} s (loader.timeout_seconds)"
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-        self._pool = None
+        if self._rows:
+            self._rows.close(timeout=3)
+            for worker in set(multiprocessing.active_children()) - self._other_children:
+                if worker.name.startswith("grain"):
+                    worker.kill()
+            self._rows.close(timeout=2)
+        self._rows = None

@@ -15,6 +15,7 @@ import numpy as np
 from jaxstream.data.video import read_frames
 from jaxstream.data.video.container import Container
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 STRIPE_FRAMES = 64
@@ -23,39 +24,43 @@ MAX_THREADS = 8
 
 
 class Prefetcher(Iterator[T]):
-    """Reads and prepares up to `depth` frames ahead, in a thread. An error is raised after the frames before it."""
+    """Reads and prepares up to `depth` items ahead, in a thread. An error is raised after the items before it."""
 
-    def __init__(self, frames: Iterable[np.ndarray], prepare: Callable[[np.ndarray], T], depth: int) -> None:
+    def __init__(self, items: Iterable[S], prepare: Callable[[S], T], depth: int) -> None:
         self._queue: queue.Queue[T | Exception] = queue.Queue(depth)
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._fill, args=(frames, prepare), daemon=True)
+        self._thread = threading.Thread(target=self._fill, args=(items, prepare), daemon=True)
         self._thread.start()
 
-    def _fill(self, frames: Iterable[np.ndarray], prepare: Callable[[np.ndarray], T]) -> None:
+    def _fill(self, items: Iterable[S], prepare: Callable[[S], T]) -> None:
         try:
-            for rgb in frames:
-                self._queue.put(prepare(rgb))
+            for item in map(prepare, items):
+                self._queue.put(item)
                 if self._closed.is_set():
                     return
             self._queue.put(StopIteration())
         except Exception as error:
             self._queue.put(error)
         finally:
-            if isinstance(frames, Generator):  # No other thread can tell when it is safe to close it.
-                frames.close()
+            if isinstance(items, Generator):  # No other thread can tell when it is safe to close it.
+                items.close()
 
     def __next__(self) -> T:
-        item = StopIteration() if self._closed.is_set() else self._queue.get()
+        return self.get()
+
+    def get(self, timeout: float | None = None) -> T:
+        """Raises `queue.Empty` if no item comes in time."""
+        item = StopIteration() if self._closed.is_set() else self._queue.get(timeout=timeout)
         if isinstance(item, Exception):
             self._closed.set()
             raise item
         return item
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         self._closed.set()
         while not self._queue.empty():  # This frees the thread if it is waiting for room.
             self._queue.get()
-        self._thread.join()
+        self._thread.join(timeout)
 
 
 def read_in_stripes(
