@@ -304,15 +304,13 @@ def test_dolby_vision_with_a_picture_for_other_players_is_read(tmp_path):
 
 @pytest.mark.parametrize("layout", ["published", "shared"])
 def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypatch, layout):
-    from jaxstream.inference.timeline import Thumbnails
-
     from jaxstream.data.annotations.item import Item
-    from jaxstream.data.video.live import LiveSource
     from jaxstream.evaluation import passes
     from jaxstream.inference import watching
     from jaxstream.inference.batch import Task, run_tasks
     from jaxstream.inference.engine import Engine
     from jaxstream.inference.loading import LoadedModel
+    from jaxstream.inference.results import Thumbnails
     from jaxstream.inference.settings import WatchSettings
     from tests.test_live import serving
     from tests.test_watch import write_model
@@ -322,7 +320,7 @@ def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypa
     model = LoadedModel.load(
         write_model(tmp_path / "model"), WatchSettings(layout=layout, window=32, max_reply_tokens=2)
     )
-    size, fed, features = model.image_size, [], LoadedModel.features
+    size, fed, features = model.geometry.size[0], [], LoadedModel.features
     monkeypatch.setattr(LoadedModel, "features", lambda self, x, n: fed.extend(x) or features(self, x, n))
     truth = stored(path) if layout == "published" else next(read_frames(path, ONE, fit=size))
 
@@ -335,9 +333,9 @@ def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypa
     view = passes.View(str(path), 2, None, (), None)
     check(passes.run_passes(model, 1, [passes.Pass(view, [Item("video.mkv", "red")])], threading.Event()))
     recorded, streamed = Thumbnails(), Thumbnails()
-    check(watching.recorded_moments(model, path, ["red"], thumbnails=recorded))
+    check(watching.frame_results(model, path, ["red"], thumbnails=recorded))
     with serving(path.read_bytes(), sized=True) as url:
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        check(watching.live_moments(model, LiveSource(url, Fraction(2)), ["red"], thumbnails=streamed))
+        check(watching.frame_results(model, url, ["red"], thumbnails=streamed))
     for thumbnails in (recorded, streamed):
         assert np.abs(patch_colours(thumbnails.nearest(0)) - COLOURS).max() <= 12

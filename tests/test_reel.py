@@ -7,13 +7,13 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from jaxstream.inference.timeline import Thumbnails, Timeline
 
 from jaxstream.config import Usage
 from jaxstream.data.video import probe, read_frames
 from jaxstream.data.video.reel import is_reel, write_reel
 from jaxstream.inference.dialogue import FrameResult
 from jaxstream.inference.moments import best_spans, peaks
+from jaxstream.inference.results import Thumbnails, WatchResult
 from tests.test_display import COLOURS, hdr_signal, patch_colours, patches, square, white_size, write_frames
 from tests.test_video import encode, number_of
 from tests.test_watch import remux
@@ -189,10 +189,10 @@ def test_peaks_are_apart_and_not_on_a_slope():
 
 
 def test_smoothing_applies_to_curves():
-    timeline = Timeline(Usage(smoothing=1))
+    result = WatchResult("", Usage(smoothing=1))
     for time, score in enumerate([0, 3, 0, 0]):
-        timeline.add(FrameResult(time, {"score": score}))
-    assert timeline.curves()["score"].tolist() == [1.5, 1, 1, 0]
+        result.add(FrameResult(time, {"score": score}))
+    assert result.smoothed["score"].tolist() == [1.5, 1, 1, 0]
 
 
 def test_thumbnails_of_a_long_stream_stay_few_and_even():
