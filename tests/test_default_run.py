@@ -3,9 +3,11 @@
 import itertools
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,6 +50,15 @@ def test_the_command_that_it_prints_works(default):
     frames = python(*shlex.split(screen.splitlines()[-1])[1:], folder=folder).stdout.splitlines()
     relevance = [json.loads(line)["relevance"] for line in frames]
     assert len(relevance) == 24 and 4 <= sum(value > 0.5 for value in relevance) <= 6
+
+
+def test_the_python_page_finds_the_red_shape(default):
+    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text()
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)) + "print(list(result.moments[0][:2]))"
+    found = json.loads(python("-c", code, folder=default[0]).stdout.splitlines()[-1])
+    events = read_json(default[0] / "runs/default/demo/validation-captions.json")["validation-000.mp4"]["0"]
+    assert [found] == [event["timespan"] for event in events if "red" in event["text"]]
+    assert (default[0] / "scores.png").exists() and (default[0] / "red.mp4").exists()
 
 
 def caption_counts(run_dir):
