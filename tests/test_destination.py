@@ -12,7 +12,6 @@ from unittest import mock
 
 import pytest
 
-from jaxstream import files
 from jaxstream.config import ModelSettings
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
@@ -20,6 +19,7 @@ from jaxstream.files import write_json, write_text
 from jaxstream.weights import card, conversion, manifest
 from jaxstream.weights.initial import with_new_parts
 from jaxstream.weights.opening import open_model
+from tests.small_runs import lease_elsewhere
 from tests.test_convert import api, base, bits, out  # noqa: F401
 
 KINDS = ("jaxstream", "hf", "peft")
@@ -141,9 +141,8 @@ def test_the_second_of_two_conversions_is_refused(base, out, overwrite):
 
 
 def test_a_conversion_that_lost_its_lease_writes_nothing(base, out):
-    theirs = {"host": "elsewhere", "pid": 1, "token": "theirs"}
     with (
-        meanwhile(lambda: write_json(out.with_name(".out.partial") / files.LEASE_FILE, theirs)),
+        meanwhile(lambda: lease_elsewhere(out.with_name(".out.partial"))),
         pytest.raises(UserError, match="in use by process 1 on elsewhere"),
     ):
         convert(base, out)

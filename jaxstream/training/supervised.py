@@ -25,12 +25,11 @@ from jaxstream.inference import plots
 from jaxstream.model.layers import Weights, bind
 from jaxstream.model.network import StreamingModel
 from jaxstream.training.batches import Batch, BatchSource, Loaded, described
-from jaxstream.training.dispatch import Flight
 from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
 from jaxstream.training.job import Job
 from jaxstream.training.loss import TERMS, LossInputs, weighted_terms
-from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
+from jaxstream.training.objective import Fetch, Outcome, Summary, means
 from jaxstream.training.step import Arrays, compile_each
 
 _CONTROL = "_shuffled_queries"
@@ -157,7 +156,7 @@ class SupervisedObjective:
             for outcome in outcomes
             for name, value in self._own_terms(outcome).items()
         )
-        work = {"frames": frames, "tokens": tokens, "operations": float(self._operations[numbers].sum())}
+        work = {"frames": frames, "tokens": tokens, "flops": float(self._operations[numbers].sum())}
         return Summary(weighted | by_dataset | work)
 
     def _own_terms(self, outcome: Outcome) -> dict[str, float]:
@@ -168,18 +167,12 @@ class SupervisedObjective:
             if not term.labels or any(self._has(outcome.number, label) for label in term.labels)
         }
 
-    def validate(self, step: int, weights: Weights, flight: Flight) -> Summary:
-        outcomes: list[Outcome] = []
-
-        def collect(examples: np.ndarray, report: Arrays) -> None:
-            outcomes.extend(outcome for outcome in outcomes_of(examples, report) if outcome.report["weight"])
-
+    def validate(self, step: int, weights: Weights, fetch: Fetch) -> Summary:
         batches = (self.batch(loaded, step, self._mesh) for loaded in self._source.validation(step))
-        for batch in console.progress(
+        shown = console.progress(
             batches, total=len(self._source.validations.of(0)), desc="Validating", leave=False, delay=2
-        ):
-            flight.add(self._evaluate[batch.bucket](weights, batch.arrays), functools.partial(collect, batch.examples))
-        flight.drain()
+        )
+        outcomes = fetch((self._evaluate[batch.bucket](weights, batch.arrays), batch.examples) for batch in shown)
 
         values: list[tuple[str, Any]] = []
         scores = {}

@@ -53,7 +53,7 @@ def held(folder: Path) -> Iterator[files.Lease]:
         for path in workplace.iterdir():
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
-            elif path.name != files.LEASE_FILE and path.suffix != PARTIAL_SUFFIX:  # these are the lease
+            elif not path.name.startswith(files.LEASE_FILE):
                 path.unlink(missing_ok=True)
         try:
             yield lease

@@ -14,7 +14,6 @@ from jaxstream.data.plan import Bucket, round_up
 from jaxstream.errors import UserError
 from jaxstream.model.layers import Weights
 from jaxstream.training.batches import Batch, BatchSource, described, spread_rows
-from jaxstream.training.dispatch import Flight
 from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
@@ -22,7 +21,7 @@ from jaxstream.training.grpo.players import Players, sampler_settings
 from jaxstream.training.grpo.rewards import Rewards, Rollout, advantages, reply_f1
 from jaxstream.training.grpo.rollouts import Episode
 from jaxstream.training.job import Job
-from jaxstream.training.objective import Outcome, Summary, means, outcomes_of
+from jaxstream.training.objective import Fetch, Outcome, Summary, means
 from jaxstream.training.step import Arrays, compile_each
 from jaxstream.training.watch_defaults import usage_of
 
@@ -157,32 +156,33 @@ class GrpoObjective:
         work = {
             "tokens": int(sizes[:, 0].sum()),
             "frames": int(sizes[:, 1].sum()),
-            "operations": float(operations.sum()),
+            "flops": float(operations.sum()),
         }
         samples, self._samples = self._samples, {}
         return Summary(
             means(item for _, report in outcomes for item in report["metrics"].items()) | work, texts=samples
         )
 
-    def validate(self, step: int, weights: Weights, flight: Flight) -> Summary:
+    def validate(self, step: int, weights: Weights, fetch: Fetch) -> Summary:
         """One greedy rollout for each held-out prompt."""
-        values: list[tuple[str, Any]] = []
         shown: list[Episode] = []
 
-        def collect(examples: np.ndarray, report: Arrays) -> None:
-            for number, row in outcomes_of(examples, report):
-                for prefix in ("", f"{self._job.examples[number].dataset}/") if row["weight"] else ():
-                    values.extend((prefix + name, row["metrics"][name]) for name in self.metric_names)
+        def reports() -> Iterator[tuple[Arrays, np.ndarray]]:
+            batches = self._source.validation(step)
+            while some := list(itertools.islice(batches, self._settings.group)):  # as many as fill the engines
+                for batch, groups in zip(some, self._players.play(some, None, self._source.while_waiting), strict=True):
+                    (rows,) = self._members(groups, batch.bucket, 1)
+                    report = {key: rows[key] for key in ("metrics", "weight")}
+                    yield self._to_all_hosts(spread_rows(report, self._mesh, len(batch.examples))), batch.examples
+                    shown[:] = [*shown, *itertools.chain(*groups)][:_SAMPLES]
 
         self._players.adopt(weights)
-        batches = self._source.validation(step)
-        while some := list(itertools.islice(batches, self._settings.group)):  # as many as fill the engines
-            for batch, groups in zip(some, self._players.play(some, None, self._source.while_waiting), strict=True):
-                (rows,) = self._members(groups, batch.bucket, 1)
-                report = spread_rows({key: rows[key] for key in ("metrics", "weight")}, self._mesh, len(batch.examples))
-                flight.add(self._to_all_hosts(report), functools.partial(collect, batch.examples))
-                shown = [*shown, *itertools.chain(*groups)][:_SAMPLES]
-        flight.drain()
+        values = [
+            (prefix + name, report["metrics"][name])
+            for number, report in fetch(reports())
+            for prefix in ("", f"{self._job.examples[number].dataset}/")
+            for name in self.metric_names
+        ]
         return Summary(means(values), texts={"rollouts/validation": self._shown(shown)})
 
 
