@@ -62,19 +62,19 @@ Checked = TypeVar("Checked", bound=Settings)
 
 
 def validated(kind: type[Checked], values: object, origin: object, spelled: Callable[[str], str] = str) -> Checked:
-    """Lists every fault in `values`, each under its key as the user would have `spelled` it."""
+    """Raises with every error in `values`, each under its key as the user would have `spelled` it."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         problems = []
-        for fault in error.errors():
-            value = "" if fault["type"] == "missing" else f" is {reprlib.repr(fault['input'])}"
-            problems.append(f"{spelled('.'.join(map(str, fault['loc'])))}{value}: {fault['msg']}")
+        for problem in error.errors():
+            value = "" if problem["type"] == "missing" else f" is {reprlib.repr(problem['input'])}"
+            problems.append(f"{spelled('.'.join(map(str, problem['loc'])))}{value}: {problem['msg']}")
         raise UserError(listing(f"{origin} is not valid:", problems)) from None
 
 
 def exact(number: float) -> Fraction:
-    """The number as it was written: 0.1 is a tenth, not the float nearest to it."""
+    """Returns the number as it was written: 0.1 is a tenth, not the float nearest to it."""
     return Fraction(*Decimal(str(number)).as_integer_ratio())
 
 
@@ -141,7 +141,7 @@ class Prompts(Settings):
 
 
 DEFAULT_WINDOW = 2048
-"""In tokens: the window of published weights, and the most that a model trained here gets by default."""
+"""The window of published weights, in tokens. It is also the most that a model trained here gets by default."""
 
 AHA_SCORE = {"alpha": 0.7, "beta": 1.0, "epsilon": -2.9, "tau": 0.3}
 """The highlight score's weights in Aha's paper. They suit its published adapter, and no other weights."""
@@ -187,21 +187,21 @@ class Usage(Settings):
         return exact(self.fps)
 
     def without_replies(self) -> Self:
-        """One context then serves all heads, within the window that each of them was trained for."""
+        """Turns replies off. One context then serves all heads, within the window that each was trained for."""
         window = min(self.window, self.silent_window) if self.silent_heads else self.window
         return self.model_copy(update={"trigger_heads": (), "silent_heads": (), "window": window})
 
     def silent(self) -> Self:
-        """Of the second context, which the `silent_heads` read."""
+        """Returns the settings of the second context, which the `silent_heads` read."""
         return self.without_replies().model_copy(update={"window": self.silent_window, "keep_replies": False})
 
     def with_plain_score(self) -> Self:
-        """The score is relevance alone, or informative for a model without that head."""
+        """Makes the score relevance alone, or informative for a model without that head."""
         alpha = float("informative" in self.heads and "relevance" not in self.heads)
         return self.model_copy(update=Usage(alpha=alpha).model_dump(include=set(AHA_SCORE)))
 
     def uncalibrated(self) -> Self:
-        """What still holds once the weights have changed. A running total's threshold is the one for YouCook2."""
+        """Keeps what still holds once the weights have changed. A running total gets YouCook2's threshold."""
         reset = {"threshold": 2 if self.trigger == "total" else 0.5, "smoothing": 0, "fitted": ()}
         return self.with_plain_score().model_copy(update=reset)
 
@@ -283,7 +283,7 @@ class Config(Settings):
     cluster: Cluster = Cluster()
 
     def rows_per_slot(self, slots: int) -> int:
-        """How many examples each data slot takes at once: `examples_per_device`, if a step has enough."""
+        """Returns each data slot's part of a micro-batch: `examples_per_device`, if a step has enough examples."""
         return max(1, min(self.examples_per_device, self.examples_per_step // slots))
 
     def batch_rows(self, slots: int) -> int:

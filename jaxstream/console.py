@@ -21,6 +21,6 @@ def say(*lines: str) -> None:
 
 
 def progress(items: Iterable | None = None, **options: Any) -> tqdm:
-    """A progress bar. In a log file it redraws seldom."""
+    """Returns a progress bar. In a log file it redraws seldom."""
     interval = 0.2 if sys.stderr.isatty() else 15
     return tqdm(items, disable=_silent, mininterval=interval, maxinterval=60, dynamic_ncols=True, **options)

@@ -1,4 +1,4 @@
-"""The errors that a user can mend. Commands print these without a traceback."""
+"""The errors that a user can fix. Commands print these without a traceback."""
 
 import difflib
 import os
@@ -38,16 +38,16 @@ def option(name: str, value: object = None) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    """Returns the end of a message about an unknown name: the nearest known one, or else all of them."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
     return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"
 
 
 def listing(title: str, items: Iterable[str]) -> str:
-    """A title with one indented line for each item."""
+    """Returns the title with one indented line for each item."""
     return "\n  ".join([title, *items])
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

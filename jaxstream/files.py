@@ -1,19 +1,17 @@
-"""File writes that a kill cannot leave half done, and reads that fail clearly."""
+"""File writes that a kill cannot leave half done, reads that fail clearly, and the lease on a folder."""
 
-import contextlib
 import functools
 import json
 import os
 import re
-import socket
-import threading
-import time
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
+import filelock
 import psutil
 
 from jaxstream import console
@@ -24,13 +22,13 @@ _WESTERN = "windows-1252"
 
 
 def cache_home() -> Path:
-    """The folder for everything that jaxstream can compute again."""
+    """Returns the folder for everything that jaxstream can compute again."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxstream"
     return Path(os.environ.get("JAXSTREAM_CACHE") or default)
 
 
 def local_path(place: str | Path) -> Path:
-    """Where to write. As a path, `gs://bucket` would be a folder on this disk, and be lost with the machine."""
+    """Refuses a URL as a place to write. As a path, `gs://bucket` would be a folder on this machine's disk."""
     if re.match(r"[a-z][a-z0-9+]+:/", str(place), re.IGNORECASE):
         raise UserError(f"{place} is a URL; mount the bucket and give its path")
     return expanded(place)
@@ -42,7 +40,7 @@ def expanded(place: str | Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file that takes the place of `path` once it is whole. Safe under several writers."""
+    """Opens a file that takes the place of `path` once it is whole. Several writers may do so at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
@@ -74,7 +72,7 @@ def read_text(path: Path) -> str:
 
 
 def read_typed(path: Path) -> str:
-    """Text that a person saved: UTF-16 or UTF-8 by its byte order mark, else UTF-8 if it is valid, else Windows-1252.
+    """Reads text that a person saved: by its byte order mark, else as UTF-8 if that is valid, else as Windows-1252.
 
     Statistical detectors are of no use here: on a sheet with few accents they pick the wrong code page.
     """
@@ -143,77 +141,67 @@ def _without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-LEASE_FILE = "owner.json"
-BEAT_SECONDS = 2.0
-SILENCE_SECONDS = 20.0
+LEASE_FILE = "owner.lock"
+HEARTBEAT_SECONDS = 2.0
+LEASE_SECONDS = 20.0
 
 
 class Lease:
+    """Keeps other processes, on any host, away from a folder. It ends with its process, even one that is killed."""
+
     def __init__(
         self, folder: Path, setting: str = "run_dir", *, guarded: Path | None = None, advice: str = ""
     ) -> None:
         """`setting` is how the user names the folder. A lease that is kept outside its folder names that `guarded`."""
         self._path, self._guarded = folder / LEASE_FILE, guarded or folder
         self._advice = advice or f"stop that run, or set another {setting}"
-        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "started": _start_time(os.getpid())}
-        self._token = uuid.uuid4().hex
-        self._leaving = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._lock = filelock.SoftFileLease(
+            self._path, lease_duration=LEASE_SECONDS, heartbeat_interval=HEARTBEAT_SECONDS, thread_local=False
+        )
 
     def __enter__(self) -> Self:
-        if (other := self._read()) and self._is_alive(other):
-            raise self._refusal(other)
-        self._write()
-        time.sleep(0.05)  # of two that start together, the later write wins
-        self.check()
-        self._heart.start()
+        if not self._acquire(0.5):
+            owner = self._lock.owner
+            if owner is None or (owner.hostname == _host_name() and _is_zombie(owner.pid)):
+                self._lock.force_break()  # filelock takes an empty file, and a zombie's, for that of a live process.
+            elif owner.hostname == _host_name():
+                raise self._refusal()
+            else:
+                console.say(f"{self._guarded} was last used by {_describe(owner)}; watching whether it still is")
+            if not self._acquire(LEASE_SECONDS + HEARTBEAT_SECONDS):
+                raise self._refusal()
+        with self._path.open("rb") as file:
+            os.fsync(file.fileno())  # On a shared disk, other hosts may not see the open file until it is synced.
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._leaving.set()
-        self._heart.join()
-        if self._read().get("token") == self._token:
-            self._path.unlink()
+        self._lock.release()
 
     def check(self) -> None:
         """Raises if another process has taken the folder, as it may after this one was frozen for long."""
-        if (other := self._read()) and other.get("token") != self._token:
-            raise self._refusal(other)
+        if (owner := self._lock.owner) and owner.token != self._lock.token:
+            raise self._refusal()
 
-    def _refusal(self, other: dict[str, Any]) -> UserError:
-        who = f"process {other.get('pid')} on {other.get('host')}"
-        return UserError(f"{self._guarded} is in use by {who}; {self._advice}")
+    def _acquire(self, seconds: float) -> bool:
+        with suppress(filelock.Timeout):
+            self._lock.acquire(timeout=seconds)
+        return self._lock.is_locked
 
-    def _is_alive(self, other: dict[str, Any]) -> bool:
-        if other.get("host") == self._me["host"]:
-            return other.get("started") is not None and other["started"] == _start_time(other["pid"])
-        console.say(f"{other.get('host')} last ran in {self._guarded}; watching whether it still does")
-        deadline = time.monotonic() + SILENCE_SECONDS
-        while time.monotonic() < deadline and self._read() == other:
-            time.sleep(BEAT_SECONDS / 4)
-        return self._read() not in ({}, other)
-
-    def _read(self) -> dict[str, Any]:
-        try:
-            return json.loads(self._path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            return {}
-
-    def _write(self) -> None:
-        write_json(self._path, self._me | {"token": self._token, "time": time.time()})
-
-    def _beat(self) -> None:
-        with contextlib.suppress(UserError):
-            while not self._leaving.wait(BEAT_SECONDS):
-                with contextlib.suppress(OSError):  # a full disk is for the loop to report
-                    self.check()
-                    self._write()
+    def _refusal(self) -> UserError:
+        return UserError(f"{self._guarded} is in use by {_describe(self._lock.owner)}; {self._advice}")
 
 
-def _start_time(pid: int) -> float | None:
-    """Seconds from boot to the start of a live process, which tells it from a later one with its number."""
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        if process.status() != psutil.STATUS_ZOMBIE:
-            return round(process.create_time() - psutil.boot_time(), 1)
-    return None
+def _describe(owner: filelock.OwnerRecord | None) -> str:
+    return f"process {owner.pid} on {owner.hostname.partition('?pidns')[0]}" if owner else "another process"
+
+
+def _host_name() -> str | None:
+    """Returns this host's name as filelock records it, which tells containers apart. It has no public function."""
+    with tempfile.TemporaryDirectory() as folder, filelock.SoftFileLease(Path(folder, LEASE_FILE)) as probe:
+        return probe.owner and probe.owner.hostname
+
+
+def _is_zombie(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return False

@@ -1,4 +1,4 @@
-"""This machine's cores, and published figures for the accelerators that a run can be planned for."""
+"""This machine's cores, and the published specifications of the accelerators that a run can be planned for."""
 
 import os
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ class Card(NamedTuple):
     platform: str
     memory: int
     peak: float
-    """Dense bf16 operations a second."""
+    """Its dense bf16 FLOPs a second, against which MFU is measured."""
     kinds: tuple[str, ...]
     """Parts of the names that JAX gives this device."""
 
@@ -26,7 +26,7 @@ CARDS = {
 }
 
 MEMORY_SHARE = 0.92
-"""How much of a card JAX takes. The rest is for the driver, cuDNN and NCCL."""
+"""The fraction of a card's memory that JAX takes. The rest is for the driver, cuDNN and NCCL."""
 
 
 def card_of(device_kind: str) -> Card | None:

@@ -1,7 +1,10 @@
 """Sets JAX up before its first use: flags, memory, the compile cache, precision and the other hosts."""
 
-import hashlib
+import ctypes
 import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -18,7 +21,7 @@ from jaxstream.hardware import MEMORY_SHARE, has_bfloat16
 _XLA_FLAGS = {
     # Overlap the exchange of weights and gradients with compute.
     "xla_gpu_enable_latency_hiding_scheduler": "true",
-    # cuBLAS for products, which also spares each shape the autotuning of Triton's.
+    # Use cuBLAS for matmuls, which also spares each shape Triton's autotuning.
     "xla_gpu_enable_triton_gemm": "false",
     # Hosts that share out autotuning wait for ever for one that found the program in its compile cache.
     "xla_gpu_shard_autotuning": "false",
@@ -27,11 +30,19 @@ _XLA_FLAGS = {
 }
 _HEARTBEAT_SECONDS = 60
 
+# glibc's numbers for two of its settings, and their defaults.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_TRIM_THRESHOLD, _MMAP_MAX = 128 * 1024, 65536
+
+_SMALL_BYTES = 2**25
+"""glibc already reuses blocks up to this size."""
+_SPARE_BYTES = 2**28
+
 
 def set_xla_flags() -> None:
-    """XLA reads them once, when the first backend starts."""
+    """XLA reads its flags once, when the first backend starts."""
     theirs = os.environ.get("XLA_FLAGS", "").strip()
-    if not theirs or theirs.startswith("--"):  # otherwise it names a file of flags
+    if not theirs or theirs.startswith("--"):  # Otherwise it names a file of flags.
         ours = [f"--{flag}={value}" for flag, value in _XLA_FLAGS.items() if flag not in theirs]
         os.environ["XLA_FLAGS"] = " ".join([*ours, theirs]).strip()
 
@@ -87,26 +98,52 @@ def is_first_host() -> bool:
 
 
 def first_hosts(value: int) -> int:
-    """The first host's `value`. Every host waits here for all the others."""
+    """Returns the first host's `value`. Every host waits here for all the others."""
     return value if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(value)))
 
 
-def each_hosts(value: np.ndarray) -> np.ndarray:
-    """Every host's `value`, stacked. Each waits here for all the others."""
+def all_gather(value: np.ndarray) -> np.ndarray:
+    """Returns every host's `value`, stacked. Every host waits here for all the others."""
     return value[None] if jax.process_count() == 1 else multihost_utils.process_allgather(value)
 
 
-def hosts_agree(facts: bytes) -> bool:
-    """Whether every host gave the same."""
-    digest = np.frombuffer(hashlib.sha256(facts).digest(), np.int32)
-    return bool((each_hosts(digest) == digest).all())
-
-
 def compute_dtype(precision: Precision, device: Any = None) -> np.dtype:
-    """bf16 on a device that has it, unless told otherwise. float32 means float32 in matmuls too."""
+    """`auto` is bf16 on a device that has it. float32 means float32 in matmuls too."""
     device = device or jax.local_devices()[0]
     if precision == "auto":
         precision = "bfloat16" if has_bfloat16(device) else "float32"
     if precision == "float32" and device.platform != "cpu":
         jax.config.update("jax_default_matmul_precision", "highest")
     return jnp.dtype(precision)
+
+
+def dispatch_on_the_calling_thread() -> None:
+    """Call before the backend starts. Only the main thread's heap can keep a large block for `reusing_host_memory`."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+@contextmanager
+def reusing_host_memory(size: int) -> Iterator[None]:
+    """Within this, a freed block of up to `size` bytes stays mapped, so a CPU's micro-batches all use the same pages.
+
+    XLA allocates the activations anew for each call, and glibc hands so large a block back to the kernel as soon as it
+    is freed. The page faults that bring it in again take a tenth to a fifth of the step.
+    """
+    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc" or size <= _SMALL_BYTES:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # This gives back what the compiler has freed.
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        # Small arrays fill the gap that `spare` leaves below `fence`, and so never split the large block above it.
+        spare, fence = np.empty(_SPARE_BYTES, np.uint8), np.empty(2**20, np.uint8)
+        np.ones(size + _SMALL_BYTES, np.uint8)
+        del spare
+        yield
+        del fence
+    finally:
+        libc.mallopt(_M_MMAP_MAX, _MMAP_MAX)
+        libc.mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD)
+        libc.malloc_trim(0)

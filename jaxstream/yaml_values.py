@@ -28,9 +28,10 @@ def dump_yaml(values: object) -> str:
 
 
 def parse_yaml(text: str, origin: object, setting: str = "") -> Any:
-    """The settings in `text`, or the value of one `setting`. A scalar stays text until its setting's type is known.
+    """Reads the settings in `text`, or the value of one `setting`.
 
-    The entries of an inline list of data sets have no declared types, so they hold numbers and booleans.
+    A scalar stays text until its setting's type is known. The entries of an inline list of data sets have no declared
+    types, so they hold numbers and booleans.
     """
     try:
         root = yaml.compose(text, yaml.SafeLoader)
@@ -48,13 +49,13 @@ def parse_yaml(text: str, origin: object, setting: str = "") -> Any:
         raise UserError(f"{origin}: an alias lies inside its own anchor") from None
 
 
-def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+def _error_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 def _value(node: yaml.Node, keys: Keys) -> Any:
     if node.tag not in _TAGS:
-        raise _fault(node, f"the tag {node.tag} has no meaning here; put quotes around text that starts with !")
+        raise _error_at(node, f"the tag {node.tag} has no meaning here; put quotes around text that starts with !")
     if isinstance(node, yaml.MappingNode):
         return _mapping(node, keys)
     if isinstance(node, yaml.SequenceNode):
@@ -71,7 +72,7 @@ def _typed(node: yaml.ScalarNode, keys: Keys) -> Any:
     if _INTEGER.fullmatch(text):
         return int(text)
     if keys[-1] in _COUNTS and "options" not in keys and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
-        raise _fault(node, f"{keys[-1]}: {text}: the point could mark thousands or decimals; leave it out")
+        raise _error_at(node, f"{keys[-1]}: {text}: the point could mark thousands or decimals; leave it out")
     if _FLOAT.match(text):
         return float(text)
     if re.fullmatch(r"[-+]?\.(inf|Inf|INF)", text):
@@ -79,7 +80,9 @@ def _typed(node: yaml.ScalarNode, keys: Keys) -> Any:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if "options" in keys and node.tag != _TAG + "str":
-        raise _fault(node, f"{keys[-1]}: {text} is ambiguous; write true, false or a plain number, or quote it as text")
+        raise _error_at(
+            node, f"{keys[-1]}: {text} is ambiguous; write true, false or a plain number, or quote it as text"
+        )
     return text
 
 
@@ -89,11 +92,11 @@ def _mapping(node: yaml.MappingNode, keys: Keys) -> dict[Any, Any]:
     lines: dict[str, int] = {}
     for key, member in node.value:
         if not isinstance(key, yaml.ScalarNode):
-            raise _fault(key, "a key should be a name; put quotes around text that has braces")
+            raise _error_at(key, "a key should be a name; put quotes around text that has braces")
         if key.tag == _TAG + "merge":
             for block in member.value if isinstance(member, yaml.SequenceNode) else [member]:
                 if not isinstance(block, yaml.MappingNode):
-                    raise _fault(key, "<< should name a block of keys")
+                    raise _error_at(key, "<< should name a block of keys")
                 inherited = _mapping(block, keys) | inherited
             continue
         name = _typed(key, keys) if "options" in keys and not key.style and key.value.isdigit() else key.value
@@ -101,13 +104,15 @@ def _mapping(node: yaml.MappingNode, keys: Keys) -> dict[Any, Any]:
         for dotted in dict.fromkeys([key.value, *_leaves(key.value, own[name])]):
             if dotted in lines:
                 whole = ".".join([*keys, dotted])
-                raise _fault(key, f"{whole} is given twice, first on line {lines[dotted]}; join the two, or drop one")
+                raise _error_at(
+                    key, f"{whole} is given twice, first on line {lines[dotted]}; join the two, or drop one"
+                )
             lines[dotted] = key.start_mark.line + 1
     return inherited | own
 
 
 def _leaves(key: str, value: Any) -> list[str]:
-    """The dotted name of each setting in a block, since `a.b: 1` and `a: {b: 1}` are the same."""
+    """Returns the dotted name of each setting in a block, since `a.b: 1` and `a: {b: 1}` are the same."""
     if not isinstance(value, dict):
         return [key]
     return [leaf for name, member in value.items() for leaf in _leaves(f"{key}.{name}", member)]

@@ -1,16 +1,25 @@
 """Runs of a few seconds, on a few small videos, in this process or as the command."""
 
+import io
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tarfile
 import time
+from pathlib import Path
 
+import filelock
 import numpy as np
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+import pytest
+from filelock._soft import encode_marker
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.util.tensor_util import make_ndarray
 
-from jaxstream import recipes
+from jaxstream import files, recipes
 from jaxstream.data.video.write import write_video
 from jaxstream.demo.random_model import write_random_base
 from jaxstream.files import write_json
@@ -63,6 +72,16 @@ def write_inputs(folder):
     ]
 
 
+def released_code(folder):
+    """Unpacks release 0.1.0 from the repository's history. Returns the environment in which Python imports it."""
+    command = ["git", "-C", Path(__file__).parents[1], "archive", "841f816", "jaxstream", "configs"]
+    if not shutil.which("git") or (archive := subprocess.run(command, capture_output=True)).returncode:
+        pytest.skip("this checkout has no history with release 0.1.0")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as unpacked:
+        unpacked.extractall(folder, filter="data")
+    return os.environ | {"PYTHONPATH": str(folder), "JAX_NUM_CPU_DEVICES": "1"}
+
+
 def config(settings, *more):
     return recipes.load_config(*settings, *more)
 
@@ -77,6 +96,12 @@ def launch(settings, log, devices=1):
             stderr=file,
             start_new_session=True,
         )
+
+
+def lease_elsewhere(folder):
+    """Writes the lease of process 1 on the host `elsewhere`, as filelock does."""
+    owner = filelock.OwnerRecord(1, "elsewhere", "lease", token="0" * 32, lease_duration=files.LEASE_SECONDS)
+    files.write_text(folder / files.LEASE_FILE, encode_marker(owner).decode())
 
 
 def free_port():
@@ -118,14 +143,14 @@ def history(run_dir, key="loss"):
 
 
 def events(run_dir):
-    """(step, value) for everything that TensorBoard's own reader finds."""
-    files = sorted((run_dir / "tensorboard").glob("*tfevents*"))
-    loaded = (event for file in files for event in LegacyEventFileLoader(str(file)).Load())
-    return [(event.step, value) for event in loaded for value in event.summary.value]
+    """(step, value) for everything that TensorBoard's own reader shows, after it has purged what a resume replaced."""
+    reader = EventAccumulator(str(run_dir / "tensorboard"), size_guidance={"tensors": 0}).Reload()
+    found = ((tag, event) for tag in reader.Tags()["tensors"] for event in reader.Tensors(tag))
+    return [(event.step, Summary.Value(tag=tag, tensor=event.tensor_proto)) for tag, event in found]
 
 
 def curve(run_dir, tag):
-    return [(step, value.simple_value) for step, value in events(run_dir) if value.tag == tag]
+    return [(step, make_ndarray(value.tensor).item()) for step, value in events(run_dir) if value.tag == tag]
 
 
 def last_arrays(run_dir):

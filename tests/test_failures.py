@@ -1,12 +1,16 @@
 """The command as a process: killed, signalled, doubled, starved of disk, and spread over two hosts."""
 
-import json
 import os
 import random
 import resource
+import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 import psutil
@@ -52,7 +56,7 @@ def assert_same_run(run_dir, unbroken):
 
 
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(settings, unbroken, tmp_path):
-    run_dir, chance, during_a_save = tmp_path / "run", random.Random(0), 0
+    run_dir, rng, during_a_save = tmp_path / "run", random.Random(0), 0
     command = [*settings, f"run_dir={run_dir}", f"cache.dir={tmp_path / 'cache'}", "cache.gigabytes=1"]
     for kill in range(KILLS):
         process, target = launch(command, tmp_path / "log"), saved_step(run_dir) + 4
@@ -60,10 +64,10 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(settings, unbrok
             target += 4
             wait_until(lambda step=target: saved_step(run_dir) >= step - 4, process)
             wait_until(checkpoints.folder_of(run_dir, target).exists, process)
-            time.sleep(chance.uniform(0, 0.01))
+            time.sleep(rng.uniform(0, 0.01))
         else:
             wait_until(lambda step=target: saved_step(run_dir) >= step, process)
-            time.sleep(chance.uniform(0, 0.1))
+            time.sleep(rng.uniform(0, 0.1))
         os.killpg(process.pid, signal.SIGKILL)
         assert finish(process) == [-signal.SIGKILL], (tmp_path / "log").read_text()
         during_a_save += any(
@@ -178,14 +182,68 @@ def test_a_folder_in_use_is_refused(small, tmp_path):
 
 
 def test_another_hosts_run_is_refused_only_while_it_lives(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "BEAT_SECONDS", 0.2)
-    path, other = tmp_path / files.LEASE_FILE, {"host": "elsewhere", "pid": os.getpid(), "token": "theirs"}
-    write_json(path, other)
-    beat = threading.Timer(0.5, write_json, (path, other | {"time": 1}))
-    beat.start()
-    with pytest.raises(UserError, match="on elsewhere"), files.Lease(tmp_path):
+    monkeypatch.setattr(files, "HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(files, "LEASE_SECONDS", 2.0)
+    small_runs.lease_elsewhere(tmp_path)
+    path, stopped = tmp_path / files.LEASE_FILE, threading.Event()
+
+    def beat():
+        while not stopped.wait(0.1):
+            os.utime(path)
+
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    with pytest.raises(UserError, match="process 1 on elsewhere"), files.Lease(tmp_path):
         pass
-    beat.join()
-    monkeypatch.setattr(files, "SILENCE_SECONDS", 0.2)
+    stopped.set()
+    heart.join()
     with files.Lease(tmp_path):
-        assert json.loads(path.read_text())["token"] != "theirs"
+        assert "elsewhere" not in path.read_text()
+
+
+HOLDER = """
+import pathlib, sys
+from jaxstream.files import Lease
+with Lease(pathlib.Path(sys.argv[1])):
+    print(flush=True)
+    input()
+"""
+
+
+@pytest.mark.parametrize("state", ["gone", "zombie", "cut off"])
+def test_a_killed_run_on_this_host_makes_no_one_wait(tmp_path, state):
+    write_json(tmp_path / "owner.json", {"host": "elsewhere", "pid": 1, "token": "of release 0.1.0"})
+    with subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path], stdin=PIPE, stdout=PIPE) as holder:
+        holder.stdout.readline()
+        holder.send_signal(signal.SIGSTOP)  # A run that is only suspended keeps its folder.
+        try:
+            with pytest.raises(UserError, match=f"in use by process {holder.pid}"), files.Lease(tmp_path):
+                pass
+        finally:
+            holder.kill()
+        os.waitid(os.P_PID, holder.pid, os.WEXITED | os.WNOWAIT)
+        if state != "zombie":
+            holder.wait()
+        if state == "cut off":
+            (tmp_path / files.LEASE_FILE).write_bytes(b"")
+        began = time.monotonic()
+        with files.Lease(tmp_path) as lease:
+            lease.check()
+            assert time.monotonic() - began < files.LEASE_SECONDS / 4
+
+
+def test_a_run_of_the_release_resumes_in_its_folder_and_shows_each_step_once(small, tmp_path, monkeypatch):
+    command = [*small, "checkpoint.every_steps=2"]
+    environment = small_runs.released_code(tmp_path / "code")
+    subprocess.run([sys.executable, "-m", "jaxstream.train", *command], cwd=tmp_path, env=environment, check=True)
+    monkeypatch.chdir(tmp_path)
+    (run_dir,) = Path("runs").iterdir()
+    assert checkpoints.saved(run_dir)[0].event_bytes
+    before = curve(run_dir, "train/loss")
+    for _ in range(2):  # The first resume follows the release's event file, and the second follows one of today's.
+        shutil.rmtree(checkpoints.folder_of(run_dir, 6))
+        with max((run_dir / "tensorboard").iterdir()).open("ab") as file:
+            file.write(b"\x40\0\0")  # A kill can cut a record off.
+        assert train(*command).folder == run_dir
+        np.testing.assert_allclose(curve(run_dir, "train/loss"), before, rtol=1e-3)
+        assert [value.tag for _, value in small_runs.events(run_dir)].count("config") == 1

@@ -6,9 +6,9 @@ import pytest
 
 FAULTS = """
 import resource, jax, jax.numpy as jnp, psutil
-from jaxstream.training import host_memory
+from jaxstream import runtime
 
-host_memory.allocate_on_the_calling_thread()
+runtime.dispatch_on_the_calling_thread()
 x = jnp.ones((4096, 8))
 step = jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda _, y: jnp.sin(y), x @ x.T).sum()).lower(x).compile()
 size = step.memory_analysis().temp_size_in_bytes
@@ -22,7 +22,7 @@ def faults():
 
 faults()
 fresh, resident = faults(), psutil.Process().memory_info().rss
-with host_memory.kept(size):
+with runtime.reusing_host_memory(size):
     faults()
     print(fresh, faults())
 assert psutil.Process().memory_info().rss < resident + size / 2

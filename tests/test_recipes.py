@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from jaxstream import recipes
@@ -11,6 +12,8 @@ from jaxstream.__main__ import COMMANDS
 from jaxstream.config import Config
 from jaxstream.errors import UserError
 from jaxstream.recipes import load_config
+from jaxstream.train import Run, main, train
+from tests import small_runs
 
 
 def test_reference_recipes_hold_the_published_values():
@@ -103,9 +106,126 @@ def test_repeated_arguments_merge_in_their_order(capsys):
     assert "optimizer.clip_norm is given twice" in capsys.readouterr().err
 
 
-def test_a_stored_run_is_found_under_its_default_name():
-    config = load_config("aha", "loss.log_variance_range=[-4,1.50]", "loss.weights={text: 0.50}", "seed=01")
-    assert config.run_dir.name == "aha-loss.log_variance_range=_-4_1.5_-loss.weights.text=0.5-seed=-46dd2f"
+RELEASED_COMMANDS = [
+    [],
+    ["aha", "mesh.fsdp=2"],
+    ["aha", "loss.log_variance_range=[-4,1.50]", "loss.weights={text: 0.50}", "seed=01"],
+    ["small", "data=some/folder/clips.csv", "steps=200", "optimizer.learning_rate=1e-4", "model.adapter=null"],
+    [
+        "model.train=[lora,heads]",
+        "prompts.system=Décris: tout",
+        "data=[{name: a, frame_fps: 0.50}]",
+        "seed=1",
+        "seed=2",
+    ],
+]
+
+
+def test_a_released_command_finds_its_folder(tmp_path, monkeypatch):
+    environment = small_runs.released_code(tmp_path / "code")
+    monkeypatch.chdir(tmp_path)
+    code = f"from jaxstream.recipes import load_config\nfor x in {RELEASED_COMMANDS}: print(load_config(*x).run_dir)"
+    released = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).splitlines()
+    assert load_config(*RELEASED_COMMANDS[2]).run_dir != Path(released[2])
+    for command, folder in zip(RELEASED_COMMANDS, map(Path, released), strict=True):
+        folder.mkdir(parents=True)
+        assert load_config(*command).run_dir == folder
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        (["optimizer.learning_rate=1e-4", "data=clips.csv"], r"aha-data=clips.csv-learning_rate=0.0001"),
+        (["model.lora={rank: 4, alpha: 8}", "video.fps=0.5"], r"aha-lora.alpha=8-lora.rank=4-fps=0.5"),
+        (["model.train=[lora,heads]", "model.adapter=null"], r"aha-adapter=null-train=lora\+heads"),
+        ([f"data=/{'long/' * 40}clips.csv", "seed=2"], r"aha-data=clips.csv-seed=2-\w{8}"),
+        (["data=[{anno_file: a/b.json, weight: 3}]"], r"aha-data=b.json\+3-\w{8}"),
+        ([f"prompts.system=Say {'so ' * 99}now", "steps=7"], r"aha-system=Say_so\w+\.\.\w+_now-steps=7-\w{8}"),
+    ],
+)
+def test_a_default_name_shows_each_value(settings, name):
+    assert re.fullmatch(name, load_config("aha", *settings).run_dir.name)
+
+
+def test_names_that_lose_something_differ_by_their_hash_and_fit_a_file_system(tmp_path):
+    texts = ["a b", "a_b", "a/b", "a-seed=1", "", "x" * 300 + "1" + "x" * 300, "x" * 300 + "2" + "x" * 300, "猫" * 300]
+    lists = [["a", "b"], ["a+b"], [], [""], ["猫" * 99] * 40, ["猫" * 99] * 41]
+    configs = [load_config(prompts={"system": text}) for text in texts]
+    configs += [load_config(prompts={"instructions": members}) for members in lists]
+    configs += [
+        load_config(prompts={"system": "a"}, seed=1),
+        load_config(data="a"),
+        load_config(validation={"data": "a"}),
+    ]
+    for config in configs:
+        (tmp_path / config.run_dir.name).mkdir()
+    crowded = load_config(prompts=dict.fromkeys(["instructions", "query_wordings"], ("猫" * 99,) * 2), steps=123456)
+    assert "steps=123456" in crowded.run_dir.name
+
+
+def test_no_two_settings_share_a_short_name():
+    keys = [key for key, _ in recipes.flatten(Config().model_dump()) if not recipes.is_free(key)]
+    assert len({recipes._name_part(key, 1, 64) for key in keys}) == len(keys)
+
+
+def test_keywords_give_the_config_and_folder_of_the_same_command(tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    command = ["data=[{anno_file: a/b.json, frame_fps: 2}]", "steps=200", "optimizer.learning_rate=1e-4"]
+    command += [
+        f"model.adapter={tmp_path}",
+        "model.train=[lora,heads]",
+        "model.lora.alpha=8",
+        "model.detach_heads=true",
+    ]
+    assert load_config("small", *command) == load_config(
+        recipes.FOLDER / "small.yaml",
+        "steps=1",
+        data=[{"frame_fps": 2, "anno_file": Path("a/b.json")}],
+        steps=np.int64(200),
+        optimizer={"learning_rate": 0.0001},
+        model={"adapter": Run(tmp_path), "train": ("lora", "heads"), "lora": {"alpha": 8.0}, "detach_heads": True},
+    )
+
+
+def test_the_config_in_a_default_folder_is_taken_for_a_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load_config("aha", "seed=1")
+    config.run_dir.mkdir(parents=True)
+    (config.run_dir / "config.yaml").write_text(recipes.to_yaml(config))
+    assert load_config(config.run_dir / "config.yaml") == config
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("lr", "optimizer.learning_rate"),
+        ("optimizer.lr", "optimizer.learning_rate"),
+        ("learning_rate", "optimizer.learning_rate"),
+        ("batch_size", "examples_per_step"),
+        ("num_train_epochs", "epochs"),
+        ("max_steps", "steps"),
+        ("output_dir", "run_dir"),
+        ("lora_r", "model.lora.rank"),
+        ("model", "model.base"),
+        ("frame_fps", "video.fps"),
+        ("data.frame_fps", "video.fps"),
+        ("fps", "video.fps"),
+        ("max_num_frames", "video.max_frames"),
+    ],
+)
+def test_a_name_from_elsewhere_points_to_its_key(typed, meant, capsys):
+    for arguments, status in (([f"{typed}=2"], 1), ([f"--{typed}", "2"], 2)):
+        with pytest.raises(SystemExit, match=str(status)):
+            main([*arguments, "--settings"])
+        assert capsys.readouterr().err.endswith(f"did you mean {meant}?\n")
+    with pytest.raises(UserError, match=f"did you mean {meant}"):
+        train(**{typed: 2})
+
+
+def test_a_hint_in_python_shows_the_keyword():
+    with pytest.raises(UserError, match=re.escape('model={"lora": {"rank": ...}}')):
+        train(lora_r=4)
+    assert set(recipes._OTHER_NAMES) <= dict(recipes.flatten(Config().model_dump())).keys()
 
 
 def test_an_empty_file_is_not_taken_for_the_defaults(tmp_path):

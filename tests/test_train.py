@@ -2,18 +2,27 @@
 
 import json
 import math
+import os
+import re
 import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
 
+import jax
 import numpy as np
+import psutil
 import pytest
 import yaml
 
 from jaxstream.data import clip_reader
 from jaxstream.errors import UserError
-from jaxstream.train import train
+from jaxstream.train import Run, train
 from jaxstream.training import dry_run, supervised
 from jaxstream.training.job import prepare
-from jaxstream.training.trainer import Loop
+from jaxstream.training.step import Stepper
 from jaxstream.weights import checkpoints
 from jaxstream.weights.opening import open_model
 from tests import small_runs
@@ -39,7 +48,9 @@ def test_the_run_folder_describes_the_run(finished):
     assert (usage["fps"], usage["layout"], usage["system"]) == (1, "shared", small_runs.SYSTEM)
     assert usage["instruction"] == "Narrate."
     assert usage["heads"] == ["informative", "relevance", "uncertainty"]
-    assert list((finished / "tensorboard").rglob("*.xplane.pb"))
+    (profile,) = (finished / "tensorboard").rglob("*.xplane.pb")
+    lines = (line for plane in jax.profiler.ProfileData.from_file(str(profile)).planes for line in plane.lines)
+    assert [dict(x.stats)["step_num"] for line in lines for x in line.events if x.name == "train"] == [2, 3]
 
 
 def test_tensorboard_holds_terms_speed_validation_and_pictures(finished):
@@ -51,7 +62,7 @@ def test_tensorboard_holds_terms_speed_validation_and_pictures(finished):
     } <= tags
     assert {"train_grounding/loss_relevance", "train_captions/loss_text", "validation/relevance_ap"} <= tags
     assert "train_grounding/loss_text" not in tags
-    assert sum(value.image.encoded_image_string.startswith(b"\x89PNG") for value in values) == 3 * 2
+    assert sum(part.startswith(b"\x89PNG") for value in values for part in value.tensor.string_val) == 3 * 2
     terms = [np.array(curve(finished, tag))[:, 1] for tag in tags if tag.startswith("train/loss_")]
     assert len(terms) == 5
     np.testing.assert_allclose(sum(terms), [loss for _, loss in history(finished)], rtol=1e-5)
@@ -105,9 +116,15 @@ def test_the_cache_changes_no_bit_and_spares_all_decoding(small, finished, tmp_p
 
 
 def remove_videos_once_running(monkeypatch, paths):
-    run = Loop.run
+    start = supervised.SupervisedObjective.start
+
+    def remove_and_start(*arguments):
+        for path in paths:
+            path.unlink()
+        start(*arguments)
+
     monkeypatch.setattr(clip_reader, "_RETRY_SECONDS", ())
-    monkeypatch.setattr(Loop, "run", lambda *arguments: ([path.unlink() for path in paths], run(*arguments)))
+    monkeypatch.setattr(supervised.SupervisedObjective, "start", remove_and_start)
 
 
 def test_a_video_that_fails_in_mid_run_is_listed_and_too_many_stop_the_run(tmp_path, monkeypatch):
@@ -211,3 +228,81 @@ def test_a_run_whose_base_is_gone_says_so(finished, tmp_path):
     (run_dir / "model.json").write_text(json.dumps(record | {"base": str(tmp_path / "gone")}))
     with pytest.raises(UserError, match=r"gone, which is gone; put that back, or .*model\.json"):
         open_model(run_dir)
+
+
+@pytest.mark.parametrize("call", ["accumulate", "update"])
+def test_an_implicit_transfer_in_the_step_fails_the_run(small, tmp_path, monkeypatch, call):
+    batch = supervised.SupervisedObjective.batch
+
+    def batch_with_a_host_array(*arguments):
+        made = batch(*arguments)
+        return made._replace(arrays=made.arrays | {"weight": np.asarray(made.arrays["weight"])})
+
+    if call == "accumulate":
+        monkeypatch.setattr(supervised.SupervisedObjective, "batch", batch_with_a_host_array)
+    else:
+        monkeypatch.setattr(Stepper, "put_scalar", lambda _, value: np.float32(value))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed host-to-device transfer"):
+        train(*small, run_dir=tmp_path)
+
+
+def test_a_run_shows_its_history_and_validation(finished, tmp_path):
+    run = Run(str(finished))
+    assert run == Run(finished) and os.fspath(run) == f"{run}" == str(finished)
+    assert [(entry["step"], entry["loss"]) for entry in run.history] == history(finished)
+    assert [(entry["step"], entry["loss"]) for entry in run.validations] == history(finished, "eval_loss")
+    assert run.validation["loss"] == history(finished, "eval_loss")[-1][1] and "step" not in run.validation
+    assert re.fullmatch(f"<Run {finished}: step 6, loss .*eval_relevance_ap .*>", repr(run))
+    with pytest.raises(UserError, match="not a run folder"):
+        Run(tmp_path)
+
+
+def test_a_stored_run_is_read_without_jax_and_its_html_is_escaped(tmp_path):
+    folder = tmp_path / "<b>&"
+    folder.mkdir()
+    (folder / "run.json").write_text("{}")
+    assert (Run(folder).history, Run(folder).validation) == ([], {}) and "step 0" in repr(Run(folder))
+    log = [{"step": 1, "loss": None}, {"step": 1, "eval_<i>": 2}]
+    (folder / "trainer_state.json").write_text(json.dumps({"log_history": log}))
+    assert math.isnan(Run(folder).history[0]["loss"])
+    code = "import sys; from jaxstream.train import Run; print(Run(sys.argv[1])._repr_html_(), 'jax' in sys.modules)"
+    shown = subprocess.check_output([sys.executable, "-c", code, folder], text=True)
+    assert "&lt;b&gt;&amp;" in shown and "eval_&lt;i&gt;" in shown and shown.endswith(" False\n")
+
+
+def test_the_manuals_sweep_runs_and_leaks_nothing(small, tmp_path, monkeypatch, capsys):
+    """Only the recipe is swapped, for one that needs no download."""
+    manual = (Path(__file__).parents[1] / "docs" / "training.md").read_text()
+    block = re.search(r"### A sweep\n.*?```python\n(.*?)```", manual, re.DOTALL)[1]
+    assert len(block.splitlines()) < 10
+    config = small_runs.config(small, "validation.share=0.2", "validation.pictures=0")
+    (tmp_path / "small.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json", exclude={"run_dir"})))
+    rows = (f"{config.data.with_name('videos')}/{number}.mp4,thing {number},0,1\n" for number in range(1, 12, 3))
+    (tmp_path / "clips.csv").write_text("video,query,start,end\n" + "".join(rows))
+    monkeypatch.setattr("jaxstream.recipes.FOLDER", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    held = []
+
+    def counting(*arguments, **settings):
+        run = train(*arguments, **settings)
+        process, handler = psutil.Process(), signal.getsignal(signal.SIGTERM)
+        held.append((len(jax.live_arrays()), threading.active_count(), process.num_fds(), handler))
+        return run
+
+    monkeypatch.setattr("jaxstream.train.train", counting)
+    exec(block, {"__name__": "__main__"})
+    names = sorted(folder.name for folder in Path("runs").iterdir())
+    assert names == [f"small-data=clips.csv-learning_rate={rate}-steps=200" for rate in (0.0001, 0.0003, 0.001)]
+    assert len(set(capsys.readouterr().out.splitlines())) == 3
+    assert held[2] == held[0]
+
+
+def test_a_session_with_no_script_trains_with_workers_and_continues_its_run(small, tmp_path):
+    code = f"""
+from jaxstream.train import train
+first = train(*{small}, steps=1, loader=dict(workers=1), run_dir="first")
+print(train(*{small}, steps=2, loader=dict(workers=1), model=dict(adapter=first), run_dir="second").history[-1]["step"])
+"""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True) == "2\n"
+    assert json.loads((tmp_path / "second" / "model.json").read_text())["adapter"] == str(tmp_path / "first")

@@ -1,7 +1,6 @@
-"""What a run shows of itself: the progress bar, TensorBoard and `trainer_state.json`. The first host keeps them."""
+"""What a run shows of itself: its plan, the progress bar, TensorBoard's events and `trainer_state.json`."""
 
 import math
-import os
 import shlex
 import struct
 import time
@@ -11,157 +10,152 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary as SummaryProto
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboardX import summary as summaries
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto import event_pb2, summary_pb2
 
 from jaxstream import console, recipes, runtime
+from jaxstream.config import Config
 from jaxstream.data import plan
 from jaxstream.data.example import Message
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.errors import counted
-from jaxstream.files import read_json, replacing, write_json
+from jaxstream.files import read_json, write_json
+from jaxstream.training.dispatch import StepResult
 from jaxstream.training.job import Job
 from jaxstream.training.memory import Devices, Strategy
 from jaxstream.training.objective import Summary
+from jaxstream.training.step import learning_rate
 from jaxstream.weights.checkpoints import Progress
 from jaxstream.weights.runs import STATE
 
-_PREFIX = "events.out.tfevents."
-
-
-class EventFile:
-    def __init__(self, folder: Path, keep_bytes: int) -> None:
-        """Starts with the first `keep_bytes` of the folder's file, under a new name that TensorBoard notices."""
-        older = sorted(folder.glob(f"{_PREFIX}*.jaxstream"))
-        path = folder / f"{_PREFIX}{time.time_ns() // 1000}.jaxstream"
-        with replacing(path) as file:
-            if older and older[-1].stat().st_size >= keep_bytes:
-                with older[-1].open("rb") as before:
-                    file.write(before.read(keep_bytes))
-        for stale in older:
-            stale.unlink()
-        self._file = path.open("ab")
-        self._records = RecordWriter(self._file)
-        self.is_new = self._file.tell() == 0
-        if self.is_new:
-            self._write(file_version="brain.Event:2")
-
-    def _write(self, **fields: Any) -> None:
-        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._file.flush()
-
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        entries = [SummaryProto.Value(tag=tag, simple_value=value) for tag, value in values.items()]
-        self._write(step=step, summary=SummaryProto(value=entries))
-
-    def picture(self, step: int, tag: str, png: bytes) -> None:
-        width, height = struct.unpack(">II", png[16:24])
-        image = SummaryProto.Image(width=width, height=height, encoded_image_string=png)
-        self._write(step=step, summary=SummaryProto(value=[SummaryProto.Value(tag=tag, image=image)]))
-
-    def text(self, step: int, tag: str, text: str) -> None:
-        """Indented as a code block, so that none of it is read as Markdown."""
-        self._write(step=step, summary=text_pb(tag, "\n".join(f"    {line}" for line in text.splitlines())))
-
-    def hyperparameters(self, values: Mapping[str, Any]) -> None:
-        plain = {key: x if isinstance(x, bool | int | float) else str(x) for key, x in values.items()}
-        self._write(summary=SummaryProto.FromString(hparams_pb(plain).SerializeToString()))
-
-    def sync(self) -> int:
-        """Puts the file on disk, and returns its length."""
-        os.fsync(self._file.fileno())
-        return self._file.tell()
-
-    def close(self) -> None:
-        self._file.close()
-
-
 TENSORBOARD = "tensorboard"
 
-_STATE_SECONDS = 30
-_SPEED = ("frames_per_second", "tokens_per_second", "utilisation", "data_wait_seconds", "seconds", "frames", "tokens")
+_FLUSH_SECONDS = 30
+_MFU = "utilisation"  # This is its released spelling, in TensorBoard and in `trainer_state.json`.
+_SPEED = ("frames_per_second", "tokens_per_second", _MFU, "data_wait_seconds", "seconds", "frames", "tokens")
+
+
+class TensorBoardWriter(EventsWriter):
+    """A new event file. TensorBoard drops what the folder's older files hold from `purge_step` on.
+
+    tensorboardX's `SummaryWriter` does not fit. It writes from a thread, so its `flush` can return with events still
+    queued, and a full disk ends that thread and blocks the run for ever. It also respells tags.
+    """
+
+    def __init__(self, folder: Path, purge_step: int, config: Config) -> None:
+        is_new = purge_step == 0 or not any(folder.glob("*tfevents*"))
+        folder.mkdir(exist_ok=True)
+        # Files are read in the order of their names, which would otherwise hold only whole seconds.
+        super().__init__(str(folder.absolute() / "events"), f".{time.time_ns()}")
+        # The reader purges at every START but a run's first, and release 0.1.0 wrote none.
+        for _ in range(2):
+            self._write(purge_step, session_log={"status": event_pb2.SessionLog.START})
+        if is_new:
+            self.add(0, Summary({}, texts={"config": recipes.to_yaml(config)}))
+            settings = recipes.flatten(config.model_dump(mode="json"))
+            fixed = {
+                key: x if isinstance(x, int | float) else str(x) for key, x in settings if not recipes.is_free(key)
+            }
+            _, session_start, _ = summaries.hparams(fixed, {})
+            self._write(0, summary=session_start)
+
+    def add(self, step: int, summary: Summary) -> None:
+        values = [summary_pb2.Summary.Value(tag=tag, simple_value=value) for tag, value in summary.scalars.items()]
+        for tag, png in summary.pictures.items():
+            width, height = struct.unpack(">II", png[16:24])
+            image = {"width": width, "height": height, "encoded_image_string": png}
+            values.append(summary_pb2.Summary.Value(tag=tag, image=image))
+        for tag, text in summary.texts.items():
+            # The indent makes it a code block, so that none of it is read as Markdown.
+            (value,) = summaries.text(tag, "\n".join(f"    {line}" for line in text.splitlines())).value
+            value.tag = tag
+            values.append(value)
+        self._write(step, summary={"value": values})
+
+    def _write(self, step: int, **fields: Any) -> None:
+        self.write_event(event_pb2.Event(wall_time=time.time(), step=step, **fields))
 
 
 class Monitor:
-    def __init__(self, job: Job, progress: Progress) -> None:
-        self._job, self._step = job, progress.step
+    """Logs steps and validations, going on from `progress`. Only the first host writes files."""
+
+    def __init__(self, job: Job, progress: Progress, peak_flops: float) -> None:
+        self._job, self._step, self._peak_flops = job, progress.step, peak_flops
         self._history: list[dict[str, Any]] = []
         self._events = None
         if runtime.is_first_host():
             folder = job.config.run_dir
             if progress.history_entries and (folder / STATE).exists():
                 self._history = read_json(folder / STATE)["log_history"][: progress.history_entries]
-            self._events = EventFile(folder / TENSORBOARD, progress.event_bytes)
-            if self._events.is_new:
-                self._events.text(0, "config", recipes.to_yaml(job.config))
-                settings = recipes.flatten(job.config.model_dump(mode="json"))
-                self._events.hyperparameters({key: value for key, value in settings if not recipes.is_free(key)})
-        self._write_state()
-        self._bar = console.progress(
-            total=job.steps, initial=progress.step, desc="Training", unit="step", smoothing=0.05
-        )
+            purge_step = progress.step + 1 if progress.history_entries else 0
+            self._events = TensorBoardWriter(folder / TENSORBOARD, purge_step, job.config)
+        self.flush()
+        self._bar = console.progress(total=job.steps, initial=self._step, desc="Training", unit="step", smoothing=0.05)
 
-    def step(self, step: int, summary: Summary) -> None:
-        self._step, scalars = step, summary.scalars
-        self._log(step, summary, "", {_training_tag(name): value for name, value in scalars.items()})
+    def log_step(self, progress: Progress, result: StepResult, summary: Summary) -> None:
+        self._step = progress.step
+        own = dict(summary.scalars)
+        flops = own.pop("flops") + result.metrics["tower_flops"]
+        scalars = {
+            "loss": float(result.metrics["loss"]),
+            "grad_norm": float(result.metrics["grad_norm"]),
+            "learning_rate": learning_rate(self._job.config.optimizer, self._step, self._job.steps),
+            "bad_steps": progress.bad_steps,
+            "failed_examples": progress.failed_examples,
+            "seconds": result.seconds,
+            "data_wait_seconds": float(result.metrics["data_wait_seconds"]),
+            "frames_per_second": own["frames"] / result.seconds,
+            "tokens_per_second": own["tokens"] / result.seconds,
+            _MFU: float(flops) / result.seconds / self._peak_flops,
+            **own,
+        }
+        tagged = {_training_tag(name): value for name, value in scalars.items()}
+        # Each data set's own terms are left to TensorBoard, to keep `trainer_state.json` small.
+        self._log(summary._replace(scalars=tagged), {name: x for name, x in scalars.items() if "/" not in name})
         shown = "reward" if "reward" in scalars else "loss"
         unit = "frames" if scalars["frames"] else "tokens"
         self._bar.set_postfix_str(f"{shown} {scalars[shown]:.4g}, {scalars[f'{unit}_per_second']:,.1f} {unit}/s", False)
         self._bar.update()
-        if time.monotonic() - self._written_at > _STATE_SECONDS:
-            self._write_state()
+        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self.flush()
 
-    def validation(self, step: int, summary: Summary) -> None:
-        tags = {f"validation{'_' if '/' in name else '/'}{name}": value for name, value in summary.scalars.items()}
-        self._log(step, summary, "eval_", tags)
+    def log_validation(self, summary: Summary) -> None:
+        tagged = {f"validation{'_' if '/' in name else '/'}{name}": value for name, value in summary.scalars.items()}
+        self._log(summary._replace(scalars=tagged), {f"eval_{name}": x for name, x in summary.scalars.items()})
         overall = [(name, x) for name, x in sorted(summary.scalars.items()) if "/" not in name and "loss_" not in name]
-        console.say(f"Validation at step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in overall))
+        console.say(f"Validation at step {self._step}: " + ", ".join(f"{name} {x:.3f}" for name, x in overall))
         if summary.fit:
             weights = ", ".join(f"{name} {value:g}" for name, value in summary.fit["settings"].items())
             console.say(f"  These score weights rank the validation frames better than relevance alone: {weights}")
 
-    def _log(self, step: int, summary: Summary, prefix: str, tags: Mapping[str, float]) -> None:
-        if not self._events:
-            return
-        self._events.scalars(step, tags)
-        for name, png in summary.pictures.items():
-            self._events.picture(step, name, png)
-        for name, text in summary.texts.items():
-            self._events.text(step, name, text)
-        # JSON has no NaN. Each data set's own training terms are left to TensorBoard, to keep this file small.
-        kept = {
-            name: x if math.isfinite(x) else None for name, x in summary.scalars.items() if prefix or "/" not in name
-        }
-        entry = {prefix + name: value for name, value in kept.items()}
-        self._history.append({"step": step, "epoch": step / self._job.plan.steps_per_epoch, **entry})
+    def _log(self, tagged: Summary, entry: Mapping[str, float]) -> None:
+        if self._events:
+            self._events.add(self._step, tagged)
+            finite = {name: x if math.isfinite(x) else None for name, x in entry.items()}  # JSON has no NaN.
+            self._history.append({"step": self._step, "epoch": self._step / self._job.plan.steps_per_epoch, **finite})
 
-    def positions(self) -> dict[str, int]:
-        """Puts the logs on disk, and gives the lengths that a checkpoint stores to cut them back to."""
-        self._write_state()
-        return {"history_entries": len(self._history), "event_bytes": self._events.sync() if self._events else 0}
-
-    def _write_state(self) -> None:
-        self._written_at = time.monotonic()
-        if not self._events:
-            return
-        job, per_epoch = self._job, self._job.plan.steps_per_epoch
-        state = {
-            "global_step": self._step,
-            "max_steps": job.steps,
-            "epoch": self._step / per_epoch,
-            "num_train_epochs": math.ceil(job.steps / per_epoch),
-            "train_batch_size": job.config.examples_per_step,
-            "logging_steps": 1,
-            "log_history": self._history,
-        }
-        write_json(job.config.run_dir / STATE, state)
+    def flush(self) -> int:
+        """Puts the logs on disk. Returns the length of the history, which a checkpoint stores to cut it back to."""
+        self._flushed_at = time.monotonic()
+        if self._events:
+            job, per_epoch = self._job, self._job.plan.steps_per_epoch
+            state = {
+                "global_step": self._step,
+                "max_steps": job.steps,
+                "epoch": self._step / per_epoch,
+                "num_train_epochs": math.ceil(job.steps / per_epoch),
+                "train_batch_size": job.config.examples_per_step,
+                "logging_steps": 1,
+                "log_history": self._history,
+            }
+            write_json(job.config.run_dir / STATE, state)
+            self._events.flush()
+        return len(self._history)
 
     def close(self) -> None:
         self._bar.close()
-        self._write_state()
+        self.flush()
         if self._events:
             self._events.close()
 
@@ -176,14 +170,15 @@ def plan_lines(job: Job) -> list[str]:
     trained = sum(math.prod(job.shapes[name]) for name in job.trained)
     total = sum(map(math.prod, job.shapes.values()))
     tokens, frames, _ = (int(job.sizes[job.plan.order, column].sum()) for column in range(3))
-    width, epoch = job.config.examples_per_step, job.plan.examples_per_epoch
-    return [
+    batch_size, epoch_size = job.config.examples_per_step, job.plan.examples_per_epoch
+    lines = [
         *job.corpus.summary,
-        f"Plan: {counted(job.steps, 'step')} of {counted(width, 'example')} "
+        f"Plan: {counted(job.steps, 'step')} of {counted(batch_size, 'example')} "
         f"({job.steps / job.plan.steps_per_epoch:.3g} epochs), {frames:,} frames, {tokens:,} tokens",
-        *[f"  an epoch has only {counted(epoch, 'example')}, repeated to fill one step"] * (epoch < width),
-        f"Trained values: {trained:,} of {total:,} ({', '.join(job.config.model.train)})",
     ]
+    if epoch_size < batch_size:
+        lines.append(f"  an epoch has only {counted(epoch_size, 'example')}, repeated to fill one step")
+    return [*lines, f"Trained values: {trained:,} of {total:,} ({', '.join(job.config.model.train)})"]
 
 
 def layout_lines(job: Job, layout: Strategy, devices: Devices, dtype: object) -> list[str]:

@@ -1,8 +1,8 @@
-"""What the loop asks of an objective."""
+"""What the training loop asks of an objective."""
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,19 +11,24 @@ import numpy as np
 from jaxstream.data.plan import Bucket
 from jaxstream.model.layers import Weights
 from jaxstream.training.batches import Batch, BatchSource
-from jaxstream.training.dispatch import Flight
 from jaxstream.training.forward import Execution
 from jaxstream.training.step import Arrays
 
 
 class Outcome(NamedTuple):
-    """One example's part of what the devices reported."""
+    """One example's row of what the devices reported."""
 
     number: int
     report: dict[str, Any]
 
 
+Fetch = Callable[[Iterable[tuple[Arrays, np.ndarray]]], list[Outcome]]
+"""Takes each micro-batch's report with its examples, and returns the outcomes of the examples that were loaded."""
+
+
 class Summary(NamedTuple):
+    """What to log about a step or a validation."""
+
     scalars: dict[str, float]
     pictures: dict[str, bytes] = {}  # noqa: RUF012
     texts: dict[str, str] = {}  # noqa: RUF012
@@ -34,34 +39,36 @@ class Summary(NamedTuple):
 class Objective(Protocol):
     trained_heads: set[str]
     metric_names: list[str]
-    """What `validate` can give."""
+    """The metrics that `validate` can give."""
     largest: Bucket
-    """The longest row of a step."""
+    """The shape of the longest row that a step can have."""
 
     @property
     def extra_values(self) -> int:
-        """What the objective itself keeps on each device, in the precision of products."""
+        """How many values the objective itself keeps on each device, in the precision of matmuls."""
 
     def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
-        """The shapes and shardings of what `batches` gives for examples in this bucket."""
+        """Returns the shapes and shardings of a micro-batch of examples in this bucket."""
 
     def loss(self, weights: Weights, batch: Arrays, execution: Execution) -> tuple[jax.Array, Arrays]:
-        """Each row's loss, and what else to report about each row."""
+        """Returns each row's loss, and what else to report about each row."""
 
     def start(self, source: BatchSource, execution: Execution, weights: Weights) -> None:
         """Compiles what is needed beside the step, so that a stop signal never waits for the compiler."""
 
-    def batches(self, step: int, weights: Weights) -> Iterator[Batch]: ...
+    def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
+        """Yields a step's micro-batches, with all their arrays already on the devices."""
 
     def summarize(self, outcomes: Sequence[Outcome]) -> Summary:
-        """What to log about a step, with its `frames`, `tokens` and `operations`."""
+        """Returns what to log about a step. The scalars must include its `frames`, `tokens` and `flops`."""
 
-    def validate(self, step: int, weights: Weights, flight: Flight) -> Summary: ...
+    def validate(self, step: int, weights: Weights, fetch: Fetch) -> Summary:
+        """Scores the held-out examples. Results must come through `fetch`, where the hosts can agree to stop."""
 
 
-def outcomes_of(batch_examples: np.ndarray, report: Arrays) -> list[Outcome]:
-    """Splits a fetched report by row. Spare slots are left out, and failed ones have weight 0."""
-    rows = [(row, int(number)) for row, number in enumerate(batch_examples) if number >= 0]
+def outcomes_of(examples: np.ndarray, report: Arrays) -> list[Outcome]:
+    """Splits a fetched report by row. Spare rows are left out, and examples that failed to load have weight 0."""
+    rows = [(row, int(number)) for row, number in enumerate(examples) if number >= 0]
     return [Outcome(number, jax.tree.map(operator.itemgetter(row), report)) for row, number in rows]
 
 

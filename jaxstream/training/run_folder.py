@@ -4,7 +4,7 @@ import json
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +14,13 @@ import jax
 import numpy as np
 import xxhash
 
-from jaxstream import recipes, runtime
+from jaxstream import console, recipes, runtime
 from jaxstream.config import DEMO, Cluster, Config, Usage
 from jaxstream.data.corpus import FIRST_VIDEOS_FORMAT, VIDEOS_FORMAT, how_to_continue
 from jaxstream.errors import UserError, listing
 from jaxstream.files import Lease, read_json, read_versioned, replacing, write_json, write_text
 from jaxstream.training.job import Job
-from jaxstream.weights import checkpoints, runs
+from jaxstream.weights import checkpoints, runs, training_videos
 
 FORMAT = 2
 RECORD = "run.json"
@@ -28,21 +28,27 @@ PLAN = "plan.npy"
 VIDEOS = "videos.json"
 LEFT_OUT = "left-out.jsonl"
 
-_SHARING_SECONDS = 6  # gcsfuse remembers for five that a file was absent
+_SHARING_SECONDS = 6  # gcsfuse remembers for five seconds that a file was absent.
 
-# These may move. What they hold is compared by fingerprint.
-_PATHS = ("data", "validation.data", "model.base", "model.tower", "model.adapter", "loss.functions.", "grpo.functions.")
 _KEEPS_POOLING = ("model.pooling", "auto")
 
 
 @contextmanager
-def held(run_dir: Path) -> Iterator[Lease]:
-    """Takes the folder for this process. A run whose data or model is refused leaves no new folder behind."""
+def held(run_dir: Path) -> Iterator[Callable[[], None]]:
+    """The first host takes the folder's lease. Yields a function that raises if another process has taken it since.
+
+    A run whose data or model is refused leaves no new folder behind.
+    """
+    if not runtime.is_first_host():
+        _check_shared(run_dir)
+        yield lambda: None
+        return
     is_new = not run_dir.exists()
     try:
-        with Lease(run_dir) as owner:
+        with Lease(run_dir) as lease:
             _claim(run_dir)
-            yield owner
+            _check_shared(run_dir)
+            yield lease.check
     finally:
         if is_new and {path.name for path in run_dir.glob("*")} - {DEMO} == {RECORD}:
             shutil.rmtree(run_dir)
@@ -61,7 +67,7 @@ def _claim(run_dir: Path) -> None:
     write_json(run_dir / RECORD, {"format": FORMAT})
 
 
-def check_shared(run_dir: Path) -> None:
+def _check_shared(run_dir: Path) -> None:
     """Each host writes its own part of a checkpoint, and would wait in vain for the others' on a disk of its own.
 
     The first host leaves a file under a new name, about which no file system's cache can hold a stale answer.
@@ -72,11 +78,11 @@ def check_shared(run_dir: Path) -> None:
     if runtime.is_first_host():
         write_text(probe, "")
     try:
-        runtime.first_hosts(0)  # the others look only once it is there
+        runtime.first_hosts(0)  # The other hosts look only once the file is there.
         deadline = time.monotonic() + _SHARING_SECONDS
         while not (is_seen := probe.exists()) and time.monotonic() < deadline:
             time.sleep(0.2)
-        apart = np.flatnonzero(~runtime.each_hosts(np.array(is_seen)))
+        apart = np.flatnonzero(~runtime.all_gather(np.array(is_seen)))
     finally:
         if runtime.is_first_host():
             probe.unlink()
@@ -101,23 +107,33 @@ def _identity(job: Job, dtype: object) -> dict[str, Any]:
     }
 
 
-def shared_facts(job: Job, dtype: object) -> bytes:
-    """All that hosts must have in common to take the same steps, validate and save together."""
+def check_hosts_agree(job: Job, dtype: object) -> None:
+    """Compares all that the hosts must have in common to take the same steps, and to validate and save together.
+
+    This also waits until every host has read the folder, before the first host writes to it.
+    """
     together = job.config.model_dump_json(include={"mesh", "recompute", "unroll", "examples_per_device", "checkpoint"})
     schedule = len(job.examples), job.config.validation.every_steps, job.config.validation.at_start
-    return json.dumps([_identity(job, dtype), together, schedule]).encode() + job.plan.order.tobytes()
+    facts = json.dumps([_identity(job, dtype), together, schedule]).encode() + job.plan.order.tobytes()
+    digest = np.frombuffer(xxhash.xxh3_128_digest(facts), np.int32)
+    if (runtime.all_gather(digest) != digest).any():
+        raise UserError(
+            "the hosts differ in their settings, model or examples. Each needs the same arguments and files; "
+            "--dry-run on each shows the videos that it cannot read"
+        )
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings that may not change on resume. Paths may, since their contents have fingerprints."""
     settings = recipes.flatten(config.model_dump(mode="json"))
-    return {key: value for key, value in settings if not recipes.is_free(key) and not key.startswith(_PATHS)}
+    return {key: value for key, value in settings if not recipes.is_free(key) and not recipes.is_path(key)}
 
 
 def resumed(job: Job, dtype: object) -> Job:
-    """The job with the plan that the run began with. Anything that would change the run is named."""
+    """Returns the job with the plan that the run began with, or raises with all that would change the run."""
     run_dir = job.config.run_dir
     before, now = read_json(run_dir / RECORD), _identity(job, dtype)
-    old = _fixed_settings(Config()) | before["settings"]  # a later release may have more settings
+    old = _fixed_settings(Config()) | before["settings"]  # An earlier release had fewer settings.
     changes = [
         f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(now['settings'].get(key))}"
         for key in old | now["settings"]
@@ -140,7 +156,7 @@ def resumed(job: Job, dtype: object) -> Job:
         order = np.load(run_dir / PLAN, allow_pickle=False)
     except (ValueError, EOFError):
         order = None
-    if order is None or before.get("plan", _checksum(order)) != _checksum(order):  # format 1 has no checksum
+    if order is None or before.get("plan", _checksum(order)) != _checksum(order):  # Format 1 has none.
         raise UserError(
             f"{run_dir / PLAN} is damaged; restore it, or continue in a new run with model.adapter={run_dir}"
         )
@@ -171,6 +187,11 @@ def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
     write_text(run_dir / runs.CONFIG, recipes.to_yaml(given.model_copy(update={"cluster": Cluster()})))
     write_text(run_dir / VIDEOS, json.dumps(job.corpus.videos))
     write_text(run_dir / LEFT_OUT, "".join(json.dumps(item) + "\n" for item in job.corpus.left_out))
+    if job.corpus.left_out:
+        console.say(f"What was left out is listed in {run_dir / LEFT_OUT}")
+    names = {(example.dataset, example.clip.name) for example in job.corpus.train if example.clip}
+    own_videos = training_videos.of_probes(job.corpus.videos["train"], names)
+    training_videos.write(run_dir, own_videos | training_videos.read(job.start.history))
     with replacing(run_dir / PLAN) as file:
         np.save(file, job.plan.order, allow_pickle=False)
     write_json(run_dir / RECORD, _identity(job, dtype) | {"plan": _checksum(job.plan.order)})

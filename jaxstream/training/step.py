@@ -1,4 +1,4 @@
-"""The compiled step: gradients are summed over batches, and then AdamW updates the trained weights once."""
+"""The compiled step: gradients are summed over micro-batches, and then AdamW updates the trained weights once."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -19,7 +20,7 @@ from jaxstream.model.network import described, is_stacked
 from jaxstream.training.forward import Execution
 
 Arrays = dict[str, Any]
-"""A batch on its devices. Every array has a row for each slot, and `weight` is 1 or, for an empty slot, 0."""
+"""A micro-batch on its devices. Every array has a row for each slot, and `weight` is 1 or, for an empty slot, 0."""
 
 LossFunction = Callable[[Weights, Arrays, Execution], tuple[jax.Array, Arrays]]
 """Gives each row's loss, and whatever else is to be reported about each row."""
@@ -35,7 +36,7 @@ class State(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Over the examples of a step so far. Each array has a leading axis, with a sum for each replica of the model.
+    """The sums over a step's examples so far. Each array has a leading axis, with a sum for each replica of the model.
 
     Replicas add their sums together once a step, in the update. Where weights are split there is one replica, whose
     devices exchange gradients for every micro-batch.
@@ -47,7 +48,11 @@ class Sums(NamedTuple):
 
 
 def learning_rate(settings: OptimizerSettings, done: int, steps: int) -> float:
-    """The rate of the update that follows `done` others."""
+    """Returns the rate of the update that follows `done` others.
+
+    Optax's schedules compute in float32 on a device. The host would wait for that device to log a rate, and the rate
+    would not be the float64 one that transformers logs.
+    """
     warmup = math.ceil(round(settings.warmup_share * steps, 9))
     if done < warmup:
         return settings.learning_rate * done / warmup
@@ -115,6 +120,13 @@ class Stepper:
     def lower(self, batch: Arrays) -> jax.stages.Lowered:
         return self.accumulate.lower(self.sums, self.trained, self.frozen, batch)
 
+    def compile_update(self) -> jax.stages.Compiled:
+        return self.update.lower(self.state, self.sums, self.put_scalar(0)).compile()
+
+    def put_scalar(self, value: float) -> jax.Array:
+        """Copies a number to every device. On several hosts, `jax.device_put` would wait to compare their values."""
+        return jax.make_array_from_callback((), sharding.replicated(self.execution.mesh), lambda _: np.float32(value))
+
     def _accumulate(self, sums: Sums, trained: Weights, frozen: Weights, batch: Arrays) -> tuple[Sums, Arrays]:
         def total(trained: Weights) -> tuple[jax.Array, Arrays]:
             losses, report = self._loss({**frozen, **trained}, batch, self.execution)
@@ -126,26 +138,32 @@ class Stepper:
 
     def _update(self, state: State, sums: Sums, rate: jax.Array) -> tuple[State, Sums, Arrays]:
         """Also returns emptied sums. A step that is not finite, or has no example, changes nothing."""
-        emptied, sums = _zeros(sums), jax.tree.map(lambda x: x.sum(axis=0), sums)
-        count = sums.weight  # with no example the loss is NaN, never 0
-        loss, norm = sums.loss / count, optax.tree.norm(sums.gradients) / count
-        scale = jnp.minimum(1, self._settings.clip_norm / (norm + 1e-6)) / count
-        moments = optax.ScaleByAdamState(state.updates, state.first_moments, state.second_moments)
-        steps, moments = optax.scale_by_adam().update(optax.tree.scale(scale, sums.gradients), moments)
-        trained = {
-            name: weight - rate * (steps[name] + self._settings.weight_decay * _decays(name) * weight)
-            for name, weight in state.trained.items()
-        }
-        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        updated = State(trained, moments.mu, moments.nu, moments.count)
-        state = optax.tree.where(finite, updated, state)
-        return state, emptied, {"loss": loss, "grad_norm": norm, "finite": finite}
+        with jax.named_scope("optimizer"):
+            total = jax.tree.map(lambda x: x.sum(axis=0), sums)
+            loss = total.loss / total.weight  # With no example this is NaN, never 0.
+            gradients = optax.tree.scale(1 / total.weight, total.gradients)
+            norm = optax.tree.norm(gradients)
+
+            decayed = {name: _has_weight_decay(name) for name in state.trained}
+            optimizer = optax.chain(
+                optax.clip_by_global_norm(self._settings.clip_norm),
+                optax.adamw(rate, weight_decay=self._settings.weight_decay, mask=decayed),
+            )
+            # Checkpoints store only Adam's part of Optax's state. The other parts hold no arrays.
+            stored = {"mu": state.first_moments, "nu": state.second_moments, "count": state.updates}
+            adam = optax.tree.set(optimizer.init(state.trained), **stored)
+            changes, adam = optimizer.update(gradients, adam, state.trained)
+            updated = State(optax.apply_updates(state.trained, changes), *(optax.tree.get(adam, key) for key in stored))
+
+            finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+            metrics = {"loss": loss, "grad_norm": norm, "finite": finite}
+            return optax.tree.where(finite, updated, state), _zeros(sums), metrics
 
 
 def compile_each(
     lower: Callable[[Bucket], jax.stages.Lowered], buckets: Sequence[Bucket]
 ) -> dict[Bucket, jax.stages.Compiled]:
-    """Compilations run side by side."""
+    """Compiles a program for each bucket, in parallel."""
     with ThreadPoolExecutor() as pool:
         futures = [pool.submit(lower(bucket).compile) for bucket in buckets]
         compiled = [future.result() for future in console.progress(futures, desc="Compiling", leave=False, delay=2)]
@@ -161,8 +179,8 @@ def _compiler_options(execution: Execution) -> dict[str, Any]:
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if platform == "cpu" else {}
 
 
-def _decays(name: str) -> bool:
-    """As in transformers, biases and norms do not."""
+def _has_weight_decay(name: str) -> bool:
+    """As in transformers, biases and norms have none."""
     return "norm" not in name and not name.endswith(".bias")
 
 

@@ -1,37 +1,33 @@
-"""The training loop. It takes batches and a loss from an objective, and knows nothing else about it."""
+"""The training loop. It takes micro-batches and a loss from an objective, and knows nothing else about it."""
 
 import functools
+import gc
 import math
 import signal
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxstream import console, demo, runtime
 from jaxstream.config import DEMO, Config
-from jaxstream.data.plan import Bucket
 from jaxstream.errors import UserError, suggestion
-from jaxstream.model.layers import Weights
-from jaxstream.training import host_memory, logging, memory, run_folder
+from jaxstream.training import logging, memory, run_folder
 from jaxstream.training.batches import BatchSource
-from jaxstream.training.dispatch import Flight, Stopped
+from jaxstream.training.dispatch import Dispatcher, StepResult, Stopped
 from jaxstream.training.features import open_cache
 from jaxstream.training.flops import peak_flops
 from jaxstream.training.grpo.objective import GrpoObjective
 from jaxstream.training.job import Job, prepare
-from jaxstream.training.logging import TENSORBOARD, Monitor
-from jaxstream.training.objective import Objective, Outcome, outcomes_of
+from jaxstream.training.objective import Objective
 from jaxstream.training.planner import compile_steps, place
-from jaxstream.training.step import State, Stepper, learning_rate
+from jaxstream.training.step import State, learning_rate
 from jaxstream.training.supervised import SupervisedObjective
 from jaxstream.training.watch_defaults import usage_of
-from jaxstream.weights import checkpoints, runs, training_videos
-from jaxstream.weights.checkpoints import Progress, Saver
+from jaxstream.weights import checkpoints, runs
+from jaxstream.weights.checkpoints import Progress
 
 
 class Interrupted(UserError):
@@ -43,144 +39,153 @@ class Interrupted(UserError):
         self.status = 128 + number
 
 
-@dataclass
-class Loop:
-    job: Job
-    objective: Objective
-    stepper: Stepper
-    accumulate: Mapping[Bucket, jax.stages.Compiled]
-    source: BatchSource
-    monitor: Monitor
-    saver: Saver
-    check_owner: Callable[[], None]
-    peak_rate: float
-    frozen: Weights
-    state: State
-    progress: Progress
-    """Of the last step whose results have come back, which may be one behind `state`."""
-    _outcomes: list[Outcome] = field(default_factory=list)
-    _profiling: bool = False
+def run(config: Config) -> None:
+    """Starts the run that `config` describes, or resumes it, and trains it to its end."""
+    runtime.dispatch_on_the_calling_thread()
+    runtime.start(config.cluster)
+    dtype = runtime.compute_dtype(config.model.dtype)
+    with run_folder.held(config.run_dir) as check_lease, ExitStack() as resources:
+        job, objective, saved = _open_run(config, dtype)
+        if saved is None or saved.step < job.steps or _awaits_validation(job, saved):
+            _train(job, objective, saved, dtype, check_lease, resources)
+    console.say(*logging.next_commands(job))
+    del objective
+    gc.collect()  # Reference cycles would keep the weights on the devices, where the caller's next model needs room.
 
-    def run(self, validate_first: bool) -> None:
-        config, stepper = self.job.config, self.stepper
-        self._sums = stepper.zero_sums()
-        self._update = stepper.update.lower(stepper.state, stepper.sums, np.float32(0)).compile()
-        self._flight = flight = Flight(stepper.execution.mesh, 60 * config.checkpoint.every_minutes)
-        self.source.while_waiting = flight.stop_if_alone
-        self._restart_clock()
-        with flight.catching_signals():
-            try:
-                if validate_first:
-                    self._validate_and_save(validate=True, save=True)
-                for step in range(self.progress.step + 1, self.job.steps + 1):
-                    self._step(step)
-                    every = config.checkpoint.every_steps
-                    save = flight.save_due or step == self.job.steps or (every is not None and step % every == 0)
-                    if save or self.job.validates_after(step):
-                        self._validate_and_save(self.job.validates_after(step), save)
-            except Stopped:
-                # A step that was under way has touched only the summed gradients, so it is simply dropped.
-                flight.drain()
-                self._save()
-                raise Interrupted(flight.signal, self.progress.step) from None
-            finally:
-                self.saver.wait()
 
-    def _step(self, step: int) -> None:
-        config = self.job.config
-        first_profiled, last_profiled = config.profile_steps or (0, 0)
-        if step == first_profiled:
-            self._flight.drain()
-            jax.profiler.start_trace(config.run_dir / TENSORBOARD)
-            self._profiling = True
-        for batch in self.objective.batches(step, {**self.frozen, **self.state.trained}):
-            self._sums, report = self.accumulate[batch.bucket](
-                self._sums, self.state.trained, self.frozen, batch.arrays
-            )
-            self._flight.add(report, functools.partial(self._collect, batch.examples))
-        rate = np.float32(learning_rate(config.optimizer, step - 1, self.job.steps))
-        self.state, self._sums, result = self._update(self.state, self._sums, rate)
-        self._flight.add(result, functools.partial(self._finish, step))
-        if self._profiling and step in (last_profiled, self.job.steps):
-            self._flight.drain()
-            jax.profiler.stop_trace()
-            self._profiling = False
+def _train(
+    job: Job,
+    objective: Objective,
+    saved: Progress | None,
+    dtype: np.dtype,
+    check_lease: Callable[[], None],
+    resources: ExitStack,
+) -> None:
+    config = job.config
+    progress = saved or Progress()  # It is of the last step that was logged, which may be behind `state`.
+    resumed_step, validate_first = progress.step, _awaits_validation(job, progress)
 
-    def _collect(self, examples: np.ndarray, report: dict[str, Any]) -> None:
-        self._outcomes += outcomes_of(examples, report)
+    console.say(f"Resuming {config.run_dir} from step {saved.step}" if saved else f"Starting a run in {config.run_dir}")
 
-    def _finish(self, step: int, result: dict[str, Any]) -> None:
-        """Logs a step once its results have reached the host."""
-        outcomes, self._outcomes = self._outcomes, []
-        used = [outcome for outcome in outcomes if outcome.report["weight"]]
-        before, bad = self.progress, not result["finite"]
-        self.progress = Progress(
-            step=step,
-            bad_steps=before.bad_steps + bad,
-            bad_steps_in_a_row=before.bad_steps_in_a_row + 1 if bad else 0,
-            failed_examples=before.failed_examples + len({o.number for o in outcomes} - {o.number for o in used}),
-        )
-        seconds, waited = time.perf_counter() - self._clock, self.source.loader.waited - self._waited
-        self._restart_clock()
-        summary = self.objective.summarize(used)
-        work = summary.scalars
-        operations = work.pop("operations") + self.source.take_tower_operations()
-        scalars = {
-            "loss": float(result["loss"]),
-            "grad_norm": float(result["grad_norm"]),
-            "learning_rate": learning_rate(self.job.config.optimizer, step, self.job.steps),
-            "bad_steps": self.progress.bad_steps,
-            "failed_examples": self.progress.failed_examples,
-            "seconds": seconds,
-            "data_wait_seconds": waited,
-            "frames_per_second": work["frames"] / seconds,
-            "tokens_per_second": work["tokens"] / seconds,
-            "utilisation": operations / seconds / self.peak_rate,
-        }
-        self.monitor.step(step, summary._replace(scalars=scalars | work))
-        self.saver.check()
-        self._check_health(used)
+    # Lay the model out on the devices, start the data workers, and compile before any weight is read.
+    devices = memory.present_devices()
+    placement = place(job, objective, dtype, jax.devices(), devices)
+    stepper, execution = placement.stepper, placement.stepper.execution
+    cache = open_cache(config.cache, job.source, execution)
+    console.say(*logging.layout_lines(job, placement.layout, devices, dtype), logging.cache_line(job, cache, dtype))
+    peak = peak_flops(dtype)
+    source = resources.enter_context(closing(BatchSource(job, execution, cache, resumed_step, validate_first)))
+    accumulate = compile_steps(job, objective, placement, source.steps.used_buckets())
+    update = stepper.compile_update()
 
-    def _check_health(self, used: Sequence[Outcome]) -> None:
-        """Stopping here saves nothing, so that a restart tries these steps again from the last checkpoint."""
-        config, progress = self.job.config, self.progress
-        if progress.bad_steps_in_a_row:
-            suspects = [outcome for outcome in used if not np.isfinite(outcome.report["loss"])] or used
-            examples = (self.job.examples[outcome.number] for outcome in suspects)
-            names = ", ".join(f"{example.dataset} {example.id}" for example in examples) or "all failed to load"
-            console.say(f"Step {progress.step} is not finite, and changes no weight. Its examples: {names}")
-        if progress.bad_steps_in_a_row >= config.optimizer.max_bad_steps:
-            advice = "lower optimizer.learning_rate" if used else "check the disk that holds their videos"
-            raise UserError(
-                f"{progress.bad_steps_in_a_row} steps in a row were not finite; look at their examples, "
-                f"{advice}, or raise optimizer.max_bad_steps"
-            )
-        if progress.failed_examples > math.ceil(config.loader.max_failed_share * self.job.plan.order.size):
-            raise UserError(
-                f"{progress.failed_examples} examples have failed, past loader.max_failed_share="
-                f"{config.loader.max_failed_share:g} of the run; see {config.run_dir}/failed-examples-*.jsonl. "
-                "Mend the videos or raise the share, and run the same command"
-            )
+    # Load the weights.
+    loading = functools.partial(console.progress, desc="Loading weights", leave=False, delay=2)
+    frozen = job.source.load(stepper.frozen, loading)
+    if saved:
+        state = State(**checkpoints.restore(config.run_dir, saved.step, stepper.state._asdict()))
+    else:
+        state = stepper.fresh_state(job.source.load(stepper.trained, loading))
+    objective.start(source, execution, {**frozen, **state.trained})
+    resources.enter_context(runtime.reusing_host_memory(placement.layout.memory.step))
+    sums = stepper.zero_sums()
 
-    def _validate_and_save(self, validate: bool, save: bool) -> None:
-        self._flight.drain()
-        if validate:
-            summary = self.objective.validate(self.progress.step, {**self.frozen, **self.state.trained}, self._flight)
-            self.monitor.validation(self.progress.step, summary)
-            finite = {name: value for name, value in summary.scalars.items() if math.isfinite(value)}
-            self.progress = self.progress.model_copy(update={"validation": finite, "fit": summary.fit})
-            self.source.take_tower_operations()
-        if save or self.saver.beats_best(self.progress):
-            self._save()
-        self._restart_clock()
+    monitor = resources.enter_context(closing(logging.Monitor(job, progress, peak)))
+    saver = checkpoints.Saver(config.run_dir, config.checkpoint, saved.step if saved else None)
+    dispatcher = Dispatcher(execution.mesh, 60 * config.checkpoint.every_minutes)
+    source.while_waiting = dispatcher.stop_if_alone
+    resources.enter_context(dispatcher.catching_signals())
+    resources.callback(saver.wait)
+    profile = resources.enter_context(ExitStack())
+    first_profiled, last_profiled = config.profile_steps or (None, None)
 
-    def _save(self) -> None:
-        self.check_owner()
-        self.saver.save(self.state._asdict(), self.progress.model_copy(update=self.monitor.positions()))
-        self._flight.note_save()
+    def log_finished_steps(progress: Progress) -> Progress:
+        for result in dispatcher.take_finished_steps():
+            progress = _advance(progress, result)
+            monitor.log_step(progress, result, objective.summarize(result.outcomes))
+            saver.check()
+            _check_health(job, progress, result)
+        return progress
 
-    def _restart_clock(self) -> None:
-        self._clock, self._waited = time.perf_counter(), self.source.loader.waited
+    def save_checkpoint(state: State, progress: Progress) -> None:
+        check_lease()
+        saver.save(state._asdict(), progress.model_copy(update={"history_entries": monitor.flush()}))
+        dispatcher.restart_save_timer()
+
+    try:
+        for step in range(resumed_step if validate_first else resumed_step + 1, job.steps + 1):
+            # Step. The guard turns a hidden transfer, which would stall the devices, into an error.
+            if step > resumed_step:
+                if step == first_profiled:
+                    dispatcher.wait()
+                    profile.enter_context(jax.profiler.trace(config.run_dir / logging.TENSORBOARD))
+                    dispatcher.restart_step_timer()
+                waited = source.loader.waited
+                with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                    for batch in objective.batches(step, {**frozen, **state.trained}):
+                        with jax.transfer_guard("disallow"):
+                            sums, report = accumulate[batch.bucket](sums, state.trained, frozen, batch.arrays)
+                        dispatcher.add(report, batch.examples)
+                    rate = stepper.put_scalar(learning_rate(config.optimizer, step - 1, job.steps))
+                    with jax.transfer_guard("disallow"):
+                        state, sums, metrics = update(state, sums, rate)
+                    metrics["data_wait_seconds"] = source.loader.waited - waited
+                    metrics["tower_flops"] = source.take_tower_operations()
+                    dispatcher.add(metrics)
+
+            # Log. The host waits for the devices only if what follows needs this very step.
+            validate = job.validates_after(step)
+            every = config.checkpoint.every_steps
+            save = dispatcher.save_due or step in (resumed_step, job.steps) or (every and step % every == 0)
+            pause = validate or save or step == last_profiled
+            if pause:
+                dispatcher.wait()
+            if step in (last_profiled, job.steps):
+                profile.close()
+            progress = log_finished_steps(progress)
+
+            # Validate.
+            if validate:
+                summary = objective.validate(step, {**frozen, **state.trained}, dispatcher.fetch)
+                monitor.log_validation(summary)
+                finite = {name: value for name, value in summary.scalars.items() if math.isfinite(value)}
+                progress = progress.model_copy(update={"validation": finite, "fit": summary.fit})
+                source.take_tower_operations()  # These FLOPs belong to no step.
+
+            # Checkpoint.
+            if save or (validate and saver.beats_best(progress)):
+                save_checkpoint(state, progress)
+            if pause:
+                dispatcher.restart_step_timer()
+    except Stopped:
+        # A step that was under way has touched only the summed gradients, so it is simply dropped.
+        dispatcher.wait()
+        progress = log_finished_steps(progress)
+        save_checkpoint(state, progress)
+        raise Interrupted(dispatcher.signal, progress.step) from None
+
+
+def _open_run(config: Config, dtype: np.dtype) -> tuple[Job, Objective, Progress | None]:
+    """Reads the data and describes the run in its folder. Also returns the checkpoint to resume from, if any."""
+    run_dir = config.run_dir
+    saved = None
+    damaged: dict[Path, str] = {}
+    if runtime.is_first_host():
+        checkpoints.remove_unfinished(run_dir)
+        demo.make(config, run_dir / DEMO)
+        saved, damaged = checkpoints.last_sound(run_dir)
+    if (step := runtime.first_hosts(saved.step if saved else -1)) >= 0:
+        job = prepare(config, run_dir / DEMO, run_folder.pinned_videos(run_dir), runs.read_record(run_dir))
+        job = run_folder.resumed(job, dtype)
+        saved = checkpoints.read_progress(checkpoints.folder_of(run_dir, step))
+    else:
+        job = prepare(config, run_dir / DEMO)
+    checkpoints.discard(damaged)
+    objective = choose_objective(job)
+    console.say(*logging.plan_lines(job))
+    run_folder.check_hosts_agree(job, dtype)
+    if runtime.is_first_host():
+        run_folder.describe(job, config, dtype, usage_of(job, objective.trained_heads))
+    return job, objective, saved
 
 
 def choose_objective(job: Job) -> Objective:
@@ -193,84 +198,37 @@ def choose_objective(job: Job) -> Objective:
     return objective
 
 
-def _note_training_videos(job: Job) -> None:
-    """With those of the model that this run continues."""
-    names = {(example.dataset, example.clip.name) for example in job.corpus.train if example.clip}
-    own = training_videos.of_probes(job.corpus.videos["train"], names)
-    training_videos.write(job.config.run_dir, own | training_videos.read(job.start.history))
+def _awaits_validation(job: Job, progress: Progress) -> bool:
+    return job.validates_after(progress.step) and progress.validation is None
 
 
-def run(config: Config) -> None:
-    host_memory.allocate_on_the_calling_thread()
-    runtime.start(config.cluster)
-    run_dir, first_host = config.run_dir, runtime.is_first_host()
-    dtype = runtime.compute_dtype(config.model.dtype)
-    with ExitStack() as stack:
-        owner = stack.enter_context(run_folder.held(run_dir)) if first_host else None
-        run_folder.check_shared(run_dir)
-        if first_host:
-            checkpoints.remove_unfinished(run_dir)
-            demo.make(config, run_dir / DEMO)
-        saved, damaged = checkpoints.last_sound(run_dir) if first_host else (None, {})
-        last_saved = runtime.first_hosts(saved.step if saved else -1)
-        resuming = last_saved >= 0
+def _advance(progress: Progress, result: StepResult) -> Progress:
+    is_bad = not result.metrics["finite"]
+    return Progress(
+        step=progress.step + 1,
+        bad_steps=progress.bad_steps + is_bad,
+        bad_steps_in_a_row=progress.bad_steps_in_a_row + 1 if is_bad else 0,
+        failed_examples=progress.failed_examples + result.failed_examples,
+    )
 
-        earlier = (run_folder.pinned_videos(run_dir), runs.read_record(run_dir)) if resuming else (None, None)
-        job, progress = prepare(config, run_dir / DEMO, *earlier), Progress()
-        if resuming:
-            job = run_folder.resumed(job, dtype)
-            progress = checkpoints.read_progress(checkpoints.folder_of(run_dir, last_saved))
-        checkpoints.discard(damaged)
-        objective = choose_objective(job)
-        console.say(*logging.plan_lines(job))
-        # This also waits until every host has read the folder, before the first writes to it.
-        if not runtime.hosts_agree(run_folder.shared_facts(job, dtype)):
-            raise UserError(
-                "the hosts differ in their settings, model or examples. Each needs the same arguments and files; "
-                "--dry-run on each shows the videos that it cannot read"
-            )
-        if first_host:
-            run_folder.describe(job, config, dtype, usage_of(job, objective.trained_heads))
-            _note_training_videos(job)
-        if job.corpus.left_out:
-            console.say(f"What was left out is listed in {run_dir / run_folder.LEFT_OUT}")
-        validate_first = job.validates_after(progress.step) and progress.validation is None
-        if progress.step == job.steps and not validate_first:
-            console.say(*logging.next_commands(job))
-            return
 
-        console.say(f"Resuming {run_dir} from step {progress.step}" if resuming else f"Starting a run in {run_dir}")
-        devices = memory.present_devices()
-        placement = place(job, objective, dtype, jax.devices(), devices)
-        stepper, execution = placement.stepper, placement.stepper.execution
-        cache = open_cache(config.cache, job.source, execution)
-        console.say(*logging.layout_lines(job, placement.layout, devices, dtype), logging.cache_line(job, cache, dtype))
-        rate = peak_flops(dtype)
-        source = stack.enter_context(closing(BatchSource(job, execution, cache, progress.step, validate_first)))
-        steps = compile_steps(job, objective, placement, source.steps.used_buckets())
-
-        loading = functools.partial(console.progress, desc="Loading weights", leave=False, delay=2)
-        frozen = job.source.load(stepper.frozen, loading)
-        if resuming:
-            state = State(**checkpoints.restore(run_dir, progress.step, stepper.state._asdict()))
-        else:
-            state = stepper.fresh_state(job.source.load(stepper.trained, loading))
-        objective.start(source, execution, {**frozen, **state.trained})
-
-        with host_memory.kept(placement.layout.memory.step), closing(Monitor(job, progress)) as monitor:
-            loop = Loop(
-                job=job,
-                objective=objective,
-                stepper=stepper,
-                accumulate=steps,
-                source=source,
-                monitor=monitor,
-                saver=checkpoints.Saver(run_dir, config.checkpoint, last_saved),
-                check_owner=owner.check if owner else lambda: None,
-                peak_rate=rate,
-                frozen=frozen,
-                state=state,
-                progress=progress,
-            )
-            loop.run(validate_first)
-    console.say(*logging.next_commands(job))
+def _check_health(job: Job, progress: Progress, result: StepResult) -> None:
+    """Stopping here saves nothing, so that a restart tries these steps again from the last checkpoint."""
+    config = job.config
+    if progress.bad_steps_in_a_row:
+        suspects = [outcome for outcome in result.outcomes if not np.isfinite(outcome.report["loss"])]
+        examples = (job.examples[outcome.number] for outcome in suspects or result.outcomes)
+        names = ", ".join(f"{example.dataset} {example.id}" for example in examples) or "all failed to load"
+        console.say(f"Step {progress.step} is not finite, and changes no weight. Its examples: {names}")
+    if progress.bad_steps_in_a_row >= config.optimizer.max_bad_steps:
+        advice = "lower optimizer.learning_rate" if result.outcomes else "check the disk that holds their videos"
+        raise UserError(
+            f"{progress.bad_steps_in_a_row} steps in a row were not finite; look at their examples, "
+            f"{advice}, or raise optimizer.max_bad_steps"
+        )
+    if progress.failed_examples > math.ceil(config.loader.max_failed_share * job.plan.order.size):
+        raise UserError(
+            f"{progress.failed_examples} examples have failed, past loader.max_failed_share="
+            f"{config.loader.max_failed_share:g} of the run; see {config.run_dir}/failed-examples-*.jsonl. "
+            "Fix the videos or raise that fraction, and run the same command"
+        )
