@@ -141,18 +141,20 @@ class Stepper:
         with jax.named_scope("optimizer"):
             total = jax.tree.map(lambda x: x.sum(axis=0), sums)
             loss = total.loss / total.weight  # With no example this is NaN, never 0.
-            gradients = optax.tree.scale(1 / total.weight, total.gradients)
-            norm = optax.tree.norm(gradients)
+            norm = optax.tree.norm(total.gradients) / total.weight
 
+            # Optax's `clip_by_global_norm` makes XLA keep another copy of the gradients. Here one factor takes
+            # their mean and clips it, with PyTorch's epsilon.
+            scale = jnp.minimum(1, self._settings.clip_norm / (norm + 1e-6)) / total.weight
             decayed = {name: _has_weight_decay(name) for name in state.trained}
             optimizer = optax.chain(
-                optax.clip_by_global_norm(self._settings.clip_norm),
+                optax.scale(scale),
                 optax.adamw(rate, weight_decay=self._settings.weight_decay, mask=decayed),
             )
             # Checkpoints store only Adam's part of Optax's state. The other parts hold no arrays.
             stored = {"mu": state.first_moments, "nu": state.second_moments, "count": state.updates}
             adam = optax.tree.set(optimizer.init(state.trained), **stored)
-            changes, adam = optimizer.update(gradients, adam, state.trained)
+            changes, adam = optimizer.update(total.gradients, adam, state.trained)
             updated = State(optax.apply_updates(state.trained, changes), *(optax.tree.get(adam, key) for key in stored))
 
             finite = jnp.isfinite(loss) & jnp.isfinite(norm)

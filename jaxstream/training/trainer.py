@@ -62,7 +62,7 @@ def _train(
     resources: ExitStack,
 ) -> None:
     config = job.config
-    progress = saved or Progress()  # It is of the last step that was logged, which may be behind `state`.
+    progress = saved or Progress()  # This follows the last step that was logged, which may be behind `state`.
     resumed_step, validate_first = progress.step, _awaits_validation(job, progress)
 
     console.say(f"Resuming {config.run_dir} from step {saved.step}" if saved else f"Starting a run in {config.run_dir}")
