@@ -1,6 +1,7 @@
 """jaxstream's side of the training benchmark: the real `train`, stopped after the timed steps."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import jax
 from jaxstream.files import read_json
 from jaxstream.recipes import load_config
 from jaxstream.train import train
-from jaxstream.training.trainer import Loop
+from jaxstream.training.dispatch import Dispatcher
+from jaxstream.training.logging import Monitor
 from jaxstream.weights.runs import STATE
 from tools.benchmark.processes import peak_host_bytes
 from tools.benchmark.sides import Measurement, Task
@@ -26,18 +28,26 @@ def train_until(
     base: RandomBase, arguments: Sequence[str], last_step: int, warmup_steps: int = 1
 ) -> tuple[list[dict[str, Any]], float]:
     """The run's history, and the time of day at which its warm-up ended. It saves no checkpoint."""
-    real_step, ended = Loop._step, {}
+    add, log_step, steps, ended = Dispatcher.add, Monitor.log_step, itertools.count(1), {}
 
-    def step(loop: Loop, number: int) -> None:
-        real_step(loop, number)
-        if number in (warmup_steps, last_step):
+    def add_and_wait(dispatcher: Dispatcher, result: Any, examples: Any = None) -> None:
+        add(dispatcher, result, examples)
+        if examples is None and (step := next(steps)) in (warmup_steps, last_step):
             # The host runs ahead of the device, so work would otherwise leak across the two ends.
-            loop._flight.drain()
-            ended[number] = time.time()
-        if number == last_step:
+            dispatcher.wait()
+            ended[step] = time.time()
+
+    def log_and_stop(monitor: Monitor, progress: Any, *logged: Any) -> None:
+        log_step(monitor, progress, *logged)
+        if progress.step == last_step:
             raise _Timed
 
-    with base.in_place_of_files(), mock.patch.object(Loop, "_step", step), contextlib.suppress(_Timed):
+    with (
+        base.in_place_of_files(),
+        mock.patch.object(Dispatcher, "add", add_and_wait),
+        mock.patch.object(Monitor, "log_step", log_and_stop),
+        contextlib.suppress(_Timed),
+    ):
         train(*arguments)
     return read_json(load_config(*arguments).run_dir / STATE)["log_history"], ended[warmup_steps]
 
