@@ -11,7 +11,7 @@ _TAG = "tag:yaml.org,2002:"
 _TAGS = {_TAG + name for name in ("map", "seq", "str", "null", "bool", "int", "float", "timestamp", "value")}
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)")
 _FLOAT = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
-_COUNTS = ("max_examples", "max_num_frames")
+_COUNTS = ("max_examples", "max_num_frames", "max_frames")
 
 Keys = tuple[str, ...]
 

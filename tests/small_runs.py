@@ -73,7 +73,17 @@ def write_inputs(folder):
 
 def released_code(folder):
     """Unpacks release 0.1.0 from the repository's history. Returns the environment in which Python imports it."""
-    command = ["git", "-C", Path(__file__).parents[1], "archive", "841f816", "jaxstream", "configs"]
+    command = [
+        "git",
+        "-C",
+        Path(__file__).parents[1],
+        "archive",
+        "841f816",
+        "jaxstream",
+        "configs",
+        "docs",
+        "README.md",
+    ]
     if not shutil.which("git") or (archive := subprocess.run(command, capture_output=True)).returncode:
         pytest.skip("this checkout has no history with release 0.1.0")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as unpacked:

@@ -1,7 +1,6 @@
 """What release 0.1.0 stored, written by that release's own code from the repository's history."""
 
 import importlib
-import io
 import json
 import os
 import re
@@ -9,7 +8,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 from unittest import mock
 
@@ -29,12 +27,11 @@ from jaxstream.train import train
 from jaxstream.weights import checkpoints, upgrade
 from jaxstream.weights.opening import open_model
 from tests.annotations import lines
-from tests.small_runs import curve, history, last_arrays
+from tests.small_runs import curve, history, last_arrays, released_code
 from tests.test_damage import cut_off, largest
 from tests.test_predict import assert_same, read_lines
 from tests.test_session import tiny_source
 
-RELEASE = "841f816"
 WRITER = """
 import itertools, shutil, signal, sys
 from contextlib import suppress
@@ -84,12 +81,8 @@ def settings(small):
 
 @pytest.fixture(scope="module")
 def stored(settings, tmp_path_factory):
-    folder, repository = tmp_path_factory.mktemp("released"), Path(__file__).parents[1]
-    command = ["git", "-C", repository, "archive", RELEASE, "jaxstream", "configs", "docs", "README.md"]
-    if not shutil.which("git") or (archive := subprocess.run(command, capture_output=True)).returncode:
-        pytest.skip(f"this checkout has no history with commit {RELEASE}")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder / "code", filter="data")
+    folder = tmp_path_factory.mktemp("released")
+    environment = released_code(folder / "code")
     for name, seconds in {"short": 3, "brief": 2, "long": 20}.items():
         write_video(folder / f"{name}.mp4", np.random.default_rng(0).integers(0, 256, (seconds, 24, 32, 3), "u1"), 1)
     rows = ({"video": f"{name}.mp4", "query": "thing", "spans": [[0, 1]]} for name in ("short", "brief", "long"))
@@ -100,7 +93,6 @@ def stored(settings, tmp_path_factory):
     entries = [{"dataset_cls": "HIHD", "anno_file": str(folder / "scores.csv"), "frame_fps": 1, "max_num_frames": 4}]
     entries.append({"dataset_cls": "plain", "anno_file": str(folder / "test.jsonl"), "frame_fps": 1})
     (folder / "mixed.json").write_text(json.dumps(entries))
-    environment = os.environ | {"PYTHONPATH": str(folder / "code"), "JAX_NUM_CPU_DEVICES": "1"}
     done = subprocess.run([sys.executable, "-c", WRITER, *settings], cwd=folder, env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert json.loads((folder / "run" / "model.json").read_text())["format"] == 1

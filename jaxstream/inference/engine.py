@@ -81,7 +81,7 @@ class Engine:
 
     def on_any_host(self, condition: bool) -> bool:
         """A step runs on all the mesh's hosts or on none."""
-        return bool(runtime.each_hosts(np.array(condition)).any()) if self.model.mesh.is_multi_process else condition
+        return bool(runtime.all_gather(np.array(condition)).any()) if self.model.mesh.is_multi_process else condition
 
     def compile(self, rows: Rows) -> None:
         """Runs each step on nothing, so that a live stream does not wait at its first frame or reply."""
