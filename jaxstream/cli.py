@@ -10,6 +10,8 @@ from jaxstream import errors
 from jaxstream.errors import UserError
 
 MODEL_HELP = "a run folder, a converted folder or a hub id"
+_NONE = "\0"
+"""No text that a user can type stands for None."""
 
 
 def add_settings(
@@ -22,9 +24,13 @@ def add_settings(
 
     def add(_: object, *flags: str, **form: Any) -> None:
         """A setting that is None by default is left to the model or the device, so its help shows no default."""
-        form["help"] = form["help"].replace("(default: None)", "")
-        if "metavar" in form and not form["metavar"].startswith("{"):
+        form["help"] = form["help"].replace(f"(default: {_NONE})", "")
+        if form.get("metavar", "").startswith("{"):
+            form["choices"] = form["metavar"].strip("{}").split(",")
+        elif "metavar" in form:
             form["metavar"] = {"int": "N", "float": "N", "str": "TEXT"}.get(form["metavar"], "A,B")
+        if form.get("action") == "append":  # A list that is given twice is replaced, as any other option is.
+            form |= {"action": "store", "nargs": 1}
         group.add_argument(*flags, **form)
 
     source: Any = CliSettingsSource(
@@ -35,7 +41,7 @@ def add_settings(
         cli_kebab_case=not prefix,  # Dotted options are spelled as the settings of `train` are.
         cli_implicit_flags=True,
         cli_hide_none_type=True,
-        cli_parse_none_str="\0",  # No text that a user can type stands for None.
+        cli_parse_none_str=_NONE,
     )
     return lambda arguments: source(parsed_args=arguments)()
 
