@@ -17,7 +17,7 @@ from jaxstream.inference.settings import WatchSettings, describe
 HOST = "127.0.0.1"
 
 
-def serve(model: str | Path, settings: WatchSettings | None = None, port: int = 7860) -> None:
+def serve(model: str | os.PathLike, settings: WatchSettings | None = None, port: int = 7860) -> None:
     """Serves until it is interrupted, and then deletes all uploads and results. Port 0 is any free one."""
     if importlib.util.find_spec("gradio") is None:
         raise UserError("the page needs Gradio: in the checkout, run pip install '.[serve]'")

@@ -14,18 +14,19 @@ import numpy as np
 import pytest
 
 from jaxstream import predict as command
+from jaxstream.data.annotations.item import Item
 from jaxstream.data.example import Message
 from jaxstream.data.video.write import write_video
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
-from jaxstream.evaluation import passes
+from jaxstream.evaluation import replicas
 from jaxstream.evaluation.journal import UNFINISHED
-from jaxstream.evaluation.passes import suited_rows
 from jaxstream.evaluation.prediction_files import PREDICTIONS, SUMMARY
 from jaxstream.files import Lease
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.weight_names import EMBEDDINGS
+from jaxstream.train import Run
 from jaxstream.watch import watch
 from jaxstream.weights import converted
 from jaxstream.weights.tensors import LazyTensor
@@ -47,13 +48,13 @@ ROWS = [
 KILLED = """
 import itertools, os, signal, sys
 from jaxstream import predict
-from jaxstream.inference.journal import Journal
+from jaxstream.evaluation import replicas
 
-def record(self, name, lines, record=Journal.record):
-    record(self, name, itertools.islice(lines, 5))
+def five_lines(*arguments, predict_groups=replicas.predict_groups):
+    yield from itertools.islice(lines := predict_groups(*arguments), 5)
     os.kill(os.getpid(), signal.SIGKILL)
 
-Journal.record = record
+replicas.predict_groups = five_lines
 predict.main(sys.argv[1:])
 """
 
@@ -105,8 +106,8 @@ def expected(folder):
 @pytest.fixture
 def opened(monkeypatch):
     """The videos that have been decoded."""
-    paths, read = [], passes.read_frames
-    monkeypatch.setattr(passes, "read_frames", lambda path, *a, **k: paths.append(path) or read(path, *a, **k))
+    paths, read = [], replicas.read_frames
+    monkeypatch.setattr(replicas, "read_frames", lambda path, *a, **k: paths.append(path) or read(path, *a, **k))
     return paths
 
 
@@ -143,7 +144,7 @@ def test_batch_size_and_devices_change_nothing(folder, expected, tmp_path):
     assert_same(read_lines(tmp_path / PREDICTIONS), expected)
 
 
-def test_queries_share_a_pass_in_a_batch_that_suits_them(folder, tmp_path, opened):
+def test_queries_decode_their_video_once_in_a_batch_that_suits_them(folder, tmp_path, opened):
     data = write_rows(tmp_path / "data.jsonl", ROWS[:12:4])
     summary = predict(folder, tmp_path / "out", data, videos=folder, batch_size=None, devices=None)
     assert summary["hosts"] == [{"devices": 1, "batch_size": 3}] and len(opened) == 1
@@ -151,13 +152,13 @@ def test_queries_share_a_pass_in_a_batch_that_suits_them(folder, tmp_path, opene
 
 @pytest.mark.parametrize(("queries", "platform", "rows"), [(3, "cpu", 6), (3, "gpu", 9), (40, "gpu", 16)])
 def test_the_default_batch_size(queries, platform, rows):
-    assert suited_rows([passes.Pass(None, [None] * queries)] * 9, [SimpleNamespace(platform=platform)]) == rows
+    assert replicas.default_batch_size([[None] * queries] * 9, [SimpleNamespace(platform=platform)]) == rows
 
 
 def test_a_text_prompt_keeps_its_history(folder):
     model = LoadedModel.load(folder / "model", WatchSettings(**OPTIONS))
-    item = passes.Item(None, messages=[Message(message["role"], message["content"]) for message in HISTORY])
-    dialogue = model.dialogue(passes._messages(item))
+    item = Item(None, messages=[Message(message["role"], message["content"]) for message in HISTORY])
+    dialogue = model.dialogue(replicas._prompt(item))
     dialogue.ask()
     turns = [id for message in HISTORY[:3] for id in model.template.message(Message(message["role"], "red"))]
     assert dialogue.prompt(999) == model.template.system_turn + turns + model.template.before_reply("turn")
@@ -220,14 +221,44 @@ def test_other_inputs_are_refused_by_name(folder, expected, tmp_path):
     changes = {
         "MODEL: was": {"model": tmp_path / "model"},
         "DATA: was": {"data": write_rows(folder / "fewer.jsonl", ROWS[1:])},
-        "--videos: was": {"videos": tmp_path},
-        "--threshold: was 2.5, is 1.0": {"options": {"threshold": 1}},
-        '--degrade: was null, is "quality"': {"degrade": "quality"},
+        "videos: was": {"videos": tmp_path},
+        "threshold: was 2.5, is 1.0": {"options": {"threshold": 1}},
+        'degrade: was null, is "quality"': {"degrade": "quality"},
+        "max_reply_tokens: was 4, is 5": {"max_reply_tokens": 5},
     }
     for message, change in changes.items():
-        with pytest.raises(UserError, match=f"another --out:\n  {message}[^\n]*$"):
+        with pytest.raises(UserError, match=f"another out:\n  {message}[^\n]*$"):
             predict(folder, folder / "out", **change)
     assert read_lines(folder / "out" / PREDICTIONS) == expected
+
+
+def test_a_command_names_other_inputs_by_their_flags(folder, expected, capsys):
+    with pytest.raises(SystemExit):
+        command.main([f"{folder}/model", f"{folder}/data.jsonl", f"--out={folder}/out", *FLAGS, "--reply-gap=7"])
+    assert "another --out:\n  --reply-gap: was" in capsys.readouterr().err
+
+
+def test_python_takes_a_run_and_keywords(folder, expected, tmp_path):
+    out = shutil.copytree(folder / "out", tmp_path / "out")
+    summary = command.predict(Run(folder / "model"), folder / "data.jsonl", out, **OPTIONS)
+    assert summary["model"] == str(folder / "model") and summary["counts"]["resumed"] == len(ROWS)
+    for message, bad in {"did you mean window": {"windw": 8}, "^batch_size=0: give 1": {"batch_size": 0}}.items():
+        with pytest.raises(UserError, match=message):
+            predict(folder, out, **bad)
+
+
+def test_the_digest_of_the_data_is_that_of_earlier_releases(folder, tmp_path):
+    question = {"role": "user", "content": "où?", "time": 1, "timespan": [0.5, 1]}
+    reply = {"role": "assistant", "content": "là", "learn": False}
+    rows = [
+        {"video": "0.mp4", "query": "le carré 红 🎈 'a' \"b\"", "spans": [[0, 1]]},
+        {"video": "1.mp4", "messages": [question, reply | {"time": 2, "timespan": [0, 1.5]}]},
+        {"video": "1.mp4"},
+        {"messages": [{"role": "user", "content": "ça"}, reply, *HISTORY[2:]]},
+        {"query": "the shape", "text": "red"},
+    ]
+    predict(folder, tmp_path / "out", write_rows(tmp_path / "data.jsonl", rows), videos=folder, max_frames=2, fps=1)
+    assert json.loads((tmp_path / "out" / "inputs.json").read_text())["DATA"] == "5 items, f4e6cf61505fc3cb"
 
 
 def test_a_video_that_was_replaced_is_refused_by_name(folder, tmp_path):
@@ -239,7 +270,7 @@ def test_a_video_that_was_replaced_is_refused_by_name(folder, tmp_path):
     shutil.copy(folder / "1.mp4", tmp_path)
     assert predict(folder, tmp_path / "out", data)["counts"]["predicted"] == 2
     shutil.copy(folder / "2.mp4", tmp_path / "0.mp4")
-    with pytest.raises(UserError, match=r"another --out:\n  \S+/0\.mp4: had [\d,]+ bytes, has [\d,]+$"):
+    with pytest.raises(UserError, match=r"another out:\n  \S+/0\.mp4: had [\d,]+ bytes, has [\d,]+$"):
         predict(folder, tmp_path / "out", data)
 
 
@@ -269,7 +300,7 @@ def test_narration_is_asked_for_as_the_model_learned(folder, tmp_path):
 
 
 def test_a_folder_that_is_not_free_is_left_alone(folder, tmp_path):
-    with Lease(tmp_path), pytest.raises(UserError, match=r"in use by process .* another --out"):
+    with Lease(tmp_path), pytest.raises(UserError, match=r"in use by process .* another out"):
         predict(folder, tmp_path)
     (tmp_path / PREDICTIONS).write_text("theirs")
     with pytest.raises(UserError, match=r"has no inputs\.json"):
@@ -277,6 +308,22 @@ def test_a_folder_that_is_not_free_is_left_alone(folder, tmp_path):
     with pytest.raises(UserError, match="is a file"):
         predict(folder, tmp_path / PREDICTIONS)
     assert (tmp_path / PREDICTIONS).read_text() == "theirs"
+
+
+def test_an_error_on_one_device_stops_the_run_and_it_resumes(folder, expected, tmp_path, monkeypatch):
+    read = replicas.read_frames
+
+    def read_all_but_one(path, *arguments, **keywords):
+        if path.endswith("2.mp4"):
+            raise RuntimeError("out of memory")
+        return read(path, *arguments, **keywords)
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="out of memory"):
+        patch.setattr(replicas, "read_frames", read_all_but_one)
+        predict(folder, tmp_path, batch_size=2, devices=2)
+    assert not (tmp_path / PREDICTIONS).exists()
+    predict(folder, tmp_path)
+    assert_same(read_lines(tmp_path / PREDICTIONS), expected)
 
 
 def test_a_killed_run_resumes_on_two_hosts(folder, expected, tmp_path):
@@ -297,6 +344,13 @@ def test_a_killed_run_resumes_on_two_hosts(folder, expected, tmp_path):
     summary = json.loads((tmp_path / SUMMARY).read_text())
     assert summary["counts"]["resumed"] == 4 and summary["hosts"] == [{"devices": 1, "batch_size": 2}] * 2
     assert_same(read_lines(tmp_path / PREDICTIONS), expected)
+
+
+def test_help_shows_no_default_where_the_model_gives_one(capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.isprintable() and "the system text --memory" in text and "--cluster.process_id N" in text
 
 
 def test_help_loads_no_jax():

@@ -1,1 +1,1 @@
-"""What `serve` runs."""
+"""This package holds the web page that `serve` runs."""
