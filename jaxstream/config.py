@@ -256,10 +256,12 @@ class MeshSettings(Settings):
 
 
 class Cluster(Settings):
-    launcher: Literal["slurm", "tpu"] | None = None
-    coordinator: str | None = None
-    processes: PositiveInt | None = None
-    process_id: NonNegativeInt | None = None
+    launcher: Literal["slurm", "tpu"] | None = Field(
+        default=None, description="finds the hosts, in place of the next three"
+    )
+    coordinator: str | None = Field(default=None, description="the first host's address, as HOST:PORT")
+    processes: PositiveInt | None = Field(default=None, description="how many hosts there are")
+    process_id: NonNegativeInt | None = Field(default=None, description="this host's number, from 0")
 
 
 class Config(Settings):

@@ -305,7 +305,7 @@ def test_dolby_vision_with_a_picture_for_other_players_is_read(tmp_path):
 @pytest.mark.parametrize("layout", ["published", "shared"])
 def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypatch, layout):
     from jaxstream.data.annotations.item import Item
-    from jaxstream.evaluation import passes
+    from jaxstream.evaluation.replicas import predict_groups
     from jaxstream.inference import watching
     from jaxstream.inference.batch import Task, run_tasks
     from jaxstream.inference.engine import Engine
@@ -330,8 +330,7 @@ def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypa
         np.testing.assert_array_equal(fed[-1], letterbox(truth, size))
 
     check(run_tasks(Engine(model, 1), [Task(path, [[(0, "red")]])]))
-    view = passes.View(str(path), 2, None, (), None)
-    check(passes.run_passes(model, 1, [passes.Pass(view, [Item("video.mkv", "red")])], threading.Event()))
+    check(predict_groups(model, 1, [[Item("video.mkv", "red", root=tmp_path)]], threading.Event()))
     recorded, streamed = Thumbnails(), Thumbnails()
     check(watching.frame_results(model, path, ["red"], thumbnails=recorded))
     with serving(path.read_bytes(), sized=True) as url:

@@ -167,8 +167,8 @@ def test_the_python_in_its_docs_still_runs(stored, tmp_path, monkeypatch, capsys
     shutil.copy(stored / "short.mp4", videos / "validation-000.mp4")
     monkeypatch.chdir(tmp_path)
     exec("\n".join(released_examples(stored, "python")), {})
-    printed = capsys.readouterr().out.splitlines()
-    assert len(printed) == 9 and sum("'relevance':" in line for line in printed) == 6
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"^\d\.0 \d\.\d+ ", printed, re.MULTILINE)) == 3 and printed.count("'relevance':") == 6
 
 
 def test_a_stopped_run_resumes_past_a_cut_checkpoint_and_leaves_its_calibration_behind(stored, settings, tmp_path):

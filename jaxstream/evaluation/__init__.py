@@ -1,1 +1,1 @@
-"""Predicts whole data sets and scores the predictions. Only `predicting` imports JAX."""
+"""Predicts whole data sets and scores the predictions. Only predicting imports JAX."""
