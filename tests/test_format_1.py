@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -71,6 +70,13 @@ for model in ("run", "jaxstream"):
     shutil.copytree(model, f"calibrated-{model}")
     evaluate("plain", "out", "test.jsonl", save=f"calibrated-{model}", alpha=3)
 """
+RECORDER = r"""
+PATH=/nonexistent
+python() { printf '%s\0' "$@"; echo; }
+jaxstream() { python -m "jaxstream.$1" "${@:2}"; }
+srun() { "$@"; }
+"""
+"""With this first, a shell only prints the arguments of our commands, and finds no other program."""
 SILENT = WatchSettings(replies=False)
 
 
@@ -147,18 +153,20 @@ def released_examples(stored, language):
 
 def test_every_command_in_its_docs_is_still_understood(stored, tmp_path, monkeypatch):
     """Most of them need data or cards that are not here, so each stops once its options and settings are checked."""
-    text = "".join(released_examples(stored, "sh")).replace("\\\n", " ").replace("$kind", "blackout")
-    commands = re.findall(r"(?:-m jaxstream\.|^jaxstream )(\w+)([^#\n]*)", text, re.MULTILINE)
-    commands = [(name, rest) for name, rest in commands if not re.search(r"\[[A-Z-]|BENCHMARK", rest)]  # usage lines
+    blocks = [re.sub(r".*(\[RECIPE|BENCHMARK).*", "", block) for block in released_examples(stored, "sh")]  # synopses
+    script = "\n".join([RECORDER, *blocks])
+    recorded = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout
+    commands = [line.split("\0")[1:-1] for line in recorded.splitlines() if line.startswith("-m\0jaxstream.")]
     assert len(commands) > 50
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", mock.Mock())  # `serve` would take SIGTERM over.
     Path("lights.yaml").write_text(next(x for x in released_examples(stored, "yaml") if "# lights.yaml" in x))
-    for name, rest in commands:
-        module, arguments = importlib.import_module(f"jaxstream.{name}"), shlex.split(rest)
+    for path, *arguments in commands:
+        module, name = importlib.import_module(path), path.removeprefix("jaxstream.")
         with mock.patch.object(module, name) as function, pytest.raises(SystemExit) as stop:
-            function.return_value = mock.MagicMock(__getitem__=lambda *_: [])
+            function.return_value = {"predict": {"failures": []}, "evaluate": mock.MagicMock()}.get(name)
             module.main([*arguments, "--settings"] if name == "train" else arguments)
-        assert not stop.value.code and function.called == (name != "train"), (name, rest)
+        assert not stop.value.code and function.called == (name != "train"), (name, arguments)
 
 
 def test_the_python_in_its_docs_still_runs(stored, tmp_path, monkeypatch, capsys):

@@ -76,7 +76,7 @@ class Example:
     turns: tuple[Message | StreamTurn, ...]
     """What follows the system turn. The streams' frames add up to the clip's count."""
     labels: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """By head name, a float32 label for each frame, NaN where the frame has none."""
+    """Each head has a float32 label for each frame, which is NaN where the frame has none."""
     query: str | None = None
     """What relevance is measured against, as annotated: without the wording that its message may add."""
     rng_key: str = ""

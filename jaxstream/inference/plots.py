@@ -20,23 +20,23 @@ THUMBNAILS = 12
 
 _REPLY_LINES = 3
 _LINE_HEIGHT, _LETTER_WIDTH = 0.1, 0.0085
-"""Of a reply's text, as shares of the axes."""
+"""These measure a reply's text, as fractions of the axes."""
 
 _CJK_FONTS = {"Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "Arial Unicode MS", "Microsoft YaHei"}
 _USERS_TEXT: dict[str, Any] = {"parse_math": False, "family": ["sans-serif", *sorted(_CJK_FONTS & {*get_font_names()})]}
 _SCORE_STYLE: dict[str, Any] = {"linewidth": 6, "alpha": 0.35, "zorder": 1}
-"""A band behind the other curves, since the score often equals one of them."""
+"""The score is a band behind the other curves, since it often equals one of them."""
 
 COLOURS = {"relevance": "#0072B2", "informative": "#E69F00", "uncertainty": "#999999", "score": "#009E73"}
 
 
 def colour(name: str, number: int) -> str:
-    """Of the curve that is drawn `number`th."""
+    """A head without a colour of its own gets one by its place among the curves."""
     return COLOURS.get(name) or to_hex(f"C{3 + number}")
 
 
 def thumbnail_places(frames: int) -> np.ndarray:
-    """The frames that stand for equal stretches of a video."""
+    """Picks the frames that stand for equal stretches of a video."""
     count = min(frames, THUMBNAILS)
     return (2 * np.arange(count) + 1) * frames // (2 * count)
 
@@ -72,7 +72,7 @@ def score_picture(
     labels: Mapping[str, np.ndarray] | None = None,
     replies: Sequence[Message] = (),
 ) -> bytes:
-    """A PNG. Thumbnails are equal in size and evenly spaced in time; labels are NaN where there is none."""
+    """Draws a PNG. Thumbnails are equal in size and evenly spaced in time, and a missing label is NaN."""
     strip = np.concatenate(thumbnails, axis=1)
     strip_height = min(1.6, 9.2 * strip.shape[0] / strip.shape[1])
     figure = Figure(figsize=(10, 2.9 + strip_height), dpi=90, layout="constrained")

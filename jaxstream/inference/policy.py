@@ -22,11 +22,11 @@ def highlight_score(
 
 
 def smooth(values: np.ndarray, width: int) -> np.ndarray:
-    """The mean of frames `i - width` to `i + width` along the last axis, cut at the ends."""
+    """Takes the mean of frames `i - width` to `i + width` along the last axis, cut at the ends."""
     frames = values.shape[-1]
     if not width or not frames:
         return values
-    # Shifted sums, not a running total: its rounding would break ties between equal frames.
+    # This adds shifted copies, because the rounding of a running total would break ties between equal frames.
     total, count = np.zeros(values.shape), np.zeros(frames)
     reach = min(width, frames - 1)
     for shift in range(-reach, reach + 1):
@@ -37,7 +37,7 @@ def smooth(values: np.ndarray, width: int) -> np.ndarray:
 
 
 def highlights(scores: Mapping[str, np.ndarray], usage: Usage) -> np.ndarray:
-    """The smoothed highlight score of each frame."""
+    """Gives the smoothed highlight score of each frame."""
     return smooth(highlight_score(scores, usage.alpha, usage.beta, usage.epsilon, usage.tau), usage.smoothing)
 
 

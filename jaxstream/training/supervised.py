@@ -1,4 +1,4 @@
-"""The supervised objective: its loss over a batch, what it logs, and its validation."""
+"""The supervised objective: its loss over a micro-batch, what it logs, and its validation."""
 
 import functools
 from collections import Counter
@@ -73,7 +73,7 @@ class SupervisedObjective:
             "learned": np.zeros((rows, bucket.text), bool),
             "labels": {name: np.full((rows, bucket.frames), np.nan, np.float32) for name in heads},
             "weight": np.zeros(rows, np.float32),
-            "identity": np.zeros((rows, 2), np.uint32),  # the step and the example, which seed dropout
+            "identity": np.zeros((rows, 2), np.uint32),  # The step and the example seed dropout.
         }
 
     def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
@@ -160,7 +160,7 @@ class SupervisedObjective:
         return Summary(weighted | by_dataset | work)
 
     def _own_terms(self, outcome: Outcome) -> dict[str, float]:
-        """The unweighted terms that an example has labels for."""
+        """Gives the unweighted terms that an example has labels for."""
         return {
             f"loss_{name}": outcome.report["terms"][name]
             for name, (term, _) in self._terms.items()
@@ -219,7 +219,7 @@ _THUMBNAIL_SIZE = 96
 
 
 def validation_pictures(job: Job, scores: Mapping[int, Mapping[str, np.ndarray]]) -> dict[str, bytes]:
-    """PNGs by name, of different videos, from each data set in turn. `scores` is by example number."""
+    """Draws PNGs of different videos, from each data set in turn. `scores` is keyed by example number."""
     turn, places = Counter[str](), {}
     for number, curves in scores.items():
         example = job.examples[number]

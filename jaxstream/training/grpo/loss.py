@@ -14,7 +14,7 @@ from jaxstream.training.step import Arrays
 def action_log_probabilities(
     spec: ModelSpec, temperature: float, execution: Execution, weights: Weights, batch: Arrays
 ) -> jax.Array:
-    """[rows, actions]: first each frame's choice to speak or not, then each reply token. There is no dropout."""
+    """Gives [rows, actions], first for each frame's choice to speak and then for each reply token, with no dropout."""
     model = bind(StreamingModel(spec), weights)
     hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"), batch["positions"])
     frames = batch["speaks"].shape[1]
@@ -28,7 +28,7 @@ def action_log_probabilities(
 
 
 def policy_loss(settings: GrpoSettings, log_probabilities: jax.Array, batch: Arrays) -> tuple[jax.Array, Arrays]:
-    """Each rollout's mean over its actions of the clipped objective and the KL penalty."""
+    """Gives each rollout's mean over its actions of the clipped objective and the KL penalty."""
     taken = batch["taken"]
 
     def mean(x: jax.Array) -> jax.Array:
@@ -38,6 +38,6 @@ def policy_loss(settings: GrpoSettings, log_probabilities: jax.Array, batch: Arr
     to_start = jnp.where(taken, batch["reference"] - log_probabilities, 0)
     ratio, advantage = jnp.exp(from_sampler), batch["advantage"][:, None]
     gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - settings.clip, 1 + settings.clip) * advantage)
-    # Weighted by the ratio, so that its gradient too is that of the true divergence.
+    # The estimate is weighted by the ratio, so that its gradient too is that of the true divergence.
     kl = ratio * (jnp.expm1(to_start) - to_start)
     return mean(settings.kl * kl - gain), {"kl": mean(kl), "sampler_gap": mean(jnp.abs(from_sampler))}

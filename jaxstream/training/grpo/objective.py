@@ -1,4 +1,4 @@
-"""GRPO as an objective: each batch of prompts becomes a batch of rollouts for each member of the group."""
+"""GRPO as an objective: each micro-batch of prompts becomes one of rollouts for each member of the group."""
 
 import functools
 import itertools
@@ -114,7 +114,7 @@ class GrpoObjective:
                 yield batch
 
     def _members(self, groups: Sequence[Sequence[Episode]], bucket: Bucket, count: int) -> list[dict[str, Any]]:
-        """This host's rows of `count` batches, in which row r of batch m is member m of group r."""
+        """Makes this host's rows of `count` micro-batches, in which row r of micro-batch m is member m of group r."""
         batches = [self._empty_rows(bucket, len(groups)) for _ in range(count)]
         for row, group in enumerate(groups):
             metrics = [self._measure(episode) for episode in group]
@@ -125,13 +125,12 @@ class GrpoObjective:
             ):
                 arrays["tokens"][row, : len(episode.tokens)] = episode.tokens
                 arrays["speaks"][row, : len(episode.frame_actions)] = [c.speaks for c in episode.frame_actions]
-                for first, choices in ((0, episode.frame_actions), (bucket.frames, episode.token_actions)):
-                    at = row, slice(first, first + len(choices))
-                    arrays["positions"][at] = [choice.position for choice in choices]
-                    arrays["sampled"][at] = [choice.log_probability for choice in choices]
+                for first, actions in ((0, episode.frame_actions), (bucket.frames, episode.token_actions)):
+                    at = row, slice(first, first + len(actions))
+                    arrays["positions"][at] = [action.position for action in actions]
+                    arrays["sampled"][at] = [action.log_probability for action in actions]
                     arrays["taken"][at] = True
-                frames = sum(token < 0 for token in episode.tokens) // len(self._job.template.frame)
-                arrays["sizes"][row] = len(episode.tokens), frames, len(episode.token_actions)
+                arrays["sizes"][row] = len(episode.tokens), episode.frames_read, len(episode.token_actions)
                 arrays["advantage"][row], arrays["weight"][row] = advantage, 1
                 for name, value in (measured | spread).items():
                     arrays["metrics"][name][row] = value
@@ -149,7 +148,7 @@ class GrpoObjective:
     def summarize(self, outcomes: Sequence[Outcome]) -> Summary:
         sizes = np.array([report["sizes"] for _, report in outcomes]).reshape(-1, 3)
         spec = self._job.source.spec
-        # Sampling and the starting model are a forward pass each: together, a step that trains nothing.
+        # Sampling and the reference model are a forward pass each, which together cost a step that trains nothing.
         operations = step_flops(spec, self._job.config.model.train, sizes) + step_flops(spec, (), sizes)
         work = {
             "tokens": int(sizes[:, 0].sum()),
@@ -162,7 +161,7 @@ class GrpoObjective:
         )
 
     def validate(self, step: int, weights: Weights, fetch: Fetch) -> Summary:
-        """One greedy rollout for each held-out prompt."""
+        """Scores one greedy rollout for each held-out prompt."""
         shown: list[Episode] = []
 
         def reports() -> Iterator[tuple[Arrays, np.ndarray]]:

@@ -42,7 +42,7 @@ def _word_f1(first: str, second: str) -> float:
 
 
 def timely(rollout: Rollout) -> float:
-    """For each answer, its best reply: more for being right, and half as much at its span's end as at its start."""
+    """Each answer pays for its best reply: more for being right, and half as much at its span's end as at its start."""
 
     def worth(reply: Message, answer: Message) -> float:
         lateness = (reply.start - answer.start) / (answer.end - answer.start or 1)
@@ -55,13 +55,13 @@ def timely(rollout: Rollout) -> float:
 
 
 def stray(rollout: Rollout) -> float:
-    """Minus the replies outside every span, for each answer."""
+    """Each reply outside every span costs 1, divided by the number of answers."""
     outside = [reply for reply in rollout.replies if not any(_covers(answer, reply) for answer in rollout.answers)]
     return -len(outside) / max(1, len(rollout.answers))
 
 
 def repeats(rollout: Rollout) -> float:
-    """Minus the replies that say the one before again, or come to no span without a reply, for each answer."""
+    """A reply costs as a stray one does if it repeats the one before, or comes in spans that are all answered."""
     answered: set[Message] = set()
     count, last = 0, None
     for reply in rollout.replies:
@@ -78,13 +78,13 @@ _FORM = re.compile(r"\s*<think>.*</think>\s*<answer>.*</answer>\s*", re.DOTALL)
 
 
 def form(rollout: Rollout) -> float:
-    """1 for `<think>…</think><answer>…</answer>`. Each tag used once earns ⅛, to give a weak model a start."""
+    """`<think>…</think><answer>…</answer>` earns 1. Each tag used once earns ⅛, to give a weak model a start."""
     once = sum(rollout.text.count(tag) == 1 for tag in _TAGS)
     return 1.0 if once == len(_TAGS) and _FORM.fullmatch(rollout.text) else once / 8
 
 
 def equation(rollout: Rollout) -> float:
-    """1 if the last `<answer>` has the numbers and the value of the data's solution."""
+    """The last `<answer>` earns 1 if it has the numbers and the value of the data's solution."""
     _, opened, rest = rollout.text.rpartition("<answer>")
     given, closed, _ = rest.partition("</answer>")
     found = countdown.parse(given) if opened and closed else None
@@ -119,7 +119,7 @@ class Rewards:
             raise UserError(f"grpo.rewards gives no reward a weight; choose from {', '.join(self._functions)}")
 
     def __call__(self, rollout: Rollout) -> dict[str, float]:
-        """Each reward unweighted, as `reward_NAME`, and their weighted sum as `reward`."""
+        """Gives each reward unweighted, as `reward_NAME`, and their weighted sum as `reward`."""
         earned = {name: self._one(name, rollout) for name in self.weights}
         total = sum(self.weights[name] * value for name, value in earned.items())
         return {"reward": total} | {f"reward_{name}": value for name, value in earned.items()}
@@ -142,6 +142,6 @@ class Rewards:
 
 
 def advantages(rewards: Sequence[float]) -> np.ndarray:
-    """A group's rewards, less their mean, over their spread. Equal rewards give exactly 0."""
+    """Standardises a group's rewards by their mean and their spread. Equal rewards give exactly 0."""
     values = np.array(rewards, float)
     return (values - values.mean()) / (values.std(ddof=1) + 1e-4) if np.ptp(values) else np.zeros(len(values))

@@ -66,6 +66,7 @@ class Episode(Dialogue):
         super().__init__(model.template, model.usage, model.settings, messages)
         self._example, self._most_replies, self._rng = example, settings.max_replies, rng
         self.tokens: list[int] = []
+        self.frames_read = 0
         self.frame_actions: list[Action] = []
         self.token_actions: list[Action] = []
         self.replies: list[Message] = []
@@ -79,6 +80,7 @@ class Episode(Dialogue):
 
     def _decide(self, _: float, scores: Mapping[str, float]) -> bool:
         position, probability = next(self._frame_ends), scores["informative"]
+        self.frames_read += 1
         if len(self.replies) == self._most_replies:
             return False
         speaks = self._rng.random() < probability if self._rng else probability > 0.5
