@@ -45,7 +45,7 @@ def evaluate(
     from jaxstream.evaluation.prediction_files import predictions_file
     from jaxstream.evaluation.protocol import ProtocolOptions
     from jaxstream.evaluation.report import score_predictions
-    from jaxstream.weights.calibration_file import can_hold
+    from jaxstream.weights.calibration import can_hold
 
     protocol = protocol or ("calibrated" if validation or save else "fixed")
     file = predictions_file(Path(predictions))

@@ -14,7 +14,7 @@ from jaxstream import recipes
 from jaxstream.data.video.write import write_video
 from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.files import write_json
-from jaxstream.weights import checkpoints, orbax_io
+from jaxstream.weights import checkpoints, orbax
 
 VIDEOS = 12
 SYSTEM = "Watch it all, carefully."  # long enough to put every example in one bucket, which compiles once
@@ -133,7 +133,7 @@ def last_arrays(run_dir):
     return {
         f"{branch}/{name}": tensor.read(())
         for branch in ("trained", "first_moments", "second_moments")
-        for name, tensor in orbax_io.open_tensors(folder, branch).items()
+        for name, tensor in orbax.open_tensors(folder, branch).items()
     }
 
 

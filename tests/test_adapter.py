@@ -15,6 +15,7 @@ pytest.importorskip("torch")
 import huggingface_hub
 import peft
 import torch
+from jaxstream.weights.load import open_model, open_start, resolve, with_new_parts
 from safetensors.torch import load_file
 
 from jaxstream import sharding
@@ -29,9 +30,7 @@ from jaxstream.model.weight_names import EMBEDDINGS, LM_HEAD
 from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.forward import Execution, hidden_states
-from jaxstream.weights import conversion
-from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.opening import open_model, open_start, resolve
+from jaxstream.weights import export
 from jaxstream.weights.tensors import LazyTensor, open_safetensors
 from tests import hf_models
 from tests.closeness import error
@@ -303,7 +302,7 @@ def test_separate_parts_without_lora(tmp_path):
     embeddings = LazyTensor.of(source.tensors[EMBEDDINGS].read(()) * 2)
     source = replace(source, tensors=source.tensors | {EMBEDDINGS: embeddings})
     source = replace(source, origin=source.origin.with_changed(*trained))
-    conversion.write(source, "jaxstream", tmp_path / "ours", "ours")
+    export.write(source, "jaxstream", tmp_path / "ours", "ours")
     adapter, merged = (convert(tmp_path / "ours", tmp_path / kind, to=kind) for kind in ("peft", "hf"))
     assert_same_outputs(source, with_peft(adapter, tied=True))
     assert_same_outputs(source, with_transformers(merged))
@@ -311,4 +310,4 @@ def test_separate_parts_without_lora(tmp_path):
 
     whole = replace(source, origin=source.origin.with_changed("decoder.norm.weight"))
     with pytest.raises(UserError, match=r"whole decoder was trained.*--to hf"):
-        conversion.write(whole, "peft", tmp_path / "refused", "refused")
+        export.write(whole, "peft", tmp_path / "refused", "refused")

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from jaxstream.weights.load import open_model
 
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
@@ -13,7 +14,6 @@ from jaxstream.inference.settings import WatchSettings
 from jaxstream.predict import predict
 from jaxstream.train import train
 from jaxstream.weights import checkpoints
-from jaxstream.weights.opening import open_model
 from tests.annotations import lines
 
 

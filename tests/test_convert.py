@@ -12,12 +12,12 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from jaxstream.weights.load import open_model, open_start
 
 from jaxstream.convert import convert, main
 from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.errors import UserError
-from jaxstream.weights import converted, orbax_io
-from jaxstream.weights.opening import open_model, open_start
+from jaxstream.weights import orbax
 from jaxstream.weights.tensors import LazyTensor, open_folder, open_safetensors, write_safetensors
 
 SHARD = "model-00001-of-00001.safetensors"
@@ -52,7 +52,7 @@ def out(tmp_path):
 
 
 def test_a_converted_folder_needs_no_other_files(base, out, monkeypatch):
-    monkeypatch.setattr(converted, "_PART_BYTES", 300_000)
+    monkeypatch.setattr(orbax, "_PART_BYTES", 300_000)
     before = open_model(base)
     expected, fingerprint = bits(before.tensors), before.fingerprint()
     convert(base, out)
@@ -65,7 +65,7 @@ def test_a_converted_folder_needs_no_other_files(base, out, monkeypatch):
 
 
 def test_shards_are_read_from_a_converted_folder(base, out, monkeypatch):
-    monkeypatch.setattr(orbax_io, "_CHUNK_BYTES", 8192)
+    monkeypatch.setattr(orbax, "_CHUNK_BYTES", 8192)
     name, devices = "decoder.layers.up_proj.weight", np.reshape(jax.devices()[:4], (2, 2))
     sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("a", "b")), jax.P(None, "a", "b"))
     expected = open_model(base).tensors[name].read(())
@@ -168,7 +168,7 @@ def test_nothing_is_overwritten_unasked(base, out):
 
 def test_an_interrupted_conversion_keeps_the_earlier_one(base, out):
     convert(base, out, to="hf")
-    with mock.patch.object(orbax_io, "write_sliceable", side_effect=KeyboardInterrupt):
+    with mock.patch.object(orbax, "write_sliceable", side_effect=KeyboardInterrupt):
         for dest in (out, out.with_name("new")):
             with pytest.raises(KeyboardInterrupt):
                 convert(base, dest, overwrite=True)

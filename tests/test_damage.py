@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from jaxstream.weights.load import open_model
 
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.train import train
 from jaxstream.weights import checkpoints, checksums
-from jaxstream.weights.opening import open_model
 from jaxstream.weights.tensors import LazyTensor
 from tests.small_runs import assert_same_arrays, history
 from tests.test_session import tiny_source

@@ -11,15 +11,14 @@ import sys
 from unittest import mock
 
 import pytest
+from jaxstream.weights.load import open_model, with_new_parts
 
 from jaxstream import files
 from jaxstream.config import ModelSettings
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
 from jaxstream.files import write_json, write_text
-from jaxstream.weights import card, conversion, manifest
-from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.opening import open_model
+from jaxstream.weights import card, export, manifest
 from tests.test_convert import api, base, bits, out  # noqa: F401
 
 KINDS = ("jaxstream", "hf", "peft")
@@ -40,7 +39,7 @@ def model(base, tmp_path):
     start = open_model(base)
     source = with_new_parts(start, ModelSettings(), seed=0)
     origin = source.origin.with_changed(*source.tensors.keys() - start.tensors.keys())
-    conversion.write(dataclasses.replace(source, origin=origin), "jaxstream", tmp_path / "model", "model")
+    export.write(dataclasses.replace(source, origin=origin), "jaxstream", tmp_path / "model", "model")
     return tmp_path / "model"
 
 

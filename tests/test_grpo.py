@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxstream.weights.load import open_model, with_new_parts
 
 from jaxstream import recipes, sharding
 from jaxstream.config import GrpoSettings, ModelSettings
@@ -21,10 +22,7 @@ from jaxstream.training.forward import Execution
 from jaxstream.training.grpo import rewards
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
 from jaxstream.training.grpo.rewards import Rollout
-from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.names import to_files
-from jaxstream.weights.opening import open_model
-from jaxstream.weights.tensors import LazyTensor
+from jaxstream.weights.tensors import LazyTensor, to_files
 from tests import small_runs
 from tests.small_runs import history
 

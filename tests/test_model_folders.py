@@ -16,6 +16,9 @@ import peft
 import tokenizers
 import torch
 import transformers
+from jaxstream.weights.hf import open_base
+from jaxstream.weights.load import open_model, open_start, with_new_parts
+from jaxstream.weights.peft import with_adapter
 from safetensors.torch import save_file
 
 from jaxstream.config import ModelSettings, Usage
@@ -23,12 +26,8 @@ from jaxstream.convert import convert
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
-from jaxstream.weights import conversion
-from jaxstream.weights.adapter import with_adapter
-from jaxstream.weights.base import open_base
-from jaxstream.weights.description import Training
-from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.opening import open_model, open_start
+from jaxstream.weights import export
+from jaxstream.weights.source import Training
 from tests import hf_models
 from tests.closeness import error
 from tests.test_chat_template import END, START
@@ -228,7 +227,7 @@ def test_a_continued_export_keeps_its_pooling_heads_and_usage(lmms, tmp_path, ki
     training = Training(recipe="aha", step=1, data=(), settings={}, metrics={})
     origin = source.origin.with_changed(*source.tensors.keys() - start.tensors.keys(), training=training)
     usage = Usage(system="Watch.", layout="per-frame", fps=3)
-    conversion.write(replace(source, origin=origin, usage=usage), kind, out, "out")
+    export.write(replace(source, origin=origin, usage=usage), kind, out, "out")
     for weights in (True, False):
         opened = open_start(lmms, adapter=out, weights=weights) if kind == "peft" else open_start(out, weights=weights)
         assert (opened.usage, opened.spec.heads, pooling(opened)) == (usage, source.spec.heads, ("max", 9))

@@ -11,6 +11,7 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
+from jaxstream.weights.hf import open_base
 
 from jaxstream import sharding
 from jaxstream.data.video import read_clip
@@ -26,9 +27,7 @@ from jaxstream.training.batches import BatchSource
 from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.training.job import prepare
 from jaxstream.training.supervised import SupervisedObjective
-from jaxstream.weights.base import open_base
-from jaxstream.weights.names import to_files
-from jaxstream.weights.tensors import LazyTensor
+from jaxstream.weights.tensors import LazyTensor, to_files
 from tests import hf_models
 from tests.closeness import assert_close, error
 from tools.reference.loss import example_loss, loss_terms, probability

@@ -10,6 +10,7 @@ pytest.importorskip("torch")
 
 import torch
 import transformers
+from jaxstream.weights.hf import open_base
 
 from jaxstream import sharding
 from jaxstream.errors import UserError
@@ -19,7 +20,6 @@ from jaxstream.model.siglip import SiglipSpec
 from jaxstream.model.spec import DecoderSpec
 from jaxstream.model.weight_names import TOWER
 from jaxstream.training.forward import Execution, hidden_states
-from jaxstream.weights.base import open_base
 from jaxstream.weights.hub import local_folder
 from tests import hf_models
 from tests.closeness import assert_close, error

@@ -27,7 +27,7 @@ from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.weight_names import EMBEDDINGS
 from jaxstream.watch import watch
-from jaxstream.weights import converted
+from jaxstream.weights import orbax
 from jaxstream.weights.tensors import LazyTensor
 from tests.small_runs import finish, free_port
 from tests.test_session import HEADS, tiny_source
@@ -65,7 +65,7 @@ def write_rows(path, rows):
 
 def write_model(folder, source):
     folder.mkdir()
-    converted.write(source, converted.tensors_of(source), folder)
+    orbax.write(source, orbax.tensors_of(source), folder)
     return folder
 
 

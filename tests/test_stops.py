@@ -12,6 +12,7 @@ pytest.importorskip("torch")
 import peft
 import torch
 import transformers
+from jaxstream.weights.load import open_model
 
 from jaxstream.config import GrpoSettings
 from jaxstream.convert import convert
@@ -26,7 +27,6 @@ from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.train import train
 from jaxstream.training.grpo.rollouts import Episode
-from jaxstream.weights.opening import open_model
 from tests import test_session
 from tests.test_convert import edit_json
 

@@ -15,7 +15,7 @@ from jaxstream import watch
 from jaxstream.data.video import probe
 from jaxstream.data.video.write import write_video
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.weights import converted
+from jaxstream.weights import orbax
 from tests.test_session import HEADS, QUERY, tiny_source
 
 QUICK = ["--window", "32", "--max-reply-tokens", "6", "--chunk", "4"]
@@ -23,7 +23,7 @@ QUICK = ["--window", "32", "--max-reply-tokens", "6", "--chunk", "4"]
 
 def write_model(folder, heads=tuple(HEADS)):
     source = tiny_source(heads)
-    converted.write(source, converted.tensors_of(source), folder)
+    orbax.write(source, orbax.tensors_of(source), folder)
     return folder
 
 

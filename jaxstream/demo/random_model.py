@@ -17,9 +17,8 @@ from jaxstream.model.network import parameter_shapes
 from jaxstream.model.siglip import SO400M, SiglipSpec
 from jaxstream.model.spec import DecoderSpec, ModelSpec
 from jaxstream.model.weight_names import is_stacked
-from jaxstream.weights.initial import seeded_rng
-from jaxstream.weights.names import to_files
-from jaxstream.weights.tensors import Index, LazyTensor, write_folder
+from jaxstream.weights.load import seeded_rng
+from jaxstream.weights.tensors import Index, LazyTensor, to_files, write_folder
 
 SHAPES = {
     "7b": LlavaOnevision(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxstream.evaluation.cases import Case
-from jaxstream.weights.calibration_file import Videos, anonymous, short_digest
+from jaxstream.weights.calibration import Videos, anonymous, short_digest
 
 _BYTES_COMPARED = 1 << 16
 

@@ -26,8 +26,8 @@ from jaxstream.evaluation.passes import Line, Pass, View, gathered, run_replicas
 from jaxstream.evaluation.prediction_files import PREDICTIONS, SUMMARY
 from jaxstream.files import Lease, read_json, write_json
 from jaxstream.inference.settings import WatchSettings, check_can_score, describe
-from jaxstream.weights import training_videos
-from jaxstream.weights.opening import open_model
+from jaxstream.weights import runs
+from jaxstream.weights.load import open_model
 from jaxstream.weights.source import ModelSource
 
 _STORED_MESSAGE = "Said(role={!a}, content={!a}, time={!a}, timespan={!a}, learn={!a})"
@@ -120,7 +120,7 @@ def run(request: PredictionJob, out: Path, batch_size: int | None, most_devices:
 
 def _provenance(request: PredictionJob, source: ModelSource) -> dict[str, Any]:
     """What `evaluate` needs in order to tell whether a tested video has shaped the settings or the weights."""
-    given, trained = request.settings.given(), training_videos.read(source.history)
+    given, trained = request.settings.given(), runs.read_training_videos(source.history)
     fitted = [
         {"settings": [name for name in fit.settings if name not in given], "videos": fit.videos}
         for fit in source.usage.fitted
@@ -129,9 +129,7 @@ def _provenance(request: PredictionJob, source: ModelSource) -> dict[str, Any]:
     return {
         "chosen": sorted({*given, *(name for fit in source.usage.fitted for name in fit.settings)}),
         "fitted": fitted,
-        "training_videos": sorted(
-            {str(name) for name, path in videos if path and training_videos.of_file(path) in trained}
-        ),
+        "training_videos": sorted({str(name) for name, path in videos if path and runs.video_digest(path) in trained}),
     }
 
 

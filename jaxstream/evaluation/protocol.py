@@ -15,7 +15,7 @@ from jaxstream.evaluation.calibration import Sweep, best_settings
 from jaxstream.evaluation.cases import Case, ScoringSettings, read_cases
 from jaxstream.evaluation.overlap import identities, shared_videos
 from jaxstream.evaluation.prediction_files import SUMMARY, predictions_file, read_summary
-from jaxstream.weights import calibration_file
+from jaxstream.weights import calibration
 
 FOLDS = 5
 
@@ -133,7 +133,7 @@ def _recorded_settings(benchmark: Benchmark, source: EvalSet, test: EvalSet, pub
 
 
 def _saved(benchmark: Benchmark, test: EvalSet, folder: Path, defaults: Mapping, given: Mapping) -> ScoringProtocol:
-    stored, path = calibration_file.read(folder), folder / calibration_file.NAME
+    stored, path = calibration.read(folder), folder / calibration.NAME
     if stored.fits:
         test.check_weights(path, stored.weights)
     fits = [fit for fit in stored.fits if fit["settings"].keys() & set(benchmark.settings)]

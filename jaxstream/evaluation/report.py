@@ -115,16 +115,16 @@ def score_predictions(
 
 def _calibration_saver(folder: Path, fitted_on: EvalSet) -> Callable[[dict[str, Any]], None]:
     """Checks the model before anything is fitted. Only this step opens a model, and so needs JAX."""
-    from jaxstream.weights import calibrating, opening, runs
+    from jaxstream.weights import load, runs
 
     checkpoint = fitted_on.options.get("checkpoint", "last") if (folder / runs.RECORD).exists() else "last"
-    model = opening.open_uncalibrated(folder, checkpoint)
+    model = load.open_uncalibrated(folder, checkpoint)
     if fitted_on.summary.weights and not model.has_fingerprint(fitted_on.summary.weights):
         raise UserError(
             f"{option('save')}: the predictions were not made by the weights now in {folder}, so their settings would "
             "not suit it; predict with that model, or save into the one that made them"
         )
-    return functools.partial(calibrating.save, model, folder)
+    return functools.partial(load.save_calibration, model, folder)
 
 
 def _report(

@@ -28,7 +28,7 @@ from jaxstream.model.lora import merge
 from jaxstream.model.network import frames_per_block, parameter_shapes, tower_weights
 from jaxstream.model.spec import ModelSpec
 from jaxstream.model.weight_names import LAYERS, TOWER
-from jaxstream.weights.opening import open_model
+from jaxstream.weights.load import open_model
 from jaxstream.weights.source import ModelSource, place
 
 

@@ -24,7 +24,7 @@ from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.results import Thumbnails, thumbnail
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings, check_can_score
-from jaxstream.weights.opening import open_model
+from jaxstream.weights.load import open_model
 from jaxstream.weights.source import ModelSource
 
 Messages = Sequence[tuple[float, str]]

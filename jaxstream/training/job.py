@@ -19,8 +19,8 @@ from jaxstream.errors import UserError, listing
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import parameter_shapes
 from jaxstream.model.weight_names import TOWER, part_of
-from jaxstream.weights import opening
-from jaxstream.weights.initial import with_new_parts
+from jaxstream.weights import load
+from jaxstream.weights.load import with_new_parts
 from jaxstream.weights.runs import ModelRecord
 from jaxstream.weights.source import ModelSource
 
@@ -92,10 +92,10 @@ def prepare(
     corpus = load_corpus(config, pinned)
     if config.objective == "grpo":
         corpus = _with_replies_to_reward(corpus)
-    settings = opening.resolve(config.model)
+    settings = load.resolve(config.model)
     config = config.model_copy(update={"model": settings})
     whole = record is None or record.whole
-    start = opening.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights, whole=whole)
+    start = load.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights, whole=whole)
     source = with_new_parts(start, settings, config.seed)
     if record:
         source = replace(source, spec=source.spec.with_options_of(record.spec))

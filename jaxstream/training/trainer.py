@@ -30,7 +30,7 @@ from jaxstream.training.planner import compile_steps, place
 from jaxstream.training.step import State, Stepper, learning_rate
 from jaxstream.training.supervised import SupervisedObjective
 from jaxstream.training.watch_defaults import usage_of
-from jaxstream.weights import checkpoints, runs, training_videos
+from jaxstream.weights import checkpoints, runs
 from jaxstream.weights.checkpoints import Progress, Saver
 
 
@@ -196,8 +196,8 @@ def choose_objective(job: Job) -> Objective:
 def _note_training_videos(job: Job) -> None:
     """With those of the model that this run continues."""
     names = {(example.dataset, example.clip.name) for example in job.corpus.train if example.clip}
-    own = training_videos.of_probes(job.corpus.videos["train"], names)
-    training_videos.write(job.config.run_dir, own | training_videos.read(job.start.history))
+    own = runs.video_digests(job.corpus.videos["train"], names)
+    runs.write_training_videos(job.config.run_dir, own | runs.read_training_videos(job.start.history))
 
 
 def run(config: Config) -> None:

@@ -18,8 +18,7 @@ import ml_dtypes
 from jaxstream.demo.random_model import SHAPES, learn_tokenizer, random_tensors
 from jaxstream.files import write_json
 from jaxstream.model.backbones.llava_onevision import LMMS
-from jaxstream.weights.names import to_files
-from jaxstream.weights.tensors import write_folder
+from jaxstream.weights.tensors import to_files, write_folder
 
 FULL = SHAPES["7b"]
 

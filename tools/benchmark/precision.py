@@ -17,7 +17,7 @@ import numpy as np
 from jaxstream import cli, console
 from jaxstream.demo.random_model import SHAPES
 from jaxstream.errors import UserError
-from jaxstream.weights import initial
+from jaxstream.weights import load
 from tools.benchmark import decoding, watch
 from tools.benchmark.jax_side import train_until
 from tools.benchmark.processes import ROOT, alone, workbench
@@ -50,13 +50,13 @@ CHECKS = {
 
 def _with_trained_lora(part: Callable[..., dict[str, list]], *arguments: Any) -> dict[str, list]:
     """LoRA's B starts at 0, which would hide its forward pass, A's gradient and the merge at load."""
-    start = initial._new_part
+    start = load._new_part
 
     def new_part(name: str, *rest: Any) -> np.ndarray:
         values = start(name, *rest)
         return np.random.default_rng(0).normal(0, 0.02, values.shape) if name.endswith("lora_B") else values
 
-    with mock.patch.object(initial, "_new_part", new_part):
+    with mock.patch.object(load, "_new_part", new_part):
         return part(*arguments)
 
 

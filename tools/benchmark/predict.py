@@ -49,16 +49,17 @@ class Work:
 
 
 def prepare(work: Work, shape: str, frames: int) -> None:
+    from jaxstream.weights.hf import open_base
+    from jaxstream.weights.load import with_new_parts
+
     from jaxstream.demo.random_model import write_random_base
-    from jaxstream.weights import converted
-    from jaxstream.weights.base import open_base
-    from jaxstream.weights.initial import with_new_parts
+    from jaxstream.weights import orbax
 
     write_random_base(work.folder / "base", SHAPES[shape], [SYSTEM_TEXT, *QUERIES])
     source = with_new_parts(open_base(work.folder / "base"), ModelSettings(), seed=0)
     source = replace(source, usage=Usage(heads=tuple(ModelSettings().heads)))
     (work.folder / "model").mkdir()
-    converted.write(source, converted.tensors_of(source), work.folder / "model")
+    orbax.write(source, orbax.tensors_of(source), work.folder / "model")
     pictures = list(decoding.scene(360, frames))
     for number in range(work.videos):
         write_video(work.folder / f"{number}.mp4", np.roll(pictures, number, 0), 2, {"preset": "veryfast"})

@@ -12,15 +12,14 @@ from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+from jaxstream.weights.load import with_new_parts
 
 from jaxstream.config import ModelSettings
 from jaxstream.demo.random_model import SHAPES, learn_tokenizer, random_tensors
 from jaxstream.files import write_json
 from jaxstream.model.backbones.llava_onevision import LMMS, TRANSFORMERS, find_names
-from jaxstream.weights import base
-from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.names import to_files
-from jaxstream.weights.tensors import LazyTensor
+from jaxstream.weights import hf
+from jaxstream.weights.tensors import LazyTensor, to_files
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class RandomBase:
     @contextmanager
     def in_place_of_files(self) -> Iterator[None]:
         """Within this, jaxstream opens the folder as if it held the weights."""
-        with mock.patch.object(base, "open_folder", lambda _: to_files(self.tensors(), TRANSFORMERS)):
+        with mock.patch.object(hf, "open_folder", lambda _: to_files(self.tensors(), TRANSFORMERS)):
             yield
 
     def torch_model(self, kind: Any, settings: ModelSettings, seed: int, device: str) -> Any:
@@ -61,7 +60,7 @@ class RandomBase:
             parameters[name].data.copy_(values)
         adapted = kind(model, settings)
         adapted.adapt()
-        shapes_alone = base.open_base(self.folder, weights=False)
+        shapes_alone = hf.open_base(self.folder, weights=False)
         start = with_new_parts(shapes_alone, settings, seed).tensors
         new = {name: tensor for name, tensor in start.items() if name not in shapes_alone.tensors}
         set_trained(adapted, {name: tensor.read(()) for name, tensor in to_files(new, LMMS).items()})
