@@ -198,6 +198,8 @@ class ModelSpec(Settings):
     """Converted folders and fingerprints use these names, so they may never change."""
     adapter_names: ClassVar[tuple[WeightNames, ...]]
     """The ways in which loaded PyTorch models name their modules, and so the ways in which PEFT adapters do."""
+    unused_in_adapters: ClassVar[Mapping[str, str]] = {}
+    """The tensors that an adapter may hold and video does not need, each with the name that exports keep it under."""
 
     # The computation.
 

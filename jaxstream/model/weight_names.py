@@ -55,6 +55,11 @@ class WeightNames:
             rest = f"{block}.{rest}"
         return theirs.replace("{layer}", str(layer)) + rest + (".weight" if ".lora_" in name else "")
 
+    def module_of(self, name: str) -> str:
+        """Gives the PyTorch module that PEFT saves a parameter with: the whole projector, or the one just above it."""
+        depth = name.count(".") if part_of(name) == "projector" else 1
+        return self.file_name(name).split(".")[-1 - depth]
+
     def file_names(self, name: str, shape: tuple[int, ...]) -> list[str]:
         layers = range(shape[0]) if is_stacked(name) else [None]
         return [self.file_name(name, layer) for layer in layers]

@@ -25,9 +25,11 @@ def backbones() -> dict[str, type[ModelSpec]]:
     return {backbone.model_fields["family"].default: backbone for backbone in ModelSpec.__subclasses__()}
 
 
-def backbone_for(config: HubConfig, origin: object) -> type[ModelSpec]:
+def backbone_for(config: HubConfig, origin: object, *, strict: bool = True) -> type[ModelSpec]:
     """Finds the backbone that opens a config.json, or lists the supported ones."""
-    model_type = config.get("model_type") or "qwen2"
+    model_type = config.get("model_type")
+    if not model_type and not strict:  # A run of format 1 may have started from such a base.
+        return backbones()[_FIRST_FAMILY]
     for backbone in backbones().values():
         if str(model_type) in backbone.model_types:
             return backbone

@@ -96,6 +96,7 @@ class LlavaOnevision(ModelSpec):
     template: ClassVar = ChatML
     stored_names: ClassVar = TRANSFORMERS
     adapter_names: ClassVar = (LMMS, TRANSFORMERS_MODULES, TRANSFORMERS)
+    unused_in_adapters: ClassVar = {"model.image_newline": "image_newline"}
 
     def pooling_matrix(self) -> np.ndarray:
         """Gives [pooled side, grid], the weights of each output along one side of the patch grid."""
@@ -244,7 +245,10 @@ def _named_tower(name: str, files: BaseFiles) -> SiglipSpec:
         tower = SO400M.replace(num_layers=SO400M.num_layers - 1)
     else:
         path = files.locate(name) / "config.json"
-        tower = SiglipSpec.from_model_config(read_object(path), path)
+        config = read_object(path)
+        if config.get("model_type") in ("clip", "clip_vision_model"):  # This is LLaVA 1.5 as its authors saved it.
+            raise unsupported(files.config["model_type"], f"{files.path}, with a CLIP tower")
+        tower = SiglipSpec.from_model_config(config, path)
     # LLaVA removed the tower's last layer before it trained and saved the rest.
     held = sum(key.startswith(_LMMS_TOWER) and key.endswith("layer_norm1.weight") for key in files.tensors)
     return tower.replace(num_layers=held or tower.num_layers)
