@@ -9,17 +9,17 @@ from typing import get_args
 
 from jaxstream import cli, console
 from jaxstream.config import AdapterNames, Target
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, option
 from jaxstream.files import local_path
 
 
 def convert(
-    source: str | Path,
-    dest: str | Path,
+    source: str | os.PathLike[str],
+    dest: str | os.PathLike[str],
     *,
     to: Target = "jaxstream",
-    adapter: str | Path | None = None,
-    tower: str | Path | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    tower: str | os.PathLike[str] | None = None,
     checkpoint: str = "last",
     dtype: str | None = None,
     names: AdapterNames | None = None,
@@ -28,36 +28,38 @@ def convert(
     public: bool = False,
 ) -> Path:
     """Converts as the command does, and returns the new folder."""
-    from jaxstream.weights import conversion, destination, hub, opening
+    from jaxstream.weights import destination, export, hub, load
 
-    folder = local_path(dest)
+    folder = local_path(os.fspath(dest))
     if names and to != "peft":
-        raise UserError("--names goes with --to peft")
+        raise UserError(f"{option('names')} goes with {option('to', 'peft')}")
     if public and not upload:
-        raise UserError("--public goes with --upload")
+        raise UserError(f"{option('public')} goes with {option('upload')}")
     if upload and to == "jaxstream":
-        raise UserError("--upload goes with --to hf or --to peft, which jaxstream also opens by hub id")
+        exports = f"{option('to', 'hf')} or {option('to', 'peft')}"
+        raise UserError(f"{option('upload')} goes with {exports}, which jaxstream also opens by hub id")
     destination.check_free(folder, overwrite, [source, adapter, tower])
     if upload:
         hub.check_upload(upload, public=public, overwrite=overwrite)
     with destination.held(folder) as lease:
-        model = opening.open_model(source, checkpoint, tower=tower, adapter=adapter)
-        needed = [model.origin.base, model.origin.tower, model.companions, *model.additions]
+        model = load.open_model(source, checkpoint, tower=tower, adapter=adapter)
+        needed = [model.origin.base, model.origin.tower, model.base_folder, *model.additions]
 
         def check() -> None:
             lease.check()
             destination.check_free(folder, overwrite, needed)
 
         check()
-        opening.bind_calibration(folder)
+        load.bind_calibration(folder)
         if names:
-            model = replace(model, origin=model.origin.model_copy(update={"names": names}))
-        conversion.write(model.cast(dtype) if dtype else model, to, folder, upload or folder.resolve().name, check)
+            model = replace(model, origin=model.origin.replace(names=names))
+        export.write(model.cast(dtype) if dtype else model, to, folder, upload or folder.resolve().name, check)
         console.say(f"Wrote {folder}")
         if upload:
             if to == "peft" and not hub.is_hub_id(base := model.origin.base):
                 console.say(f"The adapter names a local base, {base}; its users must supply their own copy")
-            console.say(f"Uploaded to {hub.upload(folder, upload, public=public)}")
+            address = hub.upload(folder, destination.Manifest.read(folder).files, upload, public=public)
+            console.say(f"Uploaded to {address}")
     return folder
 
 

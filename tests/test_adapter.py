@@ -15,7 +15,6 @@ pytest.importorskip("torch")
 import huggingface_hub
 import peft
 import torch
-from jaxstream.weights.load import open_model, open_start, resolve, with_new_parts
 from safetensors.torch import load_file
 
 from jaxstream import sharding
@@ -31,6 +30,7 @@ from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.weights import export
+from jaxstream.weights.load import open_model, open_start, resolve, with_new_parts
 from jaxstream.weights.tensors import LazyTensor, open_safetensors
 from tests import hf_models
 from tests.closeness import error
@@ -51,7 +51,8 @@ def forward(spec, weights):
     execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), np.float32, "blocked")
     model, features = bind(StreamingModel(spec), weights), encode_frames(spec, "blocked", weights, FRAMES)
     hidden = hidden_states(model, execution, TOKENS[None], features[None])[0]
-    return {"logits": model.logits(hidden)} | {name: model.heads[name](hidden[FRAME_ENDS]) for name, _ in spec.heads}
+    heads = {name: hidden[FRAME_ENDS] @ model.heads[name].weight[...].T for name, _ in spec.heads}
+    return {"logits": model.logits(hidden)} | heads
 
 
 @torch.no_grad()
@@ -309,5 +310,5 @@ def test_separate_parts_without_lora(tmp_path):
     assert bits(open_model(adapter).tensors)[LM_HEAD] == bits(source.tensors)[EMBEDDINGS]
 
     whole = replace(source, origin=source.origin.with_changed("decoder.norm.weight"))
-    with pytest.raises(UserError, match=r"whole decoder was trained.*--to hf"):
+    with pytest.raises(UserError, match=r"whole decoder was trained.*to='hf'"):
         export.write(whole, "peft", tmp_path / "refused", "refused")

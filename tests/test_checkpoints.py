@@ -8,7 +8,7 @@ import pytest
 from jaxstream.config import CheckpointSettings
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
-from jaxstream.weights import checkpoints
+from jaxstream.weights import checkpoints, formats
 from jaxstream.weights.checkpoints import Progress, Saver
 
 
@@ -18,7 +18,7 @@ def steps(run_dir):
 
 def test_a_save_returns_before_it_is_on_disk_and_needs_the_arrays_no_longer(tmp_path, monkeypatch):
     may_finish = threading.Event()
-    monkeypatch.setattr(checkpoints, "write_json", lambda *given: (may_finish.wait(60), write_json(*given)))
+    monkeypatch.setattr(formats, "write_json", lambda *given: (may_finish.wait(60), write_json(*given)))
     saver, weights = Saver(tmp_path, CheckpointSettings(), None), jnp.arange(1000.0)
     saver.save({"trained": {"w": weights}}, Progress(step=1))
     weights.delete()  # as the next step's donation would

@@ -12,12 +12,16 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from jaxstream.weights.load import open_model, open_start
 
+from jaxstream import watch
 from jaxstream.convert import convert, main
+from jaxstream.data.video.write import write_video
 from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.errors import UserError
+from jaxstream.files import write_json
+from jaxstream.train import Run, train
 from jaxstream.weights import orbax
+from jaxstream.weights.load import open_model, open_start
 from jaxstream.weights.tensors import LazyTensor, open_folder, open_safetensors, write_safetensors
 
 SHARD = "model-00001-of-00001.safetensors"
@@ -109,7 +113,6 @@ def test_bad_tensors_are_refused_by_name(base, out, changes, message):
         ("text_config", "use_sliding_window", True),
         ("text_config", "model_type", "mistral"),
         ("vision_config", "model_type", "clip_vision_model"),
-        (None, "model_type", "gemma3"),
         (None, "vision_feature_layer", -2),
         (None, "quantization_config", {"bits": 4}),
     ],
@@ -118,6 +121,76 @@ def test_settings_that_are_not_implemented_are_refused_by_name(base, out, sectio
     edit_json(base / "config.json", section, **{key: value})
     with pytest.raises(UserError, match=rf"config\.json: .*{key}.* not implemented"):
         convert(base, out)
+
+
+UNSUPPORTED = {
+    "qwen2_5_vl": {"model_type": "qwen2_5_vl"},
+    "smolvlm": {"model_type": "smolvlm"},
+    "mistral": {"model_type": "mistral"},
+    "gemma3": {"model_type": "gemma3"},
+    "llava-1.5-hf": {"model_type": "llava", "text_config": {"model_type": "llama"}},
+    "llava-1.5": {"model_type": "llava", "mm_vision_tower": "lab/clip"},
+    "none": {"hidden_size": 64},
+}
+
+
+@pytest.mark.parametrize("command", ["convert", "train", "watch"])
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_an_unsupported_base_is_refused_before_its_weights_are_fetched(small, tmp_path, out, capsys, name, command):
+    write_json(tmp_path / "lab/model/config.json", UNSUPPORTED[name])
+    write_json(tmp_path / "lab/clip/config.json", {"model_type": "clip"})
+    write_video(video := tmp_path / "a.mp4", np.zeros((2, 24, 32, 3), np.uint8), 1)
+
+    def download(repository, allow_patterns, **_):
+        assert "*.safetensors" not in allow_patterns
+        return tmp_path / repository
+
+    commands = {
+        "convert": lambda: convert("lab/model", out),
+        "train": lambda: train(*small, "model.base=lab/model", f"run_dir={out}"),
+        "watch": lambda: watch.main(["lab/model", str(video), "--query", "a ball"]),
+    }
+    with (
+        mock.patch.object(huggingface_hub, "snapshot_download", download),
+        pytest.raises((UserError, SystemExit)) as end,
+    ):
+        commands[command]()
+    assert "is not supported. The supported bases: LLaVA-OneVision" in f"{end.value}{capsys.readouterr().err}"
+
+
+def test_only_a_run_of_format_1_may_have_a_base_without_a_model_type(tmp_path):
+    write_random_base(tmp_path, SHAPES["tiny"].replace(tower=None), ["a b"])
+    spec = open_model(tmp_path).spec
+    edit_json(tmp_path / "config.json", model_type=None)
+    assert open_start(tmp_path, whole=False).spec == spec
+
+
+def test_any_path_like_names_a_folder(base, out):
+    assert convert(Run(base), Run(out)) == out
+    assert open_model(Run(out)).origin.base == str(base)
+    with pytest.raises(UserError, match=f"holds {out}, which this model comes from"):
+        convert(Run(out), Run(out), overwrite=True)
+
+
+def test_importing_and_converting_change_no_logger_or_hook(base, out):
+    code = """
+import logging, sys, orbax.checkpoint
+def state():
+    return sys.unraisablehook, [(x.level, list(x.filters)) for x in map(logging.getLogger, ("absl", "asyncio"))]
+before = state()
+from jaxstream.convert import convert
+from jaxstream.weights import checkpoints, load
+assert state() == before
+folder = convert(*sys.argv[1:])
+load.open_model(folder)
+saver = checkpoints.Saver(folder, checkpoints.CheckpointSettings(), None)
+for step in (1, 2):
+    saver.save({"w": load.np.zeros(2)}, checkpoints.Progress(step=step))
+    saver.check()
+saver.wait()
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", code, base, out], check=True)
 
 
 def test_damaged_files_are_refused(base, out):
@@ -155,7 +228,7 @@ def test_a_damaged_converted_folder_is_refused(base, out):
 def test_nothing_is_overwritten_unasked(base, out):
     out.mkdir()
     convert(base, out, to="hf")
-    with pytest.raises(UserError, match="--overwrite"):
+    with pytest.raises(UserError, match="overwrite=True"):
         convert(base, out)
     with pytest.raises(UserError, match="which this model comes from"):
         convert(out, out, overwrite=True)
@@ -225,7 +298,7 @@ def test_uploading_is_explicit_and_private(base, out, api):
         convert(base, out, to="hf", upload="me/model", overwrite=True)
 
 
-@pytest.mark.parametrize(("private", "message"), [(False, "--public"), (True, "--overwrite")])
+@pytest.mark.parametrize(("private", "message"), [(False, "public=True"), (True, "overwrite=True")])
 def test_an_upload_neither_publishes_nor_replaces_unasked(base, out, api, private, message):
     api.repo_exists.return_value = True
     api.model_info.return_value = SimpleNamespace(private=private, siblings=[SimpleNamespace(rfilename="a")])

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from jaxstream.weights.load import open_model
 
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.train import train
 from jaxstream.weights import checkpoints, checksums
+from jaxstream.weights.load import open_model
 from jaxstream.weights.tensors import LazyTensor
 from tests.small_runs import assert_same_arrays, history
 from tests.test_session import tiny_source
@@ -114,7 +114,14 @@ def test_the_fingerprint_samples_a_large_tensor_from_end_to_end():
     before = source.fingerprint()
     assert source.cast("bfloat16").fingerprint() == before
     values[-32:] = 1
-    assert source.fingerprint() != before
+    assert replace(source, tensors={"lm_head.weight": LazyTensor.of(values.copy())}).fingerprint() != before
+
+
+def test_a_source_and_its_copies_read_each_tensor_once_for_their_fingerprints():
+    reads = []
+    tensor = LazyTensor.of(np.zeros((4, 4), np.float32)).map(lambda array: reads.append(1) or array)
+    source = replace(tiny_source(), tensors={"lm_head.weight": tensor})
+    assert replace(source, history=None).has_fingerprint(source.fingerprint()) and len(reads) == 1
 
 
 def test_stored_fingerprints_keep_their_values():

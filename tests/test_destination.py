@@ -11,14 +11,14 @@ import sys
 from unittest import mock
 
 import pytest
-from jaxstream.weights.load import open_model, with_new_parts
 
 from jaxstream import files
 from jaxstream.config import ModelSettings
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
 from jaxstream.files import write_json, write_text
-from jaxstream.weights import card, export, manifest
+from jaxstream.weights import destination, export
+from jaxstream.weights.load import open_model, with_new_parts
 from tests.test_convert import api, base, bits, out  # noqa: F401
 
 KINDS = ("jaxstream", "hf", "peft")
@@ -53,7 +53,7 @@ def without_manifest(folder):
     """Leaves the files of a conversion by version 0.1.0."""
     kind = json.loads((folder / "jaxstream.json").read_text())["kind"]
     later = [
-        manifest.FILE,
+        destination.Manifest.FILE,
         "jaxstream-checksums.json",
         "training-videos.json",
         "chat_template.jinja",
@@ -104,13 +104,14 @@ def test_a_manifest_reaches_nothing_outside_its_folder(base, out):
     outside = base / "tokenizer.json"
     (out / "link").symlink_to(base)
     names = (str(outside), "../base/tokenizer.json", "link/tokenizer.json")
-    manifest.write(out, manifest.read(out) | {name: {manifest.digest(outside)} for name in names})
+    listed = destination.Manifest.read(out).files | {name: [destination.digest(outside)] for name in names}
+    destination.Manifest(files=listed).write(out)
     convert(base, out, overwrite=True)
     assert outside.exists()
 
 
 def test_the_users_files_are_not_uploaded(base, out, api):
-    written = names_in(convert(base, out, to="hf"))[0] - {manifest.FILE}
+    written = names_in(convert(base, out, to="hf"))[0] - {destination.Manifest.FILE}
     write_text(out / "notes.txt", "private")
     convert(base, out, to="hf", overwrite=True, upload="me/model")
     assert set(api.upload_folder.call_args.kwargs["allow_patterns"]) == written
@@ -118,14 +119,14 @@ def test_the_users_files_are_not_uploaded(base, out, api):
 
 def meanwhile(action):
     """Runs `action` once, in the middle of the next conversion."""
-    write, waiting = card.write, [action]
+    write, waiting = export.write_card, [action]
 
     def interrupted(*arguments):
         if waiting:
             waiting.pop()()
         write(*arguments)
 
-    return mock.patch.object(card, "write", interrupted)
+    return mock.patch.object(export, "write_card", interrupted)
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -151,17 +152,17 @@ def test_a_conversion_that_lost_its_lease_writes_nothing(base, out):
 
 def test_a_folder_that_appears_meanwhile_is_not_replaced(base, out, tmp_path):
     other = convert(base, tmp_path / "other", to="hf")
-    with meanwhile(lambda: shutil.copytree(other, out)), pytest.raises(UserError, match="--overwrite"):
+    with meanwhile(lambda: shutil.copytree(other, out)), pytest.raises(UserError, match="overwrite=True"):
         convert(base, out)
     assert names_in(out) == names_in(other)
 
 
-@pytest.mark.parametrize("at", ["export_hf.write_folder", "destination.shutil.move"])
+@pytest.mark.parametrize("at", ["hf.write_folder", "destination.shutil.move"])
 def test_a_killed_conversion_loses_no_file_and_does_not_block_the_next(base, out, at):
     convert(base, out)
     write_text(out / "notes.txt", "mine")
     code = (
-        "import os, sys; from jaxstream.convert import main; from jaxstream.weights import destination, export_hf; "
+        "import os, sys; from jaxstream.convert import main; from jaxstream.weights import destination, hf; "
         f"{at} = lambda *_, **k: os.kill(os.getpid(), {signal.SIGKILL:d}); main(sys.argv[1:])"
     )
     killed = subprocess.run([sys.executable, "-c", code, base, out, "--to", "hf", "--overwrite"], check=False)

@@ -12,7 +12,6 @@ pytest.importorskip("torch")
 import peft
 import torch
 import transformers
-from jaxstream.weights.load import open_model
 
 from jaxstream.config import GrpoSettings
 from jaxstream.convert import convert
@@ -27,6 +26,7 @@ from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.train import train
 from jaxstream.training.grpo.rollouts import Episode
+from jaxstream.weights.load import open_model
 from tests import test_session
 from tests.test_convert import edit_json
 
@@ -81,11 +81,11 @@ def test_a_reply_ends_where_transformers_ends_it(base, tmp_path):
 def test_where_stop_tokens_are_declared(base):
     end, second = open_model(base).chat_template().stops
     edit_json(base / "config.json", eos_token_id=[7, 8])
-    assert Tokenizer.load(base).stops == (end, second)
+    assert open_model(base).chat_template().stops == (end, second)
     (base / "generation_config.json").unlink()
-    assert Tokenizer.load(base).stops == (end, 7, 8, second)
+    assert open_model(base).chat_template().stops == (end, 7, 8, second)
     edit_json(base / "config.json", eos_token_id=None, text_config={"eos_token_id": 9})
-    assert Tokenizer.load(base).stops == (end, 9, second)
+    assert open_model(base).chat_template().stops == (end, 9, second)
     edit_json(base / "config.json", eos_token_id=END)
     with pytest.raises(UserError, match=r"config\.json: eos_token_id = '<\|im_end\|>' should be"):
         Tokenizer.load(base)

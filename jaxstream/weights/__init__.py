@@ -1,1 +1,1 @@
-"""Weights on disk: Hugging Face files, converted models and checkpoints."""
+"""Weights on disk. `load` opens any of the formats as a `source.ModelSource`, and `export` writes one."""

@@ -27,14 +27,14 @@ class Damaged(UserError):
 
 
 def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Of those that are files."""
+    """Hashes the named files, and leaves out any name that is not a file."""
 
-    def one(name: str) -> tuple[str, str]:
+    def checksum(name: str) -> tuple[str, str]:
         with (folder / name).open("rb", buffering=0) as file:
             return name, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        return dict(pool.map(one, sorted(name for name in names if (folder / name).is_file())))
+        return dict(pool.map(checksum, sorted(name for name in names if (folder / name).is_file())))
 
 
 def _listed(folder: Path) -> dict[str, str]:
@@ -73,7 +73,7 @@ def verify(folder: Path, within: Path) -> bool:
 
 
 def verifiers(folder: Path, parts: Sequence[Path]) -> list[Callable[[], None]]:
-    """For each part of a conversion, a function to call before each read, which verifies it the first time.
+    """Gives a function for each part, to call before each read. The first call verifies the part.
 
     The next part is verified meanwhile, which also brings it in from the disk.
     """

@@ -1,5 +1,6 @@
 """A conversion's folder: one writer at a time, a model that is whole or absent, and no other file lost."""
 
+import hashlib
 import itertools
 import os
 import shutil
@@ -7,41 +8,66 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar, Self
 
 from jaxstream import console, files
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, option
 from jaxstream.files import PARTIAL_SUFFIX, expanded
-from jaxstream.weights import description, manifest
+from jaxstream.weights import formats, upgrade
+from jaxstream.weights.source import Description
 
 KEPT = "replaced"
 """The subfolder for files that are in a conversion's way, and that no conversion wrote as they are."""
 
 # A folder opens as a model once it has these, so they are the first to go and the last to come.
-_ENTRIES = ("adapter_config.json", "config.json", description.FILE)
+_ENTRIES = (formats.ADAPTER_CONFIG, formats.CONFIG, formats.DESCRIPTION)
+_UNCHECKED = "unchecked"
 
 
-def check_free(folder: Path, overwrite: bool, needed: Iterable[str | Path | None]) -> None:
+class Manifest(formats.StoredFile):
+    """Which files of a folder a conversion wrote, so that the next one replaces those and no others."""
+
+    FILE: ClassVar = "jaxstream-files.json"
+    files: dict[str, list[str]]
+    """Each path within the folder has the digests that show it to be unedited, if any are known."""
+
+    @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        """Gives None if the folder holds no conversion."""
+        if (folder / cls.FILE).exists():
+            return cls.read(folder)
+        if (old := Description.find(folder)) is None:
+            return None
+        return cls(files=upgrade.manifest(folder, old.kind, old.spec, old.parts, Path(old.origin.base), digest))
+
+
+def digest(path: Path) -> str:
+    """Hashes a file that a person might edit. Weights are known by their names alone."""
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.suffix in (".json", ".md", ".jinja") else _UNCHECKED
+
+
+def check_free(folder: Path, overwrite: bool, needed: Iterable[str | os.PathLike[str] | None]) -> None:
     """Only an earlier conversion may be replaced, only when asked, and never one that is `needed`."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
-    for place in filter(None, needed):
+    for place in (os.fspath(place) for place in needed if place):
         if expanded(place).resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{folder} holds {place}, which this model comes from; choose another folder")
-    if manifest.read(folder) is None:
+    if Manifest.find(folder) is None:
         raise UserError(f"{folder} exists and is not an earlier conversion; choose another folder")
     if not overwrite:
-        raise UserError(f"{folder} exists; choose another folder, or replace it with --overwrite")
+        raise UserError(f"{folder} exists; choose another folder, or replace it with {option('overwrite', True)}")
 
 
 @contextmanager
 def _workplace(folder: Path) -> Iterator[Path]:
-    """A hidden folder beside `folder`. Its name is fixed, so that the next attempt finds what a killed one left."""
+    """Names a hidden folder beside `folder`. The name is fixed, so the next attempt finds what a killed one left."""
     folder = folder.resolve()
     workplace = folder.with_name(f".{folder.name}{PARTIAL_SUFFIX}")
     try:
         yield workplace
     finally:
-        with suppress(OSError):  # it is still in use
+        with suppress(OSError):  # It may still be in use.
             workplace.rmdir()
 
 
@@ -58,13 +84,13 @@ def held(folder: Path) -> Iterator[files.Lease]:
         try:
             yield lease
         except Exception:
-            lease.check()  # one that took the folder over has cleared the files of this one
+            lease.check()  # A conversion that took the folder over has cleared the files of this one.
             raise
 
 
 @contextmanager
 def building(folder: Path, size: int) -> Iterator[Path]:
-    """A hidden folder for about `size` bytes, whose files move into `folder` once they are on disk."""
+    """Gives a hidden folder for about `size` bytes, whose files move into `folder` once they are on disk."""
     with _workplace(folder) as workplace:
         partial = workplace / uuid.uuid4().hex
         partial.mkdir(parents=True)
@@ -82,22 +108,23 @@ def building(folder: Path, size: int) -> Iterator[Path]:
 
 
 def _move_in(partial: Path, folder: Path) -> None:
-    new, old = manifest.of_all(partial), manifest.read(folder)
-    if old is None:
-        manifest.write(partial, new)
+    paths = sorted(path for path in partial.rglob("*") if path.is_file())
+    new = Manifest(files={path.relative_to(partial).as_posix(): [digest(path)] for path in paths})
+    if (old := Manifest.find(folder)) is None:
+        new.write(partial)
         partial.rename(folder)
         return
     # Files that no conversion wrote stay where they are, so that a kill cannot strand them.
-    manifest.write(folder, old)
-    for name in sorted(old, key=_entries_first):
-        _remove(folder, name, old[name])
-    for name in new:
+    old.write(folder)
+    for name in sorted(old.files, key=_entries_first):
+        _remove(folder, name, old.files[name])
+    for name in new.files:
         for path in (*reversed(Path(name).parents[:-1]), Path(name)):
             place = folder / path
             if place.is_symlink() or (place.exists() and not (place.is_dir() and (partial / path).is_dir())):
                 _set_aside(folder, path)
-    manifest.write(folder, new)
-    for name in sorted(new, key=_entries_first, reverse=True):
+    new.write(folder)
+    for name in sorted(new.files, key=_entries_first, reverse=True):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(partial / name, folder / name)
 
@@ -106,15 +133,15 @@ def _entries_first(name: str) -> int:
     return _ENTRIES.index(name) if name in _ENTRIES else len(_ENTRIES)
 
 
-def _remove(folder: Path, name: str, digests: set[str]) -> None:
+def _remove(folder: Path, name: str, digests: list[str]) -> None:
     path = folder / name
     if not (path.is_file() and path.parent.resolve() == path.parent and path.is_relative_to(folder)):
-        return  # it is gone, or a link leads to it
-    if manifest.is_unedited(path, digests):
+        return  # It is gone, or a link leads to it.
+    if _UNCHECKED in digests or digest(path) in digests:
         path.unlink()
     else:
         _set_aside(folder, Path(name))
-    with suppress(OSError):  # a folder that is not empty stays
+    with suppress(OSError):  # A folder that is not empty stays.
         for parent in Path(name).parents[:-1]:
             (folder / parent).rmdir()
 

@@ -2,24 +2,24 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, option
 from jaxstream.files import expanded
-from jaxstream.weights import calibration_file, companions, manifest
+from jaxstream.weights import formats
 
-# Data alone, and no code. `_SUBFOLDERS` keeps out such things as ONNX copies.
-_DESCRIPTION = ["*.json", "*.jinja", "merges.txt"]
+# Only data is fetched, and no code. `_SUBFOLDERS` keeps out such things as ONNX copies.
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 _SUBFOLDERS = ["*/*"]
-# The two pickles in which LLaVA saves a projector are never read. An adapter without them would seem whole.
+# The two pickles in which trainers save a projector are never read. An adapter without them would seem whole.
 _WEIGHTS = ["*.safetensors", "non_lora_trainables.bin", "mm_projector.bin"]
-_STALE = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json", calibration_file.NAME]
-_STALE += [*companions.FILES, "added_tokens.json", "training-videos.json"]
+_STALE = ["*.safetensors", "*.safetensors.index.json", "added_tokens.json", *formats.PROMPT_FILES]
+_STALE += [formats.CONFIG, formats.ADAPTER_CONFIG, formats.CALIBRATION, formats.TRAINING_VIDEOS]
 
 
 class _NoBar(tqdm):
@@ -33,7 +33,7 @@ def is_hub_id(source: str) -> bool:
 
 
 def lasting_name(source: str | Path) -> str:
-    """A hub id as it is, and a folder as it is found from any working directory."""
+    """Keeps a hub id as it is, and names a folder as it is found from any working directory."""
     path = expanded(source)
     return str(path.resolve() if path.is_dir() else source)
 
@@ -42,7 +42,7 @@ def lasting_name(source: str | Path) -> str:
 def _reported(failure: Callable[[], str]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the client lets its transport library's own errors through
+    except Exception as error:  # The client lets its transport library's own errors through.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(f"{failure()}: {cause}") from None
 
@@ -53,7 +53,7 @@ def _near_miss(path: Path) -> str:
 
 
 def local_folder(source: str | Path, *, weights: bool = True) -> Path:
-    """The folder itself, or the hub's files in its client's cache."""
+    """Gives the folder itself, or the hub's files in its client's cache."""
     path = expanded(source)
     if path.is_dir():
         return path
@@ -66,7 +66,7 @@ def local_folder(source: str | Path, *, weights: bool = True) -> Path:
     with _reported(lambda: f"{source} is not a folder{_near_miss(path)}, and the hub did not serve it"):
         found = snapshot_download(
             str(source),
-            allow_patterns=_DESCRIPTION + _WEIGHTS * weights,
+            allow_patterns=_SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES,
             ignore_patterns=_SUBFOLDERS,
             tqdm_class=None if weights else _NoBar,
         )
@@ -76,7 +76,7 @@ def local_folder(source: str | Path, *, weights: bool = True) -> Path:
 def check_upload(repository: str, *, public: bool, overwrite: bool) -> None:
     """Refuses, before any work is done, an upload that would publish or replace something unasked."""
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
-        raise UserError(f"--upload {repository}: name a hub repository as OWNER/NAME")
+        raise UserError(f"{option('upload', repository)}: name a hub repository as OWNER/NAME")
     from huggingface_hub import HfApi
 
     with _reported(lambda: f"the hub could not be asked about {repository}"):
@@ -85,19 +85,18 @@ def check_upload(repository: str, *, public: bool, overwrite: bool) -> None:
         found = api.model_info(repository) if api.repo_exists(repository) else None
     # The hub ignores `private` for a repository that exists.
     if found and not found.private and not public:
-        raise UserError(f"{repository} exists and is public; add --public to upload to it")
+        raise UserError(f"{repository} exists and is public; add {option('public', True)} to upload to it")
     if found and not overwrite and any(file.rfilename != ".gitattributes" for file in found.siblings or ()):
-        raise UserError(f"{repository} already holds files; add --overwrite to replace them")
+        raise UserError(f"{repository} already holds files; add {option('overwrite', True)} to replace them")
 
 
-def upload(folder: Path, repository: str, *, public: bool) -> str:
-    """Uploads what the conversion wrote, and none of the user's own files. Returns the repository's address."""
+def upload(folder: Path, names: Iterable[str], repository: str, *, public: bool) -> str:
+    """Uploads the named files, and so none of the user's own. Returns the repository's address."""
     from huggingface_hub import HfApi
 
-    written = sorted(manifest.read(folder) or ())
     with _reported(lambda: f"{folder} is whole, but could not be uploaded to {repository}"):
         api = HfApi()
         address = api.create_repo(repository, private=not public, exist_ok=True)
         # Weights and configs of an earlier upload would be read together with the new ones.
-        api.upload_folder(repo_id=repository, folder_path=folder, allow_patterns=written, delete_patterns=_STALE)
+        api.upload_folder(repo_id=repository, folder_path=folder, allow_patterns=list(names), delete_patterns=_STALE)
     return str(address)

@@ -1,21 +1,26 @@
-"""Brings the usage in a run's `model.json` or a model's `jaxstream.json` from format 1 to the current one.
+"""What only format 1 needs, which is the format of release 0.1.0.
 
-Format 1 has no window, and gives Aha's score weights to every model.
+It has no window, and gives Aha's score weights to every model. It has an older fingerprint, no checksums, and no
+manifest of a conversion's files.
 """
 
+import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Usage
+from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Target, Usage
 from jaxstream.errors import UserError
 from jaxstream.files import read_object
 from jaxstream.model.spec import ModelSpec
+from jaxstream.weights import formats
+from jaxstream.weights.checksums import Damaged
+from jaxstream.weights.formats import STATE
+from jaxstream.weights.tensors import LazyTensor, Tensors
 
-STATE = "trainer_state.json"
 PROBES = "videos.json"
 
 _FRAMES_WITHOUT_LOG = 16
@@ -26,7 +31,7 @@ _TURN_TOKENS = 4
 
 
 def published_usage(usage: Usage) -> Usage:
-    """For weights that were not trained here. Of the published adapters, only Aha's has an uncertainty head."""
+    """Upgrades weights that were not trained here. Of the published adapters, only Aha's has an uncertainty head."""
     return usage if "uncertainty" in usage.heads else _without_ahas_score(usage)
 
 
@@ -47,14 +52,15 @@ def trained_usage(usage: Usage, spec: ModelSpec, folder: Path, group: int | None
         frames = math.ceil(estimate) or frames
         replies = [(step.get("replies") or 0) * ((step.get("reply_tokens") or 0) + 2 * _TURN_TOKENS) for step in steps]
         spoken = float(np.quantile(replies, 0.9))
-    silent = frames * spec.geometry.tokens + (frames - 1) * _TURN_TOKENS * (usage.layout == "per-frame")
-    rewarded = usage.keep_replies and "relevance" in usage.heads  # no supervised run stored both
+    between_frames = _TURN_TOKENS if usage.layout == "per-frame" else 0
+    silent = frames * spec.geometry.tokens + (frames - 1) * between_frames
+    rewarded = usage.keep_replies and "relevance" in usage.heads  # No supervised run stored both.
     update = {
         "window": min(silent + int(spoken), DEFAULT_WINDOW),
         "silent_heads": tuple(head for head in usage.heads if rewarded and head != "informative"),
         "silent_window": min(silent, DEFAULT_WINDOW),
     }
-    return _without_ahas_score(usage.model_copy(update=update))
+    return _without_ahas_score(usage.replace(**update))
 
 
 def _optional(path: Path) -> dict[str, Any]:
@@ -66,7 +72,7 @@ def _optional(path: Path) -> dict[str, Any]:
 
 
 def _frames_of_shortest_data_set(folder: Path, fps: float) -> int | None:
-    """As many as nine in ten of its videos have at most. A probe starts with its duration as a fraction."""
+    """Gives the 90th percentile of its videos' frames. A probe starts with its duration as a fraction."""
     sets = _optional(folder / PROBES).get("train", {}).values()
     seconds = [[x[0] / x[1] for x in probes.values() if isinstance(x, list)] for probes in sets]
     return min((math.ceil(np.quantile(some, 0.9) * fps) for some in seconds if some), default=None)
@@ -80,3 +86,55 @@ def _likely_group(counts: Sequence[int]) -> int:
 def _without_ahas_score(usage: Usage) -> Usage:
     """Any other weights came from a calibration, and stay."""
     return usage.with_plain_score() if usage.model_dump(include=set(AHA_SCORE)) == AHA_SCORE else usage
+
+
+def fingerprint(tensors: Tensors) -> str:
+    """Has no prefix, and reads the first values of each tensor's first layer, under our names of that time."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        corner = tensor.read((0,) * (len(tensor.shape) - 1) + (slice(256),))
+        digest.update(f"{name}{tensor.shape}".encode() + corner.astype(np.float32).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def checked_finite(tensor: LazyTensor, name: str, folder: Path) -> LazyTensor:
+    """Without checksums, values that are not finite are the only damage that a read can notice."""
+
+    def check(array: np.ndarray) -> np.ndarray:
+        if not np.isfinite(array).all():
+            raise Damaged(f"{folder} is damaged: {name} holds values that are not finite")
+        return array
+
+    return tensor.map(check)
+
+
+def manifest(
+    folder: Path, kind: Target, spec: ModelSpec, parts: int, base: Path, digest: Callable[[Path], str]
+) -> dict[str, list[str]]:
+    """Infers which files a conversion wrote, each with its digest if it is known to be unedited."""
+    # Nothing tells whether a person has changed the settings since, so those files get no digest.
+    settings = [formats.DESCRIPTION, formats.ADAPTER_CONFIG if kind == "peft" else "tokenizer.json"]
+    unedited = [STATE]
+    copied: dict[str, list[str]] = {}
+    if kind == "jaxstream":
+        unedited += [f"original/{name}" for name in (*formats.PROMPT_FILES, formats.CONFIG)]
+        weights = [path for number in range(parts) for path in folder.glob(f"weights/part-{number:03d}/**/*")]
+        unedited += [path.relative_to(folder).as_posix() for path in weights]
+    elif kind == "peft":
+        unedited.append(formats.ADAPTER_WEIGHTS)
+    else:
+        settings.append(formats.CONFIG)
+        unedited += [formats.INDEX, *_optional(folder / formats.INDEX).get("weight_map", {}).values()]
+        if spec.heads:
+            unedited.append(formats.HEADS)
+        if base.is_dir():  # An export copied these from its base, and wrote a tokenizer_config.json if that had none.
+            copied = {name: [digest(base / name)] for name in formats.PROMPT_FILES if (base / name).exists()}
+            unedited.append("tokenizer_config.json")
+        else:
+            settings += formats.PROMPT_FILES
+    if (card := folder / formats.CARD).is_file():
+        is_older = card.stat().st_mtime <= (folder / formats.DESCRIPTION).stat().st_mtime
+        is_ours = is_older and card.read_bytes().endswith(formats.CARD_ENDING.encode())
+        (unedited if is_ours else settings).append(formats.CARD)
+    files = {name: [digest(folder / name)] for name in unedited if (folder / name).is_file()}
+    return files | copied | {name: [] for name in settings}

@@ -1,4 +1,7 @@
-"""The file in a model's folder where `evaluate` leaves fitted settings, and where `watch` finds them."""
+"""The file in a model's folder where `evaluate` leaves fitted settings, and where `watch` finds them.
+
+It imports no JAX, so `load` decides whether a calibration is for the weights at hand.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -9,15 +12,17 @@ from jaxstream import console
 from jaxstream.config import Fitted, Usage, validated
 from jaxstream.errors import UserError
 from jaxstream.files import read_versioned, write_json
+from jaxstream.weights import formats
 
-NAME = "calibration.json"
+NAME = formats.CALIBRATION
 FORMAT = 2
 
 Fit = dict[str, Any]
 """The `settings` that one calibration found, the `videos` that it saw, and how it went about it."""
+Videos = Mapping[str, str | None]
+"""Each name of some videos, with a digest of the file where it was at hand. Real paths are digested too."""
 
-
-_MODEL_FILES = ("model.json", "checkpoint.json", "jaxstream.json", "adapter_config.json", "config.json")
+_MODEL_FILES = ("model.json", "checkpoint.json", formats.DESCRIPTION, formats.ADAPTER_CONFIG, formats.CONFIG)
 
 
 class Calibration(NamedTuple):
@@ -28,8 +33,10 @@ class Calibration(NamedTuple):
     """The fingerprint of the weights that the fits are for. Format 1 has none."""
 
     def without_fits(self) -> Self:
-        """Only what a person wrote, which holds for any weights."""
-        fitted = {name for fit in self.fits for name in (*fit["settings"], *["fps"] * bool(fit.get("fps")))}
+        """Keeps only what a person wrote, which holds for any weights."""
+        fitted = {name for fit in self.fits for name in fit["settings"]}
+        if any(fit.get("fps") for fit in self.fits):
+            fitted.add("fps")
         return type(self)({name: value for name, value in self.usage.items() if name not in fitted})
 
     def applied_to(self, usage: Usage, origin: Path) -> Usage:
@@ -38,9 +45,12 @@ class Calibration(NamedTuple):
         earlier = [one for one in usage.fitted if not set(one.settings) <= self.usage.keys()]
         return validated(Usage, usage.model_dump() | dict(self.usage) | {"fitted": [*earlier, *fitted]}, origin)
 
+    def write(self, folder: Path) -> None:
+        write_json(folder / NAME, {"format": FORMAT, **self._asdict()})
+
 
 def can_hold(folder: Path) -> bool:
-    """Whether this is a folder that `watch` could open as a model."""
+    """Tells whether this is a folder that `watch` could open as a model."""
     return any((folder / name).exists() for name in _MODEL_FILES)
 
 
@@ -63,10 +73,6 @@ def _is_fit(value: object) -> bool:
     return all(isinstance(content, str | None) for content in value["videos"].values())
 
 
-def write(folder: Path, calibration: Calibration) -> None:
-    write_json(folder / NAME, {"format": FORMAT, **calibration._asdict()})
-
-
 def add(folder: Path, earlier: Calibration, fit: Fit, weights: str) -> None:
     """Makes the fit's settings those of these `weights`. The `earlier` ones that it leaves stay, with their history.
 
@@ -76,15 +82,11 @@ def add(folder: Path, earlier: Calibration, fit: Fit, weights: str) -> None:
     kept = [old for old in earlier.fits if not old["settings"].keys() <= fit["settings"].keys()]
     if fps := fit["fps"]:
         usage["fps"] = fps
-    write(folder, Calibration(usage, (*kept, fit), weights))
+    Calibration(usage, (*kept, fit), weights).write(folder)
     console.say(f"Saved the settings in {folder / NAME}" + (f", for {fps:g} frames a second" if fps else ""))
     for old in kept:
         if fps and old.get("fps") not in (None, fps):
             console.say(f"{', '.join(old['settings'])} were fitted at {old['fps']} frames a second; fit them again")
-
-
-Videos = Mapping[str, str | None]
-"""Each name of some videos, with a digest of the file where it was at hand. Real paths are digested too."""
 
 
 def anonymous(videos: Videos) -> dict[str, str | None]:

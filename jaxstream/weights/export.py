@@ -1,29 +1,49 @@
-"""The model card and trainer_state.json that go with a conversion."""
+"""Writes an opened model in one of the three formats, a tensor at a time, with its model card."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
+from jaxstream import console
 from jaxstream.config import Target
 from jaxstream.files import read_object, write_json, write_text
+from jaxstream.weights import destination, hf, orbax, peft, runs, upgrade
+from jaxstream.weights.formats import CARD, CARD_ENDING, STATE
 from jaxstream.weights.hub import is_hub_id
-from jaxstream.weights.manifest import CARD, CARD_ENDING
-from jaxstream.weights.runs import STATE
-from jaxstream.weights.source import ModelSource
+from jaxstream.weights.source import Description, ModelSource
 
+_WRITERS = {"jaxstream": orbax, "hf": hf, "peft": peft}
 _LIBRARIES = {"jaxstream": "jaxstream", "hf": "transformers", "peft": "peft"}
 
 
-def write(source: ModelSource, kind: Target, folder: Path, name: str) -> None:
-    """`name` is what its users will call the model: a hub id or a folder."""
-    write_json(folder / STATE, _trainer_state(source))
-    write_text(folder / CARD, _card(source, kind, name))
+def write(source: ModelSource, kind: Target, folder: Path, name: str, check: Callable[[], None] = lambda: None) -> None:
+    """Replaces the conversion in `folder`, unless `check` raises just before. The model card calls the model `name`."""
+    tensors = _WRITERS[kind].tensors_of(source)
+    # A conversion of format 1 has no checksums, and new ones must not vouch for plain damage.
+    if source.history and (described := Description.find(source.history)) and described.format == 1:
+        tensors = {key: upgrade.checked_finite(tensor, key, source.history) for key, tensor in tensors.items()}
+    size = sum(tensor.bytes for tensor in tensors.values())
+    with (
+        destination.building(folder, size) as partial,
+        console.progress(total=size, unit="B", unit_scale=True, desc="Converting") as bar,
+    ):
+
+        def count(array: np.ndarray) -> np.ndarray:
+            bar.update(array.nbytes)
+            return array
+
+        write_card(source, kind, partial, name)
+        write_json(partial / STATE, _trainer_state(source))
+        _WRITERS[kind].write(source, {key: tensor.map(count) for key, tensor in tensors.items()}, partial)
+        runs.write_training_videos(partial, runs.read_training_videos(source.history))
+        check()
 
 
 def _trainer_state(source: ModelSource) -> dict[str, Any]:
-    """The run's history up to the exported step."""
+    """Gives the run's history up to the exported step."""
     state: dict[str, Any] = {"global_step": 0, "log_history": []}
     if source.history and (source.history / STATE).exists():
         state |= read_object(source.history / STATE)
@@ -44,9 +64,9 @@ def _table(title: str, rows: Mapping[str, object]) -> str:
 def _in_pytorch(source: ModelSource, kind: Target, name: str) -> list[str]:
     heads = ", ".join(f"`{head}_head`" for head, _ in source.spec.heads)
     if kind == "peft":
-        needs = f" It needs bias-free linear modules called {heads}, or PEFT skips them." * bool(heads)
+        needs = f" It needs bias-free linear modules called {heads}, or PEFT skips them." if heads else ""
         if source.origin.tower:
-            needs += " It is a LLaVA model built from the decoder and the tower; the `hf` export comes assembled."
+            needs += " It is the decoder and the tower joined into one model; the `hf` export comes assembled."
         code = (
             "from peft import PeftModel\nfrom transformers import GenerationConfig\n\n"
             f'base.generation_config = GenerationConfig.from_pretrained("{name}")  # where replies stop\n'
@@ -56,17 +76,17 @@ def _in_pytorch(source: ModelSource, kind: Target, name: str) -> list[str]:
         return [lead + needs, f"```python\n{code}\n```"]
     model = source.spec.to_config({}, ())["architectures"][0] if source.spec.tower else "AutoModelForCausalLM"
     code = f'from transformers import {model}\n\nmodel = {model}.from_pretrained("{name}")'
-    beside = f" The heads ({heads}) are in `heads.safetensors`, and read the final hidden state." * bool(heads)
+    beside = f" The heads ({heads}) are in `heads.safetensors`, and read the final hidden state." if heads else ""
     return [f"In PyTorch, LoRA is already merged in.{beside}", f"```python\n{code}\n```"]
 
 
-def _card(source: ModelSource, kind: Target, name: str) -> str:
+def write_card(source: ModelSource, kind: Target, folder: Path, name: str) -> None:
     spec, origin, training = source.spec, source.origin, source.origin.training
     bases = [place for place in (origin.base, origin.tower) if place]
     metadata: dict[str, object] = {"library_name": _LIBRARIES[kind], "tags": ["jaxstream"]}
     if spec.tower:
         metadata["pipeline_tag"] = "video-text-to-text"
-    if published := list(filter(is_hub_id, bases)):  # the hub rejects a card that gives a path here
+    if published := list(filter(is_hub_id, bases)):  # The hub rejects a card that gives a path here.
         metadata["base_model"] = published
     model: dict[str, object] = {
         "base": [place if is_hub_id(place) else Path(place).name for place in bases],
@@ -91,4 +111,4 @@ def _card(source: ModelSource, kind: Target, name: str) -> str:
         blocks += [_table("default", source.usage.model_dump())]
     if kind != "jaxstream":
         blocks += _in_pytorch(source, kind, name)
-    return "\n\n".join([*blocks, CARD_ENDING])
+    write_text(folder / CARD, "\n\n".join([*blocks, CARD_ENDING]))
