@@ -8,7 +8,7 @@ import pytest
 from jaxstream.config import CheckpointSettings
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
-from jaxstream.weights import checkpoints, formats
+from jaxstream.weights import checkpoints, formats, orbax
 from jaxstream.weights.checkpoints import Progress, Saver
 
 
@@ -44,3 +44,11 @@ def test_a_later_format_is_refused(tmp_path):
     write_json(marker, {"format": 3, "step": 1})
     with pytest.raises(UserError, match="format version 3"):
         checkpoints.saved(tmp_path)
+
+
+def test_an_array_of_zeros_is_not_taken_for_missing(tmp_path):
+    saver = Saver(tmp_path, CheckpointSettings(), None)
+    saver.save({"trained": {"q_proj.lora_B": jnp.zeros((2, 3))}}, Progress(step=1))
+    saver.wait()
+    stored = orbax.open_tensors(checkpoints.folder_of(tmp_path, 1) / checkpoints.ARRAYS, "trained")
+    np.testing.assert_array_equal(stored["q_proj.lora_B"].read((1,)), np.zeros(3))

@@ -173,7 +173,8 @@ def test_the_real_vocabulary_in_an_lmms_folder(shared, lmms):
         (lmms / name).symlink_to(shared / "data/qwen2" / name)
     write_json(lmms / "added_tokens.json", {"<image>": 151646})
     ours, theirs = Tokenizer.load(lmms), transformers.AutoTokenizer.from_pretrained(shared / "data/qwen2")
-    assert (ours.encode(TEXT), ours.end, ours.decode([151646])) == (theirs.encode(TEXT), 151645, "<image>")
+    assert ours.encode(TEXT) == theirs.encode(TEXT)
+    assert (ours.marker_id(END), ours.decode([151646])) == (151645, "<image>")
 
 
 @pytest.mark.parametrize("layout", ["lmms", "transformers", "separate"])
