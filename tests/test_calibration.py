@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from jaxstream.weights.load import open_model
 
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
@@ -14,6 +13,7 @@ from jaxstream.inference.settings import WatchSettings
 from jaxstream.predict import predict
 from jaxstream.train import train
 from jaxstream.weights import checkpoints
+from jaxstream.weights.load import open_model
 from tests.annotations import lines
 
 

@@ -6,10 +6,10 @@ pytest.importorskip("torch")
 
 import torch
 import transformers
-from jaxstream.weights.load import open_model
 
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
+from jaxstream.weights.load import open_model
 from tests import hf_models
 from tests.test_convert import bits, edit_json
 

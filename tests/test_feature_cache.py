@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxstream.weights.hf import open_base
 
 from jaxstream import sharding
 from jaxstream.config import CacheSettings
@@ -20,6 +19,7 @@ from jaxstream.data.video.transforms import FrameGeometry
 from jaxstream.train import train
 from jaxstream.training.features import open_cache
 from jaxstream.training.forward import Execution
+from jaxstream.weights.hf import open_base
 from jaxstream.weights.tensors import LazyTensor
 from tests import small_runs
 from tests.test_display import square, write_frames

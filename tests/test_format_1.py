@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jaxstream.weights.load import open_model
 
 from jaxstream.config import Usage
 from jaxstream.convert import convert
@@ -23,6 +22,7 @@ from jaxstream.inference.settings import WatchSettings
 from jaxstream.predict import predict
 from jaxstream.train import train
 from jaxstream.weights import checkpoints, upgrade
+from jaxstream.weights.load import open_model
 from tests.annotations import lines
 from tests.small_runs import history, last_arrays
 from tests.test_damage import cut_off, largest

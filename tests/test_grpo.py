@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxstream.weights.load import open_model, with_new_parts
 
 from jaxstream import recipes, sharding
 from jaxstream.config import GrpoSettings, ModelSettings
@@ -22,6 +21,7 @@ from jaxstream.training.forward import Execution
 from jaxstream.training.grpo import rewards
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
 from jaxstream.training.grpo.rewards import Rollout
+from jaxstream.weights.load import open_model, with_new_parts
 from jaxstream.weights.tensors import LazyTensor, to_files
 from tests import small_runs
 from tests.small_runs import history

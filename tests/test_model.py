@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxstream.weights.load import with_new_parts
 
 from jaxstream import runtime
 from jaxstream.config import LossSettings, OptimizerSettings
@@ -21,6 +20,7 @@ from jaxstream.model.weight_names import part_of
 from jaxstream.recipes import load_config
 from jaxstream.training import loss
 from jaxstream.training.step import learning_rate
+from jaxstream.weights.load import with_new_parts
 from jaxstream.weights.source import ModelSource
 from tests.closeness import attention_errors
 

@@ -16,9 +16,6 @@ import peft
 import tokenizers
 import torch
 import transformers
-from jaxstream.weights.hf import open_base
-from jaxstream.weights.load import open_model, open_start, with_new_parts
-from jaxstream.weights.peft import with_adapter
 from safetensors.torch import save_file
 
 from jaxstream.config import ModelSettings, Usage
@@ -27,6 +24,9 @@ from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.weights import export
+from jaxstream.weights.hf import open_base
+from jaxstream.weights.load import open_model, open_start, with_new_parts
+from jaxstream.weights.peft import with_adapter
 from jaxstream.weights.source import Training
 from tests import hf_models
 from tests.closeness import error

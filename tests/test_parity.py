@@ -11,7 +11,6 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from jaxstream.weights.hf import open_base
 
 from jaxstream import sharding
 from jaxstream.data.video import read_clip
@@ -27,6 +26,7 @@ from jaxstream.training.batches import BatchSource
 from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.training.job import prepare
 from jaxstream.training.supervised import SupervisedObjective
+from jaxstream.weights.hf import open_base
 from jaxstream.weights.tensors import LazyTensor, to_files
 from tests import hf_models
 from tests.closeness import assert_close, error

@@ -10,7 +10,6 @@ pytest.importorskip("torch")
 
 import torch
 import transformers
-from jaxstream.weights.hf import open_base
 
 from jaxstream import sharding
 from jaxstream.errors import UserError
@@ -20,6 +19,7 @@ from jaxstream.model.siglip import SiglipSpec
 from jaxstream.model.spec import DecoderSpec
 from jaxstream.model.weight_names import TOWER
 from jaxstream.training.forward import Execution, hidden_states
+from jaxstream.weights.hf import open_base
 from jaxstream.weights.hub import local_folder
 from tests import hf_models
 from tests.closeness import assert_close, error

@@ -7,14 +7,13 @@ import pytest
 
 pytest.importorskip("torch")
 
-from jaxstream.weights.hf import open_base
-from jaxstream.weights.load import with_new_parts
-
 from jaxstream.config import ModelSettings, Usage
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.backbones.llava_onevision import LMMS
 from jaxstream.model.weight_names import part_of
+from jaxstream.weights.hf import open_base
+from jaxstream.weights.load import with_new_parts
 from jaxstream.weights.tensors import LazyTensor, to_files
 from tests import hf_models
 from tests.test_session import HEADS, table, watched

@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 import yaml
-from jaxstream.weights.load import open_model
 
 from jaxstream.data import clip_reader
 from jaxstream.errors import UserError
@@ -16,6 +15,7 @@ from jaxstream.training import dry_run, supervised
 from jaxstream.training.job import prepare
 from jaxstream.training.trainer import Loop
 from jaxstream.weights import checkpoints
+from jaxstream.weights.load import open_model
 from tests import small_runs
 from tests.small_runs import curve, history
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jaxstream.weights.load import open_model
 
 from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Fitted, Usage
 from jaxstream.convert import convert
@@ -20,6 +19,7 @@ from jaxstream.train import train
 from jaxstream.training import supervised
 from jaxstream.training.job import prepare
 from jaxstream.training.watch_defaults import usage_of
+from jaxstream.weights.load import open_model
 from tests.small_runs import SYSTEM, config
 from tests.test_session import FRAMES, HEADS, QUERY, TALKATIVE, tiny_source, watched
 

@@ -49,11 +49,10 @@ class Work:
 
 
 def prepare(work: Work, shape: str, frames: int) -> None:
-    from jaxstream.weights.hf import open_base
-    from jaxstream.weights.load import with_new_parts
-
     from jaxstream.demo.random_model import write_random_base
     from jaxstream.weights import orbax
+    from jaxstream.weights.hf import open_base
+    from jaxstream.weights.load import with_new_parts
 
     write_random_base(work.folder / "base", SHAPES[shape], [SYSTEM_TEXT, *QUERIES])
     source = with_new_parts(open_base(work.folder / "base"), ModelSettings(), seed=0)

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
-from jaxstream.weights.hf import open_base
-from jaxstream.weights.load import with_new_parts
 
 from jaxstream import cli, console
 from jaxstream.config import SYSTEM_TEXT, ModelSettings, Usage
@@ -27,6 +25,8 @@ from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
+from jaxstream.weights.hf import open_base
+from jaxstream.weights.load import with_new_parts
 from jaxstream.weights.source import ModelSource
 from tools.benchmark import decoding
 from tools.benchmark.processes import Machine, alone, workbench

@@ -12,13 +12,13 @@ from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
-from jaxstream.weights.load import with_new_parts
 
 from jaxstream.config import ModelSettings
 from jaxstream.demo.random_model import SHAPES, learn_tokenizer, random_tensors
 from jaxstream.files import write_json
 from jaxstream.model.backbones.llava_onevision import LMMS, TRANSFORMERS, find_names
 from jaxstream.weights import hf
+from jaxstream.weights.load import with_new_parts
 from jaxstream.weights.tensors import LazyTensor, to_files
 
 
