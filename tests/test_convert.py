@@ -19,7 +19,7 @@ from jaxstream.data.video.write import write_video
 from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
-from jaxstream.train import Run, train
+from jaxstream.train import train
 from jaxstream.weights import orbax
 from jaxstream.weights.load import open_model, open_start
 from jaxstream.weights.tensors import LazyTensor, open_folder, open_safetensors, write_safetensors
@@ -165,11 +165,21 @@ def test_only_a_run_of_format_1_may_have_a_base_without_a_model_type(tmp_path):
     assert open_start(tmp_path, whole=False).spec == spec
 
 
+class Named:
+    """This is path-like and no Path, as is the run that `train` returns."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __fspath__(self):
+        return str(self.folder)
+
+
 def test_any_path_like_names_a_folder(base, out):
-    assert convert(Run(base), Run(out)) == out
-    assert open_model(Run(out)).origin.base == str(base)
+    assert convert(Named(base), Named(out)) == out
+    assert open_model(Named(out)).origin.base == str(base)
     with pytest.raises(UserError, match=f"holds {out}, which this model comes from"):
-        convert(Run(out), Run(out), overwrite=True)
+        convert(Named(out), Named(out), overwrite=True)
 
 
 def test_importing_and_converting_change_no_logger_or_hook(base, out):
