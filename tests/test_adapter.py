@@ -29,9 +29,8 @@ from jaxstream.model.weight_names import EMBEDDINGS, LM_HEAD
 from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.forward import Execution, hidden_states
-from jaxstream.weights import conversion
-from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.opening import open_model, open_start, resolve
+from jaxstream.weights import export
+from jaxstream.weights.load import open_model, open_start, resolve, with_new_parts
 from jaxstream.weights.tensors import LazyTensor, open_safetensors
 from tests import hf_models
 from tests.closeness import error
@@ -52,7 +51,8 @@ def forward(spec, weights):
     execution = Execution(sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1]), np.float32, "blocked")
     model, features = bind(StreamingModel(spec), weights), encode_frames(spec, "blocked", weights, FRAMES)
     hidden = hidden_states(model, execution, TOKENS[None], features[None])[0]
-    return {"logits": model.logits(hidden)} | {name: model.heads[name](hidden[FRAME_ENDS]) for name, _ in spec.heads}
+    heads = {name: hidden[FRAME_ENDS] @ model.heads[name].weight[...].T for name, _ in spec.heads}
+    return {"logits": model.logits(hidden)} | heads
 
 
 @torch.no_grad()
@@ -303,12 +303,12 @@ def test_separate_parts_without_lora(tmp_path):
     embeddings = LazyTensor.of(source.tensors[EMBEDDINGS].read(()) * 2)
     source = replace(source, tensors=source.tensors | {EMBEDDINGS: embeddings})
     source = replace(source, origin=source.origin.with_changed(*trained))
-    conversion.write(source, "jaxstream", tmp_path / "ours", "ours")
+    export.write(source, "jaxstream", tmp_path / "ours", "ours")
     adapter, merged = (convert(tmp_path / "ours", tmp_path / kind, to=kind) for kind in ("peft", "hf"))
     assert_same_outputs(source, with_peft(adapter, tied=True))
     assert_same_outputs(source, with_transformers(merged))
     assert bits(open_model(adapter).tensors)[LM_HEAD] == bits(source.tensors)[EMBEDDINGS]
 
     whole = replace(source, origin=source.origin.with_changed("decoder.norm.weight"))
-    with pytest.raises(UserError, match=r"whole decoder was trained.*--to hf"):
-        conversion.write(whole, "peft", tmp_path / "refused", "refused")
+    with pytest.raises(UserError, match=r"whole decoder was trained.*to='hf'"):
+        export.write(whole, "peft", tmp_path / "refused", "refused")

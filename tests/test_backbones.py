@@ -12,7 +12,7 @@ from jaxstream.convert import convert
 from jaxstream.data.example import Example, Message, StreamTurn
 from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.train import train
-from jaxstream.weights.opening import open_model
+from jaxstream.weights.load import open_model
 from tests.small_runs import history
 from tests.toy_backbone import Toy, ToyTowerSpec
 

@@ -13,7 +13,7 @@ from jaxstream.inference.settings import WatchSettings
 from jaxstream.predict import predict
 from jaxstream.train import train
 from jaxstream.weights import checkpoints
-from jaxstream.weights.opening import open_model
+from jaxstream.weights.load import open_model
 from tests.annotations import lines
 
 

@@ -8,7 +8,7 @@ import pytest
 from jaxstream.config import CheckpointSettings
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
-from jaxstream.weights import checkpoints
+from jaxstream.weights import checkpoints, formats, orbax
 from jaxstream.weights.checkpoints import Progress, Saver
 
 
@@ -18,7 +18,7 @@ def steps(run_dir):
 
 def test_a_save_returns_before_it_is_on_disk_and_needs_the_arrays_no_longer(tmp_path, monkeypatch):
     may_finish = threading.Event()
-    monkeypatch.setattr(checkpoints, "write_json", lambda *given: (may_finish.wait(60), write_json(*given)))
+    monkeypatch.setattr(formats, "write_json", lambda *given: (may_finish.wait(60), write_json(*given)))
     saver, weights = Saver(tmp_path, CheckpointSettings(), None), jnp.arange(1000.0)
     saver.save({"trained": {"w": weights}}, Progress(step=1))
     weights.delete()  # as the next step's donation would
@@ -44,3 +44,11 @@ def test_a_later_format_is_refused(tmp_path):
     write_json(marker, {"format": 3, "step": 1})
     with pytest.raises(UserError, match="format version 3"):
         checkpoints.saved(tmp_path)
+
+
+def test_an_array_of_zeros_is_not_taken_for_missing(tmp_path):
+    saver = Saver(tmp_path, CheckpointSettings(), None)
+    saver.save({"trained": {"q_proj.lora_B": jnp.zeros((2, 3))}}, Progress(step=1))
+    saver.wait()
+    stored = orbax.open_tensors(checkpoints.folder_of(tmp_path, 1) / checkpoints.ARRAYS, "trained")
+    np.testing.assert_array_equal(stored["q_proj.lora_B"].read((1,)), np.zeros(3))

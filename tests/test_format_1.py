@@ -24,7 +24,7 @@ from jaxstream.inference.settings import WatchSettings
 from jaxstream.predict import predict
 from jaxstream.train import train
 from jaxstream.weights import checkpoints, upgrade
-from jaxstream.weights.opening import open_model
+from jaxstream.weights.load import open_model
 from tests.annotations import lines
 from tests.small_runs import curve, history, last_arrays, released_code
 from tests.test_damage import cut_off, largest

@@ -21,10 +21,8 @@ from jaxstream.training.forward import Execution
 from jaxstream.training.grpo import rewards
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
 from jaxstream.training.grpo.rewards import Rollout
-from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.names import to_files
-from jaxstream.weights.opening import open_model
-from jaxstream.weights.tensors import LazyTensor
+from jaxstream.weights.load import open_model, with_new_parts
+from jaxstream.weights.tensors import LazyTensor, to_files
 from tests import small_runs
 from tests.small_runs import history
 

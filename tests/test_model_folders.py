@@ -23,12 +23,11 @@ from jaxstream.convert import convert
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
-from jaxstream.weights import conversion
-from jaxstream.weights.adapter import with_adapter
-from jaxstream.weights.base import open_base
-from jaxstream.weights.description import Training
-from jaxstream.weights.initial import with_new_parts
-from jaxstream.weights.opening import open_model, open_start
+from jaxstream.weights import export
+from jaxstream.weights.hf import open_base
+from jaxstream.weights.load import open_model, open_start, with_new_parts
+from jaxstream.weights.peft import with_adapter
+from jaxstream.weights.source import Training
 from tests import hf_models
 from tests.closeness import error
 from tests.test_chat_template import END, START
@@ -174,7 +173,8 @@ def test_the_real_vocabulary_in_an_lmms_folder(shared, lmms):
         (lmms / name).symlink_to(shared / "data/qwen2" / name)
     write_json(lmms / "added_tokens.json", {"<image>": 151646})
     ours, theirs = Tokenizer.load(lmms), transformers.AutoTokenizer.from_pretrained(shared / "data/qwen2")
-    assert (ours.encode(TEXT), ours.end, ours.decode([151646])) == (theirs.encode(TEXT), 151645, "<image>")
+    assert ours.encode(TEXT) == theirs.encode(TEXT)
+    assert (ours.marker_id(END), ours.decode([151646])) == (151645, "<image>")
 
 
 @pytest.mark.parametrize("layout", ["lmms", "transformers", "separate"])
@@ -228,7 +228,7 @@ def test_a_continued_export_keeps_its_pooling_heads_and_usage(lmms, tmp_path, ki
     training = Training(recipe="aha", step=1, data=(), settings={}, metrics={})
     origin = source.origin.with_changed(*source.tensors.keys() - start.tensors.keys(), training=training)
     usage = Usage(system="Watch.", layout="per-frame", fps=3)
-    conversion.write(replace(source, origin=origin, usage=usage), kind, out, "out")
+    export.write(replace(source, origin=origin, usage=usage), kind, out, "out")
     for weights in (True, False):
         opened = open_start(lmms, adapter=out, weights=weights) if kind == "peft" else open_start(out, weights=weights)
         assert (opened.usage, opened.spec.heads, pooling(opened)) == (usage, source.spec.heads, ("max", 9))

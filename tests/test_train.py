@@ -24,7 +24,7 @@ from jaxstream.training import dry_run, supervised
 from jaxstream.training.job import prepare
 from jaxstream.training.step import Stepper
 from jaxstream.weights import checkpoints
-from jaxstream.weights.opening import open_model
+from jaxstream.weights.load import open_model
 from tests import small_runs
 from tests.small_runs import curve, history
 

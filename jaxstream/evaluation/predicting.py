@@ -27,8 +27,8 @@ from jaxstream.evaluation.replicas import Group, Line, default_batch_size, group
 from jaxstream.files import Lease, read_json, write_json
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings, check_can_score, describe
-from jaxstream.weights import training_videos
-from jaxstream.weights.opening import open_model
+from jaxstream.weights import runs
+from jaxstream.weights.load import open_model
 from jaxstream.weights.source import ModelSource
 
 _STORED_MESSAGE = "Said(role={!a}, content={!a}, time={!a}, timespan={!a}, learn={!a})"
@@ -153,14 +153,12 @@ def _run_host(
 
 def _provenance(source: ModelSource, settings: WatchSettings, items: Sequence[Item]) -> dict[str, Any]:
     """Returns what `evaluate` needs in order to tell whether a tested video has shaped the settings or the weights."""
-    given, fits, trained = settings.given(), source.usage.fitted, training_videos.read(source.history)
+    given, fits, trained = settings.given(), source.usage.fitted, runs.read_training_videos(source.history)
     videos = {(item.video, item.path) for item in items if trained}
     return {
         "chosen": sorted({*given, *(name for fit in fits for name in fit.settings)}),
         "fitted": [{"settings": [x for x in fit.settings if x not in given], "videos": fit.videos} for fit in fits],
-        "training_videos": sorted(
-            {str(name) for name, path in videos if path and training_videos.of_file(path) in trained}
-        ),
+        "training_videos": sorted({str(name) for name, path in videos if path and runs.video_digest(path) in trained}),
     }
 
 

@@ -20,7 +20,7 @@ from jaxstream.data.corpus import FIRST_VIDEOS_FORMAT, VIDEOS_FORMAT, how_to_con
 from jaxstream.errors import UserError, listing
 from jaxstream.files import Lease, read_json, read_versioned, replacing, write_json, write_text
 from jaxstream.training.job import Job
-from jaxstream.weights import checkpoints, runs, training_videos
+from jaxstream.weights import checkpoints, runs
 
 FORMAT = 2
 RECORD = "run.json"
@@ -190,8 +190,8 @@ def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
     if job.corpus.left_out:
         console.say(f"What was left out is listed in {run_dir / LEFT_OUT}")
     names = {(example.dataset, example.clip.name) for example in job.corpus.train if example.clip}
-    own_videos = training_videos.of_probes(job.corpus.videos["train"], names)
-    training_videos.write(run_dir, own_videos | training_videos.read(job.start.history))
+    own_videos = runs.video_digests(job.corpus.videos["train"], names)
+    runs.write_training_videos(run_dir, own_videos | runs.read_training_videos(job.start.history))
     with replacing(run_dir / PLAN) as file:
         np.save(file, job.plan.order, allow_pickle=False)
     write_json(run_dir / RECORD, _identity(job, dtype) | {"plan": _checksum(job.plan.order)})
