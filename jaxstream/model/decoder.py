@@ -107,14 +107,15 @@ class DecoderLayer(nnx.Module):
         self.mlp = MLP(spec, lora, fused)
 
     def __call__(self, x: jax.Array, context: Context, cache: Any) -> tuple[jax.Array, Any]:
-        residual = x if context.wanted is None else select(x, context.wanted)
         # All rows' tokens lie along one axis. Around a reshape for each matmul, XLA would fuse less and copy more.
+        tokens = jax.lax.collapse(x, 0, 2)
+        residual = tokens if context.wanted is None else jax.lax.collapse(select(x, context.wanted), 0, 2)
         with jax.named_scope("attention"):
-            attended, cache = self.self_attn(self.input_layernorm(jax.lax.collapse(x, 0, 2)), len(x), context, cache)
-            hidden = checkpoint_name(jax.lax.collapse(residual, 0, 2) + attended, SAVED)
+            attended, cache = self.self_attn(self.input_layernorm(tokens), len(x), context, cache)
+            hidden = checkpoint_name(residual + attended, SAVED)
         with jax.named_scope("mlp"):
             hidden += self.mlp(self.post_attention_layernorm(hidden), context.dropout_at_wanted)
-        return hidden.reshape(residual.shape), cache
+        return hidden.reshape(len(x), -1, x.shape[-1]), cache
 
 
 class Decoder(nnx.Module):
