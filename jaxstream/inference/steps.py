@@ -1,13 +1,13 @@
 """The three compiled steps of inference: encode frames, prefill the KV cache, and decode replies."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxstream import sharding
@@ -155,12 +155,28 @@ def _forward(
         rows, heads = P(sharding.ROWS), sharding.HEADS
         in_specs = (rows, heads, heads, heads, rows, rows, P(), CACHE_PARTITION)
         attend = sharding.on_each_device(attend, setup.mesh, in_specs, (heads, CACHE_PARTITION))
-    return model.decoder(
+
+    def pinned(layer: Callable) -> Callable:
+        return lambda carry, inputs: layer((_like_weights(carry[0], setup.mesh), carry[1]), inputs)
+
+    hidden, cache = model.decoder(
         model.embed(tokens.ids, features, setup.dtype),
         positions=tokens.cursor.clock[:, None] + setup.spec.positions(tokens.ids),
         segments=(jnp.arange(tokens.ids.shape[1]) < tokens.counts[:, None]).astype(jnp.int32),
         attend=functools.partial(attend, tokens.cursor),
         cache=cache,
         wanted=wanted,
+        remat=pinned,
         unrolled=is_unstacked(model.decoder.layers),
     )
+    return _like_weights(hidden, setup.mesh), cache
+
+
+def _like_weights(hidden: jax.Array, mesh: Mesh) -> jax.Array:
+    """Splits `hidden_size` over `fsdp`, as the weights split it, so that activations travel and weights stay put.
+
+    XLA would otherwise gather the weights for every token, and keep a transposed copy of them to gather from.
+    """
+    if mesh.shape["fsdp"] == 1:
+        return hidden
+    return jax.lax.with_sharding_constraint(hidden, NamedSharding(mesh, P("data", None, "fsdp")))
