@@ -1,6 +1,7 @@
 """The device mesh, and the one table from parameter to partition."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,16 +13,16 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 ROWS = ("data", "fsdp")
-"""The mesh axes that a batch's rows are spread over."""
+"""A micro-batch's rows are spread over these mesh axes."""
 HEADS = P(ROWS, None, "tensor")
 """This splits [rows, length, heads, head_dim] by rows and heads."""
 
-# By module, the mesh axes of a weight's [outputs, inputs]. Anything else is small, and is replicated.
+# These are the mesh axes of a weight's [outputs, inputs], by module. Anything else is small, and is replicated.
 _SPLIT_OUTPUTS, _SPLIT_INPUTS = ("tensor", "fsdp"), ("fsdp", "tensor")
 _PARTITIONS = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), _SPLIT_OUTPUTS),
-    **dict.fromkeys(("embed_tokens", "lm_head", "linear_1"), _SPLIT_OUTPUTS),
-    **dict.fromkeys(("o_proj", "down_proj", "linear_2"), _SPLIT_INPUTS),
+    **dict.fromkeys(("embed_tokens", "lm_head"), _SPLIT_OUTPUTS),
+    **dict.fromkeys(("o_proj", "down_proj"), _SPLIT_INPUTS),
 }
 
 
@@ -51,9 +52,13 @@ def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
 def partition(name: str, shape: Sequence[int], mesh: MeshShape) -> P:
     """How a parameter, its gradient and its moments are split. An axis that does not divide stays whole."""
     module, leaf = name.split(".")[-2:]
-    if name.startswith("tower.") or leaf != "weight" or module not in _PARTITIONS:
+    split = _PARTITIONS.get(module)
+    if layer := re.fullmatch(r"projector\..*?(\d+)\.weight", name):
+        # A projector's matmuls are numbered from 1, and alternate as those of an MLP do.
+        split = _SPLIT_OUTPUTS if int(layer[1]) % 2 else _SPLIT_INPUTS
+    if name.startswith("tower.") or leaf != "weight" or len(shape) < 2 or split is None:
         return P()
-    axes = (None,) * (len(shape) - 2) + _PARTITIONS[module]
+    axes = (None,) * (len(shape) - 2) + split
     return P(
         *(axis if axis and size % getattr(mesh, axis) == 0 else None for axis, size in zip(axes, shape, strict=True))
     )
@@ -77,7 +82,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def local_rows(mesh: Mesh, rows: int) -> dict[range, list[Any]]:
-    """The runs of a batch's rows that this host holds, each with the devices that hold it."""
+    """Gives the runs of a batch's rows that this host holds, each with the devices that hold it."""
     held: dict[range, list[Any]] = {}
     for device, index in by_rows(mesh).addressable_devices_indices_map((rows,)).items():
         held.setdefault(range(rows)[index[0] if index else slice(None)], []).append(device)

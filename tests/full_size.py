@@ -1,6 +1,7 @@
 """The 7B `aha` run, described but never loaded, on examples of the reference's greatest length."""
 
 import json
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,16 +10,17 @@ from jaxstream import recipes
 from jaxstream.data.video.write import write_video
 from jaxstream.demo.random_model import SHAPES, learn_tokenizer
 from jaxstream.files import write_json
-from jaxstream.hardware import CARDS, MEMORY_SHARE
-from jaxstream.training import memory
 from jaxstream.training.job import prepare
+from jaxstream.training.planner import Devices, Planner
+from jaxstream.training.supervised import SupervisedObjective
 
 TOKENS = 7168
 BF16 = jnp.dtype("bfloat16")
 
 
-def capacity(card, count):
-    return memory.Devices(count, int(CARDS[card].memory * MEMORY_SHARE), CARDS[card].platform)
+def planner(job, card="h100", count=1, **settings):
+    job = replace(job, config=job.config.model_copy(update=settings))
+    return Planner(job, SupervisedObjective(job), BF16, Devices.of_card(card, count))
 
 
 def arguments(folder):

@@ -71,7 +71,7 @@ def test_a_finished_set_is_kept_and_an_unfinished_one_is_made_again_the_same(fol
 
 
 def test_another_process_renders_the_same_bytes(folder, tmp_path):
-    code = "import sys, pathlib, jaxstream.data.demo as demo; shapes.render(pathlib.Path(sys.argv[1]))"
+    code = "import sys, pathlib, jaxstream.demo.shapes as shapes; shapes.render(pathlib.Path(sys.argv[1]))"
     # glibc then fills fresh memory with this byte, which shows up any that is read before it is written.
     subprocess.run([sys.executable, "-c", code, tmp_path], env=os.environ | {"MALLOC_PERTURB_": "85"}, check=True)
     here, there = ({path.name: path.read_bytes() for path in root.glob("videos/*")} for root in (folder, tmp_path))

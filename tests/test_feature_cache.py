@@ -16,6 +16,7 @@ from jaxstream.data.clip_reader import ClipReader
 from jaxstream.data.example import Clip, Degradation
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.video.transforms import FrameGeometry
+from jaxstream.demo.random_model import SHAPES
 from jaxstream.train import train
 from jaxstream.training.features import open_cache
 from jaxstream.training.forward import Execution
@@ -86,6 +87,26 @@ def test_the_towers_weights_pooling_and_precision_are_in_the_key(small):
     pooled = replace(source, spec=source.spec.model_copy(update={"pooling": "average"}))
     assert len({key(source), key(source, "bfloat16"), key(pooled), key(nudged("tower.layers.fc2.weight"))}) == 4
     assert key(nudged("projector.linear_1.weight")) == key(source)
+
+
+@pytest.mark.parametrize(
+    ("shape", "pooling", "dtype", "key"),
+    [
+        ("tiny", "bilinear", "float32", "ad710b1c35637cf2e7a4a549c4a54fdf3ae17cf04944bcfe8dcc88dcbffa5b8a"),
+        ("7b", "bilinear", "bfloat16", "59b6c7307bf82aaac0afe6c6f529d3ecb81cd3329488a85f9bd195f43296b0c7"),
+        ("7b", "average", "bfloat16", "d9d546273f37d00e97b5b190077e7d79af7e02cbfe490cf96f81affae08d24de"),
+    ],
+)
+def test_the_key_is_the_one_that_stored_caches_have(small, shape, pooling, dtype, key):
+    """The keys were computed by commits 841f816 and 68d8f86, which agree."""
+    values = {"tower.b": np.arange(6, dtype="f4"), "tower.a": np.ones(3, "f4"), "lm_head.weight": np.ones(2, "f4")}
+    source = replace(
+        open_base(small_runs.config(small).model.base),
+        spec=SHAPES[shape].replace(pooling=pooling),
+        tensors={name: LazyTensor.of(x) for name, x in values.items()},
+    )
+    mesh = sharding.make_mesh(sharding.MeshShape(1, 1, 1), jax.devices()[:1])
+    assert open_cache(CacheSettings(), source, Execution(mesh, jnp.dtype(dtype), "blocked")).tower == key
 
 
 def test_a_full_cache_stops_adding_and_keeps_what_it_has(tmp_path, clip):

@@ -16,14 +16,12 @@ from jaxstream.errors import UserError
 from jaxstream.model.attention import attention
 from jaxstream.model.network import encode_frames, tower_weights
 from jaxstream.model.weight_names import TOWER
-from jaxstream.training import memory
 from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution
-from jaxstream.training.planner import demand_of
 from jaxstream.training.step import Stepper
 from jaxstream.training.supervised import SupervisedObjective
 from tests import full_size
-from tests.full_size import BF16, capacity
+from tests.full_size import BF16, planner
 
 
 @pytest.fixture(scope="module")
@@ -33,34 +31,34 @@ def job(tmp_path_factory):
     return job
 
 
-def traced_step(job, kernel, bucket, recompute="named", mesh=(1, 1, 1)):
+def traced_step(job, kernel, bucket, remat="named", mesh=(1, 1, 1)):
     objective = SupervisedObjective(job)
     devices = sharding.make_mesh(sharding.MeshShape(*mesh), jax.devices()[: math.prod(mesh)])
-    execution = Execution(devices, BF16, kernel, recompute, unrolled=kernel != "splash")
+    execution = Execution(devices, BF16, kernel, remat, unrolled=kernel != "splash")
     stepper = Stepper(objective.loss, job.step_shapes, job.trained, job.config.optimizer, execution)
     batch = objective.describe_batch(bucket, execution)
     return stepper.accumulate.trace(stepper.sums, stepper.state.trained, stepper.frozen, batch)
 
 
-def products(jaxpr):
-    """The operations in every matrix product, each counted as often as it runs."""
+def matmul_flops(jaxpr):
+    """Sums the FLOPs of every matmul, each counted as often as it runs."""
     total = 0
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
             contracted = [equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]]
             assert {operand.aval.dtype for operand in equation.invars} == {BF16}
             total += 2 * equation.outvars[0].aval.size * math.prod(contracted)
-        inner = sum(products(getattr(inner, "jaxpr", inner)) for inner in jaxprs_in_params(equation.params))
+        inner = sum(matmul_flops(getattr(inner, "jaxpr", inner)) for inner in jaxprs_in_params(equation.params))
         total += inner * equation.params.get("length", 1)
     return total
 
 
-def test_the_step_does_only_the_needed_products_and_all_in_bfloat16(job):
+def test_the_step_does_only_the_needed_matmuls_and_all_in_bfloat16(job):
     bucket = Bucket(tokens=4992, frames=100, text=96)
-    step = products(traced_step(job, "blocked", bucket).jaxpr.jaxpr)
+    step = matmul_flops(traced_step(job, "blocked", bucket).jaxpr.jaxpr)
     weights = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in job.shapes.items() if name.startswith(TOWER)}
     frames = jax.ShapeDtypeStruct((1, 384, 384, 3), jnp.uint8)
-    tower = products(
+    tower = matmul_flops(
         jax.make_jaxpr(lambda *given: encode_frames(job.source.spec, "blocked", *given))(weights, frames).jaxpr
     )
     print(f"GFLOP a frame: tower {tower / 1e9:.0f}, step {step / 100e9:.0f}")
@@ -69,7 +67,7 @@ def test_the_step_does_only_the_needed_products_and_all_in_bfloat16(job):
     assert job.source.spec.costs.tower_flops == pytest.approx(tower, rel=1e-3)
     counted = step_flops(job.source.spec, job.config.model.train, np.array([[4992, 100, 96]]))
     assert counted[0] == pytest.approx(step, rel=0.01)
-    assert products(traced_step(job, "blocked", bucket, "full").jaxpr.jaxpr) > 1.25 * step
+    assert matmul_flops(traced_step(job, "blocked", bucket, "full").jaxpr.jaxpr) > 1.25 * step
 
 
 def test_the_step_and_the_tower_lower_for_tpu_with_one_splash_pass_each_way(job):
@@ -100,15 +98,15 @@ def test_the_memory_plan_counts_the_copies_of_dq_that_splash_makes(job, tokens, 
     backward = jax.jit(jax.grad(lambda *qkv: attention(*qkv, causal=True, kernel="splash").sum(), (0, 1, 2)))
     text = backward.trace(q, k, k).lower(lowering_platforms=("tpu",)).as_text()
     assert {int(n) for n in re.findall(rf"tensor<1x(\d+)x28x{tokens}x128xbf16>", text)} == {copies} - {0}
-    demand = replace(demand_of(job, SupervisedObjective(job), BF16), largest=Bucket(tokens, 128, 256))
-    on_tpu, on_gpu = (demand.estimate(sharding.MeshShape(1, 1, 1), "full", kind).step for kind in ("tpu", "gpu"))
+    planners = planner(job, "v5e"), planner(job, "h100")
+    for each in planners:
+        each.objective.largest = Bucket(tokens, 128, 256)
+    on_tpu, on_gpu = (each.estimate(sharding.MeshShape(1, 1, 1), "full").step for each in planners)
     assert on_tpu - on_gpu == copies * tokens * 28 * 128 * 2
 
 
 def chosen(job, card, count, **changes):
-    config = job.config.model_copy(update=changes)
-    demand = replace(demand_of(job, SupervisedObjective(job), BF16), train=config.model.train)
-    return memory.fitting_layouts(config, demand, capacity(card, count))[0][:2]
+    return planner(job, card, count, **changes).fitting_layouts()[0][:2]
 
 
 def test_weights_are_replicated_where_they_fit_and_sharded_where_not(job):
@@ -125,3 +123,32 @@ def test_a_run_that_cannot_fit_names_settings_that_would(job):
         chosen(job, "rtx4090", 1)
     with pytest.raises(UserError, match=r"would fit:\n  mesh.data=1 mesh.fsdp=1 mesh.tensor=1 recompute=full$"):
         chosen(job, "a6000", 1, recompute="named")
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"), [("video.max_frames", "video.max_frames=64 "), ("max_num_frames", "max_num_frames: 64 in each")]
+)
+def test_the_advice_to_use_fewer_frames_names_the_setting_in_force(job, key, advice):
+    job = replace(job, corpus=replace(job.corpus, max_frames_keys=dict.fromkeys(job.corpus.max_frames_keys, key)))
+    roomy = planner(job)
+    needed = sum(roomy.estimate(sharding.MeshShape(1, 1, 1), "full"))
+    with pytest.raises(UserError, match=advice):
+        replace(roomy, devices=replace(roomy.devices, memory=needed - 1)).fitting_layouts()
+
+
+def test_an_example_that_is_too_long_names_the_setting_in_force(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxstream.training.job.MAX_TOKENS", 1000)
+    with pytest.raises(UserError, match=r"past the limit of 1,000; lower video\.max_frames$"):
+        full_size.job(tmp_path)
+
+
+def test_the_projector_is_split_like_an_mlp(job):
+    names = [name for name in job.shapes if name.startswith("projector.")]
+    mesh = sharding.MeshShape(1, 4, 2)
+    partitions = {name: tuple(sharding.partition(name, job.shapes[name], mesh)) for name in names}
+    assert partitions == {
+        "projector.linear_1.weight": ("tensor", "fsdp"),
+        "projector.linear_1.bias": (),
+        "projector.linear_2.weight": ("fsdp", "tensor"),
+        "projector.linear_2.bias": (),
+    }

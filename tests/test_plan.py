@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from jaxstream.config import Config
-from jaxstream.data.corpus import Corpus
 from jaxstream.data.example import Example
 from jaxstream.data.plan import Bucket, fit_buckets, make_plan
 from jaxstream.errors import UserError
@@ -17,8 +16,8 @@ def sizes_of(tokens):
 
 def plan(counts, weights=None, sizes=None, **settings):
     train = [Example(str(n), name, None, ()) for name, count in counts.items() for n in range(count)]
-    corpus = Corpus(train, [], dict.fromkeys(counts, 1.0) | (weights or {}))
-    return make_plan(corpus, sizes_of([100] * len(train)) if sizes is None else sizes, Config(**settings))
+    weights = dict.fromkeys(counts, 1.0) | (weights or {})
+    return make_plan(train, weights, sizes_of([100] * len(train)) if sizes is None else sizes, Config(**settings))
 
 
 def padded(tokens, lengths):

@@ -81,7 +81,7 @@ def test_watching_uses_the_models_window_and_a_longer_query_still_fits():
         for window in (None, 16, 64)
     )
     assert own == given and own[:4] == pytest.approx(wide[:4], abs=1e-5) and own != pytest.approx(wide, abs=1e-3)
-    with pytest.raises(UserError, match=r"the message takes \d+ tokens, and the cache holds 16"):
+    with pytest.raises(UserError, match=r"the message takes \d+ tokens, and the KV cache holds 16"):
         Session(load({"window": 16}), QUERY).say(QUERY * 10, 3)
 
 

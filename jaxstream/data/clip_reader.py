@@ -21,6 +21,8 @@ _CLIP = pydantic.TypeAdapter[Clip | None](Clip | None)
 
 @dataclass(frozen=True)
 class ClipTable:
+    """The clips in the order of loading, in files that all workers map into memory."""
+
     folder: Path
 
     @classmethod
@@ -44,22 +46,24 @@ def _mapped(folder: Path) -> list[np.ndarray]:
     return [np.load(folder / f"{name}.npy", mmap_mode="r", allow_pickle=False) for name in ("text", "spans", "order")]
 
 
-_RETRY_SECONDS = (0.2, 1.0)  # a shared disk or a bucket may fail for a moment
+_RETRY_SECONDS = (0.2, 1.0)  # A shared disk or a bucket may fail for a moment.
 
 
 class LoadedClip(NamedTuple):
-    """A slot without a clip has none of these, and a failed one only `error`."""
+    """What a worker read for one row. A row without a clip has no field set, and a failed one has only `error`."""
 
     features: np.ndarray | None = None
-    """The raw bits of every frame's features, with zeros for the `missing`; None if all are missing."""
+    """These are the raw bits of each frame's features, with zeros for the `missing`. It is None if all are missing."""
     missing: np.ndarray | None = None
-    """The places in the clip of the frames that the cache lacks."""
+    """These are the indices, within the clip, of the frames that the cache lacks."""
     frames: np.ndarray | None = None
-    """Those frames, as uint8."""
+    """These are the missing frames' pixels."""
     cache_entry: Path | None = None
     error: str | None = None
     damaged: Path | None = None
-    """A file of the cache that was found damaged. Its frames are among the `missing`."""
+    """This file of the cache was found damaged. Its frames are among the `missing`."""
+    first: int = 0
+    """The cache knows the clip's first frame by this index."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class ClipReader:
     clips: ClipTable
     geometry: FrameGeometry
     feature_bits: np.dtype
-    """An unsigned integer type as wide as a feature, since NumPy's files know no bfloat16."""
+    """This unsigned integer type is as wide as a feature, since NumPy's files know no bfloat16."""
     cache: FeatureCache | None
 
     def __call__(self, position: int) -> LoadedClip:
@@ -100,4 +104,4 @@ class ClipReader:
         indices = (clip.first + missing).tolist()
         for place, frame in enumerate(read_clip(clip, self.geometry.size, indices, self.geometry.resize)):
             frames[place] = frame
-        return row._replace(missing=missing, frames=frames)
+        return row._replace(missing=missing, frames=frames, first=clip.first)

@@ -25,8 +25,8 @@ def _optional(path: Path) -> dict[str, Any]:
     return read_object(path) if path.exists() else {}
 
 
-def read_backend(folder: Path) -> tokenizers.Tokenizer | None:
-    """None if the folder has no vocabulary."""
+def _read_backend(folder: Path) -> tokenizers.Tokenizer | None:
+    """Gives None if the folder has no vocabulary."""
     whole = (folder / FILE).exists()
     if not whole and not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
         return None
@@ -34,7 +34,7 @@ def read_backend(folder: Path) -> tokenizers.Tokenizer | None:
     try:
         if text is not None:
             return tokenizers.Tokenizer.from_str(text)
-        # Imported late because it takes seconds. Only it knows the splitting rules of each family.
+        # This is imported late because it takes seconds. Only it knows the splitting rules of each family.
         from transformers import AutoTokenizer
 
         options = {"tokenizer_type": family, "trust_remote_code": False, "local_files_only": True}
@@ -50,8 +50,8 @@ def _family(folder: Path) -> str | None:
     return _FAMILIES.get(named, None if is_llama else "qwen2")
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json with the files that add to it, and without what `tokenizer.json` holds."""
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """Reads tokenizer_config.json with the files that add to it, and without what `tokenizer.json` holds."""
     settings, special = _optional(folder / SETTINGS), _optional(folder / SPECIAL)
     special = {key: [*map(_text, x)] if isinstance(x, list) else _text(x) for key, x in special.items()}
     # As in transformers, the older file wins unless the newer one lists the added tokens.
@@ -66,8 +66,8 @@ def _text(token: Any) -> Any:
     return token.get("content", token) if isinstance(token, dict) else token
 
 
-def special_texts(settings: Mapping[str, Any]) -> set[str]:
-    """The tokens that the settings call special."""
+def _special_texts(settings: Mapping[str, Any]) -> set[str]:
+    """Gives the tokens that the settings call special."""
     texts: list[Any] = []
     for key, value in settings.items():
         if key.endswith("_token"):
@@ -77,9 +77,9 @@ def special_texts(settings: Mapping[str, Any]) -> set[str]:
     return {text for text in map(_text, texts) if isinstance(text, str)}
 
 
-def add_listed_tokens(backend: tokenizers.Tokenizer, folder: Path) -> None:
+def _add_listed_tokens(backend: tokenizers.Tokenizer, folder: Path) -> None:
     """Adds the tokens that tokenizer_config.json and added_tokens.json list, and `backend` lacks."""
-    special, listed = special_texts(read_settings(folder)), []
+    special, listed = _special_texts(_read_settings(folder)), []
     path = folder / SETTINGS
     try:
         for id, entry in (_optional(path).get("added_tokens_decoder") or {}).items():
@@ -101,8 +101,8 @@ def add_listed_tokens(backend: tokenizers.Tokenizer, folder: Path) -> None:
             )
 
 
-def read_stops(folder: Path, backend: tokenizers.Tokenizer) -> list[int]:
-    """The ids at which `generate` of transformers stops, and the tokenizer's own end token."""
+def _read_stops(folder: Path, backend: tokenizers.Tokenizer) -> list[int]:
+    """Gives the ids at which `generate` of transformers stops, and the tokenizer's own end token."""
     path = folder / GENERATION
     if (declared := _optional(path).get("eos_token_id")) is None:
         config = _optional(path := folder / "config.json")
@@ -111,13 +111,13 @@ def read_stops(folder: Path, backend: tokenizers.Tokenizer) -> list[int]:
     stops = [] if declared is None else declared if isinstance(declared, list) else [declared]
     if not all(type(stop) is int for stop in stops):
         raise UserError(f"{path}: eos_token_id = {declared!r} should be a token's id, or a list of them")
-    end = _text(read_settings(folder).get("eos_token"))
+    end = _text(_read_settings(folder).get("eos_token"))
     own = backend.token_to_id(end) if isinstance(end, str) else None
     return [stop for stop in (*stops, own) if stop is not None and 0 <= stop < 2**31]
 
 
 _MARKUP = re.compile(r"<\|.*\|>|</?(image|video|tool_call|tool_response)>")
-"""Markup that not every tokenizer calls special."""
+"""Not every tokenizer calls this markup special."""
 
 
 class Tokenizer:
@@ -128,13 +128,13 @@ class Tokenizer:
         self.stops = tuple(dict.fromkeys(stops))
         """The model's files say that these tokens end a reply. Its chat template may add more."""
         self.settings = dict(settings or {})
-        """Those of tokenizer_config.json, which exports pass on."""
+        """These come from tokenizer_config.json, and exports pass them on."""
         self.size: int = backend.get_vocab_size(with_added_tokens=True)
-        # The same model with only those added tokens that are words, so that no text can spell markup.
+        # This is the same model with only those added tokens that are words, so that no text can spell markup.
         self._plain = tokenizers.Tokenizer(backend.model)
         self._plain.normalizer = backend.normalizer
         self._plain.pre_tokenizer = backend.pre_tokenizer
-        special = special_texts(self.settings)
+        special = _special_texts(self.settings)
         words = {
             id: token
             for id, token in backend.get_added_tokens_decoder().items()
@@ -153,31 +153,24 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        if (backend := read_backend(folder)) is None:
+        if (backend := _read_backend(folder)) is None:
             raise UserError(f"{folder} has no tokenizer: expected {FILE}, or vocab.json with merges.txt")
-        add_listed_tokens(backend, folder)
+        _add_listed_tokens(backend, folder)
         # A converted folder may have its settings and stop tokens only among the files of its base.
-        is_described = (folder / SETTINGS).exists() or not (folder / "original" / "config.json").exists()
-        return cls._described(backend, folder if is_described else folder / "original", (), {})
+        if not (folder / SETTINGS).exists() and (folder / "original" / "config.json").exists():
+            folder = folder / "original"
+        return cls(backend, _read_stops(folder, backend), _read_settings(folder))
 
     def adapted(self, folder: Path) -> Self:
-        """The tokenizer of an adapter for this one's model. What its folder leaves unsaid stays as it is here."""
-        backend = read_backend(folder) or tokenizers.Tokenizer.from_str(self._backend.to_str())
-        add_listed_tokens(backend, folder)
+        """Gives the tokenizer of an adapter for this model. What its folder leaves unsaid stays as it is here."""
+        backend = _read_backend(folder) or tokenizers.Tokenizer.from_str(self._backend.to_str())
+        _add_listed_tokens(backend, folder)
         # Another layout of the same base may have more tokens, such as <video>.
         for id, token in sorted(self._backend.get_added_tokens_decoder().items()):
             if id == backend.get_vocab_size() and backend.token_to_id(token.content) is None:
                 backend.add_tokens([token])
         stops = [stop for stop in self.stops if backend.id_to_token(stop) == self._backend.id_to_token(stop)]
-        return self._described(backend, folder, stops, self.settings)
-
-    @classmethod
-    def _described(
-        cls, backend: tokenizers.Tokenizer, folder: Path, stops: Iterable[int], settings: Mapping[str, Any]
-    ) -> Self:
-        stops = [*stops, *read_stops(folder, backend)]
-        settings = {**settings, **read_settings(folder)}
-        return cls(backend, stops, settings)
+        return type(self)(backend, stops + _read_stops(folder, backend), self.settings | _read_settings(folder))
 
     def save(self, folder: Path) -> None:
         write_text(folder / FILE, self._backend.to_str())
@@ -190,7 +183,7 @@ class Tokenizer:
         return [self._word_ids.get(id, id) for id in ids] if self._word_ids else ids
 
     def count(self, texts: Sequence[str]) -> list[int]:
-        """The number of tokens in each text, found on all cores."""
+        """Counts the tokens in each text, on all cores."""
         batch = 4096  # An encoding is far larger than its text, so few are held at once.
         return [
             len(encoding)

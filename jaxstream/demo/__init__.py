@@ -20,7 +20,7 @@ def make(config: Config, folder: Path) -> None:
 
 
 def expanded(config: Config, folder: Path) -> Config:
-    """The config with the files in `folder` in place of those names."""
+    """Gives the config with the files in `folder` in place of those names."""
     if config.data in (Path(DEMO), Path(COUNTDOWN)):
         datasets = shapes.datasets if config.data == Path(DEMO) else countdown.datasets
         train, held_out = datasets(folder, "train"), datasets(folder, "validation")

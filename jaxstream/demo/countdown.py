@@ -25,7 +25,7 @@ _ARITHMETIC = re.compile(r"[0-9+\-*/() ]{1,200}")
 
 class Equation(NamedTuple):
     numbers: tuple[int, ...]
-    """In ascending order."""
+    """These are in ascending order."""
     value: Fraction
 
 
@@ -59,14 +59,14 @@ def render(folder: Path) -> None:
     """Writes distinct puzzles as text-only rows of the plain format, each with one solution as its answer."""
     if all((folder / f"countdown-{split}.jsonl").exists() for split in PUZZLES):
         return
-    chance, seen = random.Random(0), set[Equation]()
+    rng, seen = random.Random(0), set[Equation]()
     for split, count in PUZZLES.items():
         rows: list[str] = []
         while len(rows) < count:
-            numbers = [chance.randint(1, 50) for _ in range(chance.choice((3, 4)))]
+            numbers = [rng.randint(1, 50) for _ in range(rng.choice((3, 4)))]
             solution = str(numbers[0])
             for number in numbers[1:]:
-                solution = f"({solution} {chance.choice('+-*/')} {number})"
+                solution = f"({solution} {rng.choice('+-*/')} {number})"
             equation = parse(solution)
             if equation and equation not in seen and equation.value.denominator == 1 and 0 < equation.value <= 100:
                 seen.add(equation)

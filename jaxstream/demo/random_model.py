@@ -62,11 +62,11 @@ SHAPES = {
 """These are LLaVA-OneVision 7B, the shape that CPU benchmarks use, and the shape of the default run."""
 
 _PERIOD = 2**20 - 3
-"""A prime, so that no two rows of a random weight are the same."""
+"""This is a prime, so that no two rows of a random weight are the same."""
 
 
 def random_tensors(spec: ModelSpec, dtype: DTypeLike = np.float32, seed: int = 0) -> dict[str, LazyTensor]:
-    """Weights at 1/√fan-in with unit-scale token embeddings, made as they are read."""
+    """Gives weights at 1/√fan-in, with unit-scale token embeddings. They are made as they are read."""
 
     def tensor(name: str, shape: Shape, layer: int = 0) -> LazyTensor:
         if len(shape) == 1:
@@ -75,7 +75,7 @@ def random_tensors(spec: ModelSpec, dtype: DTypeLike = np.float32, seed: int = 0
             mean, deviation = 0.0, 1.0 if "embed_tokens" in name else math.prod(shape[1:]) ** -0.5
 
         def read(index: Index) -> np.ndarray:
-            # 256 evenly spaced levels, which repeat in a large tensor: a 7B model is drawn in seconds.
+            # There are 256 evenly spaced levels, and a large tensor repeats, so a 7B model is drawn in seconds.
             levels = (mean + deviation * math.sqrt(3) * np.linspace(-1, 1, 256)).astype(dtype)
             draws = seeded_rng(seed + layer, name).bytes(min(math.prod(shape), _PERIOD))
             return np.resize(levels[np.frombuffer(draws, np.uint8)], shape)[index]
@@ -93,7 +93,7 @@ def random_tensors(spec: ModelSpec, dtype: DTypeLike = np.float32, seed: int = 0
 def learn_tokenizer(
     texts: Iterable[str], size: int, template: type[ChatTemplate] = LlavaOnevision.template
 ) -> Tokenizer:
-    """A byte-level BPE with the chat markers, for a random base."""
+    """Trains a byte-level BPE with the chat markers, for a random base."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()

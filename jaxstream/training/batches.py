@@ -1,11 +1,11 @@
-"""The source of batches: rows from the loader, through the tower's stage, onto the devices."""
+"""The source of micro-batches: rows from the loader, through the tower's stage, onto the devices."""
 
 import json
 import math
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jaxstream.data import plan
 from jaxstream.data.clip_reader import ClipReader, ClipTable
 from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.data.loader import Loader, affordable_workers
-from jaxstream.data.plan import SPARE, Bucket
+from jaxstream.data.plan import NO_EXAMPLE, Bucket
 from jaxstream.hardware import usable_cores
 from jaxstream.training.features import FeatureStage, feature_bits
 from jaxstream.training.forward import Execution
@@ -28,35 +28,28 @@ _MOST_WORKERS_A_DEVICE = 48
 
 
 class Batch(NamedTuple):
+    """A micro-batch. It comes from the source with only its features, and an objective adds the other arrays."""
+
     arrays: Arrays
     examples: np.ndarray
-    """Each row's number in the job's examples, or SPARE."""
+    """Each row has its number in the job's examples, or NO_EXAMPLE."""
     bucket: Bucket
+    local_examples: list[int]
+    """These are the numbers of this host's rows, with NO_EXAMPLE also where a video failed."""
 
-
-class Loaded(NamedTuple):
-    """Examples whose videos have been read. An objective makes its batches from these."""
-
-    examples: np.ndarray
-    bucket: Bucket
-    present: list[int]
-    """For this host's rows alone: the example's number, or SPARE also where its video failed."""
-    features: jax.Array | None
-
-    def batch(self, local: dict[str, Any], mesh: Mesh) -> Batch:
-        """With this host's rows of the objective's own arrays."""
-        features = {} if self.features is None else {"features": self.features}
-        return Batch(sharding.spread_rows(mesh, local) | features, self.examples, self.bucket)
+    def with_rows(self, local: dict[str, Any], mesh: Mesh) -> Self:
+        """Adds arrays, given this host's rows of them."""
+        return self._replace(arrays=self.arrays | sharding.spread_rows(mesh, local))
 
 
 def row_count(job: Job, execution: Execution) -> int:
     return job.config.batch_rows(sharding.MeshShape(**execution.mesh.shape).slots)
 
 
-def described(
+def batch_shapes(
     empty_rows: Callable[[Bucket, int], dict[str, Any]], job: Job, bucket: Bucket, execution: Execution
 ) -> Arrays:
-    """The shapes and shardings of a batch that holds such rows, and their features."""
+    """Gives the shapes and shardings of a micro-batch that holds such rows and their features."""
     rows, placement = row_count(job, execution), sharding.by_rows(execution.mesh)
     arrays = empty_rows(bucket, rows)
     if bucket.frames:
@@ -71,27 +64,32 @@ def _default_workers() -> int:
 
 
 class BatchSource:
-    """Loads ahead through the rest of the run, validations included, so batches must be taken in that order."""
+    """Loads ahead through the rest of the run, validations included, so micro-batches must be taken in that order."""
 
     def __init__(
         self, job: Job, execution: Execution, cache: FeatureCache | None, done: int, validate_first: bool
     ) -> None:
-        self._job, self._execution, self._done = job, execution, done
-        rows, lengths, tower = row_count(job, execution), job.sizes[:, 0], job.source.spec.tower
-        self._rows, self._encoded, self._told_of_damage = rows, 0, False
+        self._job, self._done = job, done
+        self._told_of_damage = False
+        rows, lengths = row_count(job, execution), job.sizes[:, 0]
         self._local = [row for run in sharding.local_rows(execution.mesh, rows) for row in run]
         self.steps = plan.micro_batches(job.plan.order[done:], lengths, job.buckets, rows)
         self.validations = plan.micro_batches(job.held_out[None], lengths, job.validation_buckets, rows)
         self.while_waiting: Callable[[], None] = lambda: None
 
+        self._tower_flops = 0.0
+        # The other hosts are taken to encode as many frames as this one.
+        self._flops_per_frame = job.source.spec.costs.tower_flops * rows / len(self._local)
+        self._stage = FeatureStage(job.source, execution, rows, cache) if job.source.spec.tower else None
+
         held_out = self.validations.examples[0]
-        order = [held_out[: len(held_out) * validate_first]]
+        order = [held_out if validate_first else held_out[:0]]
         for step, batches in enumerate(self.steps.examples, done + 1):
             order += [batches, held_out] if job.validates_after(step) else [batches]
         numbers = np.concatenate(order)[:, self._local].ravel()
-        self._stage = FeatureStage(job.source, execution, rows, cache) if tower else None
         self._folder = tempfile.TemporaryDirectory(prefix="jaxstream-")
         clips = ClipTable.write(Path(self._folder.name), [example.clip for example in job.examples], numbers)
+
         geometry, bits = job.source.spec.geometry, feature_bits(execution.dtype)
         frame_bytes = max(math.prod(geometry.pixels), math.prod(geometry.features) * bits.itemsize)
         row_bytes = int(job.sizes[:, 1].max()) * frame_bytes
@@ -101,43 +99,40 @@ class BatchSource:
         reader = ClipReader(clips, geometry, bits, cache)
         self.loader = Loader(reader, len(numbers), workers, settings.timeout_seconds, len(self._local), row_bytes)
 
-    def training(self, step: int) -> Iterator[Loaded]:
+    def training(self, step: int) -> Iterator[Batch]:
         return (self._load(*batch, step) for batch in self.steps.of(step - self._done - 1))
 
-    def validation(self, step: int) -> Iterator[Loaded]:
+    def validation(self, step: int) -> Iterator[Batch]:
         return (self._load(*batch, step) for batch in self.validations.of(0))
 
-    def take_tower_operations(self) -> float:
-        """The tower's work since the last call, taking the other hosts to have done as much as this one."""
-        frames, self._encoded = self._encoded, 0
-        return frames * self._rows / len(self._local) * self._job.source.spec.costs.tower_flops
+    def take_tower_flops(self) -> float:
+        """Gives the tower's FLOPs since the last call."""
+        flops, self._tower_flops = self._tower_flops, 0.0
+        return flops
 
-    def _load(self, examples: np.ndarray, bucket: Bucket, step: int) -> Loaded:
+    def _load(self, examples: np.ndarray, bucket: Bucket, step: int) -> Batch:
         numbers = examples[self._local].tolist()
         rows = [self.loader.next(self.while_waiting) for _ in numbers]
-        for place, row in enumerate(rows):
+        for index, row in enumerate(rows):
             if row.damaged and not self._told_of_damage:
                 self._told_of_damage = True
                 console.say(f"{row.damaged} in the feature cache is damaged. All damaged features are computed again.")
             if row.error:
-                self._list_failure(numbers[place], step, row.error)
-                numbers[place] = SPARE
-        features = None
-        if self._stage and bucket.frames:
-            self._encoded += sum(len(row.missing) for row in rows if row.missing is not None)
-            clips = (None if number == SPARE else self._job.examples[number].clip for number in numbers)
-            features = self._stage.features(rows, [clip.first if clip else 0 for clip in clips], bucket.frames)
-        return Loaded(examples, bucket, numbers, features)
+                self._record_failure(numbers[index], step, row.error)
+                numbers[index] = NO_EXAMPLE
+            if row.frames is not None:
+                self._tower_flops += len(row.frames) * self._flops_per_frame
+        arrays = {"features": self._stage.features(rows, bucket.frames)} if self._stage and bucket.frames else {}
+        return Batch(arrays, examples, bucket, numbers)
 
-    def _list_failure(self, number: int, step: int, cause: str) -> None:
+    def _record_failure(self, number: int, step: int, cause: str) -> None:
         example = self._job.examples[number]
         console.say(f"Step {step}: {example.dataset} example {example.id} gets weight 0: {cause}")
-        # A file for each host, since appending to one is not safe on a shared disk.
+        record = {"step": step, "dataset": example.dataset, "example": example.id, "cause": cause}
+        # Each host has a file of its own, since appending to one is not safe on a shared disk.
         path = self._job.config.run_dir / f"failed-examples-{jax.process_index()}.jsonl"
         with path.open("a", encoding="utf-8") as file:
-            print(
-                json.dumps({"step": step, "dataset": example.dataset, "example": example.id, "cause": cause}), file=file
-            )
+            print(json.dumps(record), file=file)
 
     def close(self) -> None:
         self.loader.close()

@@ -1,52 +1,77 @@
 """Checks a config and its data, and says what the run would be, without reading weights or writing a run."""
 
+import importlib.util
 import re
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import topologies
 
 from jaxstream import demo, runtime
 from jaxstream.config import Config
 from jaxstream.data.chat_template import PLACEHOLDER
-from jaxstream.hardware import CARDS, MEMORY_SHARE
-from jaxstream.training import logging, memory, planner
+from jaxstream.hardware import CARDS
+from jaxstream.training import logging
 from jaxstream.training.job import Job, prepare
-from jaxstream.training.planner import demand_of, place
+from jaxstream.training.planner import Devices, Planner
 from jaxstream.training.trainer import choose_objective
+
+_PER_HOST = 8
+
+# These are the H100 SXM's published limits, by their names in XLA's GpuDeviceInfoProto.
+_H100 = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": CARDS["h100"].memory,
+    "memory_bandwidth": 3_352_320_000_000,
+    "l2_cache_size": 50 * 2**20,
+    "shared_memory_per_core": 228 * 1024,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "registers_per_core_limit": 2**16,
+    "registers_per_block_limit": 2**16,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+}
 
 
 def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
-    """The report, for this machine's devices or else for `count` of a card in `hardware.CARDS`."""
+    """Gives the report for this machine's devices or else for `count` of a card in `hardware.CARDS`."""
     runtime.start(None if card else config.cluster)
     if card:  # A cached program cannot be loaded without its card, so JAX compiles it again.
         warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
     with tempfile.TemporaryDirectory() as folder:
         demo.make(config, Path(folder))
         job = prepare(config, Path(folder), weights=False)
-    objective = choose_objective(job)
+    precision = config.model.dtype
     if card is None:
-        capacity, devices = memory.present_devices(), jax.devices()
+        capacity, devices = Devices.present(), jax.devices()
+        dtype = runtime.compute_dtype(precision)
     else:
-        capacity = memory.Devices(count, int(CARDS[card].memory * MEMORY_SHARE), CARDS[card].platform)
-        devices = planner.h100s(count) if card == "h100" and planner.has_cuda_plugin() else []
-    precision = config.model.dtype  # every card that can be planned for has bf16
-    dtype = jnp.dtype("bfloat16" if precision == "auto" else precision) if card else runtime.compute_dtype(precision)
-    layout = memory.fitting_layouts(job.config, demand_of(job, objective, dtype), capacity)[0]
-    method = "an estimate by arithmetic"
+        capacity = Devices.of_card(card, count)
+        devices = h100s(count) if card == "h100" and has_cuda_plugin() else []
+        dtype = jnp.dtype("bfloat16" if precision == "auto" else precision)  # Every card in CARDS has bf16.
+    planner = Planner(job, choose_objective(job), dtype, capacity)
+    layout, method = planner.fitting_layouts()[0], "an estimate by arithmetic"
     try:
         if devices:
-            layout = place(job, objective, dtype, devices, capacity).layout
-            method = "the compiler's, for the longest batch"
+            layout, method = planner.place(devices).layout, "the compiler's, for the longest micro-batch"
     except jax.errors.JaxRuntimeError as error:
         if card is None:
             raise
         method += f", as JAX {jax.__version__} could not compile without the card ({str(error).splitlines()[0]})"
     left_out = [f"Left out: {', '.join(item.values())}" for item in job.corpus.left_out]
     lines = [*left_out, *logging.plan_lines(job), *logging.layout_lines(job, layout, capacity, dtype)]
-    return "\n".join([*lines, f"The figure for activations is {method}.", "", *_first_example(job)])
+    return "\n".join([*lines, f"The memory for activations is {method}.", "", *_first_example(job)])
 
 
 def _first_example(job: Job) -> list[str]:
@@ -56,3 +81,25 @@ def _first_example(job: Job) -> list[str]:
     text = re.sub(r"(\n[^\n]+\n\[1 frames\][^\n]+)\1+", lambda run: f"{run[1]} × {len(run[0]) // len(run[1])}", text)
     labels = [f"{name}: {' '.join(f'{x:.2g}' for x in values)}" for name, values in example.labels.items()]
     return [f"The first example, {example.dataset} {example.id}:", text.replace("[1 frames]", "[1 frame]"), *labels]
+
+
+def has_cuda_plugin() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
+def h100s(count: int) -> list[Any]:
+    """Gives devices that a step can be compiled for, but not run on. It needs the CUDA extra."""
+    from jax._src.lib import cuda_versions
+
+    assert cuda_versions is not None
+    major, rest = divmod(cuda_versions.cudnn_get_version(), 10_000)
+    minor = rest // 100
+    limits = " ".join(f"{name}: {value}" for name, value in _H100.items())
+    description = f"""
+        platform_name: "CUDA"
+        device_description_str: "NVIDIA {CARDS["h100"].kinds[0]}"
+        dnn_version_info {{ major: {major} minor: {minor} }}
+        gpu_device_info {{ {limits} dnn_version: "{major}.{minor}.0" cuda_compute_capability {{ major: 9 }} }}
+    """
+    topology = f"1x{-(-count // _PER_HOST)}x{min(count, _PER_HOST)}"
+    return topologies.get_topology_desc(platform="cuda", topology=topology, target_config=description).devices[:count]

@@ -27,68 +27,52 @@ from jaxstream.weights.source import ModelSource
 
 _LEAST_CACHED_BLOCK = 16
 """Smaller blocks cost more calls, and larger ones more copying at each row's end."""
+_MOST_PENDING_WRITES = 4
 
 
 class Blocks(NamedTuple):
-    """A block for each device."""
+    """A block of frames for each device. They are pixels for the tower, or features from the cache."""
 
+    are_cached: bool
     places: Sequence[np.ndarray]
-    """int32[size, 2]: each frame's row on its device, and its place in that row. Padding lies past the last row."""
+    """These are int32[size, 2]: each frame's row on its device, and its index there. Padding is past the last row."""
     frames: Sequence[np.ndarray]
 
 
-class _Piece(NamedTuple):
-    places: np.ndarray
-    frames: np.ndarray
+def frame_blocks(rows: Sequence[LoadedClip], devices: int, size: int, dtype: DTypeLike) -> Iterator[Blocks]:
+    """Cuts the rows into blocks. Each device has an equal run of the rows, and gets padding once they run out.
+
+    The cached features come first, since they hold zeros in the places of the frames that the tower then encodes.
+    """
+    cached = [row.features if row.features is None else row.features.view(dtype) for row in rows]
+    pixels = [row.frames for row in rows]
+    per_device = len(rows) // devices
+    for are_cached, arrays, length in ((True, cached, max(size, _LEAST_CACHED_BLOCK)), (False, pixels, size)):
+        parts: list[list[np.ndarray]] = [[] for _ in range(devices)]
+        places: list[list[tuple[int, int]]] = [[] for _ in range(devices)]
+        for number, (row, array) in enumerate(zip(rows, arrays, strict=True)):
+            if array is not None:
+                device, own_number = divmod(number, per_device)
+                indices = range(len(array)) if are_cached or row.missing is None else row.missing
+                parts[device].append(array)
+                places[device] += [(own_number, index) for index in indices]
+                padding = np.zeros((length, *array.shape[1:]), array.dtype)
+        for first in range(0, max(map(len, places)), length):
+            nowhere = [(per_device, 0)] * length
+            at = [np.array((own[first:] + nowhere)[:length], np.int32) for own in places]
+            yield Blocks(are_cached, at, [_window(own, first, padding) for own in parts])
 
 
-def pixel_blocks(rows: Sequence[LoadedClip], devices: int, size: int) -> Iterator[Blocks]:
-    """The frames that the tower has to encode."""
-    pieces = [None if row.missing is None or row.frames is None else _Piece(row.missing, row.frames) for row in rows]
-    return _deal(pieces, devices, size)
-
-
-def cached_blocks(rows: Sequence[LoadedClip], devices: int, size: int, dtype: DTypeLike) -> Iterator[Blocks]:
-    """The features that came from the cache, with zeros for any frames that it lacks."""
-    found = (row.features for row in rows)
-    pieces = [None if bits is None else _Piece(np.arange(len(bits)), bits.view(dtype)) for bits in found]
-    return _deal(pieces, devices, max(size, _LEAST_CACHED_BLOCK))
-
-
-def _deal(rows: Sequence[_Piece | None], devices: int, size: int) -> Iterator[Blocks]:
-    """Each device has an equal run of the rows. One that runs out of frames before the others gets padding."""
-    if (sample := next((row.frames for row in rows if row), None)) is None:
-        return
-    share = len(rows) // devices
-    padding = _Piece(np.full((size, 2), share, np.int32), np.zeros((size, *sample.shape[1:]), sample.dtype))
-    by_device = [_cut(rows[first : first + share], padding) for first in range(0, len(rows), share)]
-    for blocks in itertools.zip_longest(*by_device, fillvalue=padding):
-        yield Blocks(*zip(*blocks, strict=True))
-
-
-def _cut(rows: Sequence[_Piece | None], padding: _Piece) -> Iterator[_Piece]:
-    size, room = len(padding.frames), len(padding.frames)
-    parts: list[_Piece] = []
-    for number, row in enumerate(rows):
-        if row is None:
-            continue
-        places = np.stack([np.full_like(row.places, number), row.places], axis=1).astype(np.int32)
-        frames = np.asarray(row.frames)
-        while len(frames):
-            parts.append(_Piece(places[:room], frames[:room]))
-            places, frames, room = places[room:], frames[room:], room - len(parts[-1].frames)
-            if not room:
-                yield parts[0] if len(parts) == 1 else _joined(parts)
-                parts, room = [], size
-    if parts:
-        yield _joined([*parts, _Piece(padding.places[:room], padding.frames[:room])])
-
-
-def _joined(parts: Sequence[_Piece]) -> _Piece:
-    return _Piece._make(np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-
-
-_MOST_PENDING_WRITES = 4
+def _window(parts: Sequence[np.ndarray], first: int, padding: np.ndarray) -> np.ndarray:
+    """Gives `len(padding)` frames of the joined parts, from `first` on. Frames within one part are not copied."""
+    taken = []
+    for part in parts:
+        if len(frames := part[max(0, first) : max(0, first + len(padding))]):
+            taken.append(frames)
+        first -= len(part)
+    if short := len(padding) - sum(map(len, taken)):
+        taken.append(padding[:short])
+    return taken[0] if len(taken) == 1 else np.concatenate(taken)
 
 
 def feature_bits(dtype: Any) -> np.dtype:
@@ -116,8 +100,8 @@ class FeatureStage:
 
     def __init__(self, source: ModelSource, execution: Execution, rows: int, cache: FeatureCache | None) -> None:
         self._spec, self._execution, self._cache = source.spec, execution, cache
-        self._holders = list(sharding.local_rows(execution.mesh, rows).values())
-        mesh = Mesh([devices[0] for devices in self._holders], "rows", axis_types=(AxisType.Auto,))
+        self._devices = [holders[0] for holders in sharding.local_rows(execution.mesh, rows).values()]
+        mesh = Mesh(self._devices, "rows", axis_types=(AxisType.Auto,))
         self._split = NamedSharding(mesh, P("rows"))
         platform = mesh.devices[0].platform
         self._block = frames_per_block(source.spec, platform)
@@ -130,45 +114,39 @@ class FeatureStage:
         self._writer = ThreadPoolExecutor(1)
         self._writes: deque[Future] = deque()
 
-    def features(self, rows: Sequence[LoadedClip], firsts: Sequence[int], frames: int) -> jax.Array:
-        """The whole batch's [rows, frames, positions, width], given this host's rows and their first frames."""
-        shape, devices = (len(rows), frames, *self._spec.geometry.features), len(self._holders)
-        local = self._zeros(shape, self._execution.dtype)
-        for places, blocks in cached_blocks(rows, devices, self._block, self._execution.dtype):
-            local = self._insert(local, self._upload(places), self._upload(blocks))
-        for places, blocks in pixel_blocks(rows, devices, self._block):
-            local = self._insert(local, self._upload(places), self._encode(self._weights, self._upload(blocks)))
-        if any(row.missing is not None for row in rows):
-            self._store(rows, firsts, local)
+    def features(self, rows: Sequence[LoadedClip], frames: int) -> jax.Array:
+        """Gives the whole micro-batch's [rows, frames, *geometry.features], from this host's rows."""
+        local = self._zeros((len(rows), frames, *self._spec.geometry.features), self._execution.dtype)
+        for blocks in frame_blocks(rows, len(self._devices), self._block, self._execution.dtype):
+            block = self._upload(blocks.frames)
+            if not blocks.are_cached:
+                block = self._encode(self._weights, block)
+            local = self._insert(local, self._upload(blocks.places), block)
+        if self._cache and any(row.missing is not None for row in rows):
+            # The writer is given no pixels, so that they can be freed while it waits.
+            entries = [row._replace(frames=None, features=None) for row in rows]
+            self._writes.append(self._writer.submit(self._store, entries, local))
+        while self._writes and (len(self._writes) > _MOST_PENDING_WRITES or self._writes[0].done()):
+            self._writes.popleft().result()
         return sharding.join_rows(self._execution.mesh, sharding.own_shards(local))
 
     def _upload(self, blocks: Sequence[np.ndarray]) -> jax.Array:
-        """One array from a block for each device, with no copy on the host to join them."""
-        shards = jax.device_put(list(blocks), [devices[0] for devices in self._holders])
+        """Makes one array from a block for each device, with no copy on the host to join them."""
+        shards = jax.device_put(list(blocks), self._devices)
         shape = (sum(map(len, blocks)), *blocks[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, self._split, shards)
 
-    def _store(self, rows: Sequence[LoadedClip], firsts: Sequence[int], features: jax.Array) -> None:
-        wanted = [(row.cache_entry, row.missing) for row in rows]
-
-        def write(cache: FeatureCache) -> None:
-            bits = (
-                row
-                for shard in sharding.own_shards(features)
-                for row in np.asarray(shard).view(feature_bits(shard.dtype))
-            )
-            for row, first, (entry, missing) in zip(bits, firsts, wanted, strict=True):
-                if entry is None or missing is None or not self._cache:
-                    continue
-                is_prefix = missing[-1] == len(missing) - 1
-                if not cache.write(entry, first + missing, row[: len(missing)] if is_prefix else row[missing]):
-                    self._cache = None
-                    console.say(f"The feature cache in {cache.folder} is full or cannot be written; it stops growing.")
-
-        if self._cache:
-            self._writes.append(self._writer.submit(write, self._cache))
-        while self._writes and (len(self._writes) > _MOST_PENDING_WRITES or self._writes[0].done()):
-            self._writes.popleft().result()
+    def _store(self, rows: Sequence[LoadedClip], features: jax.Array) -> None:
+        shards = (np.asarray(shard).view(feature_bits(shard.dtype)) for shard in sharding.own_shards(features))
+        for row, bits in zip(rows, itertools.chain.from_iterable(shards), strict=True):
+            if not (self._cache and row.cache_entry) or row.missing is None:
+                continue
+            is_prefix = row.missing[-1] == len(row.missing) - 1
+            computed = bits[: len(row.missing)] if is_prefix else bits[row.missing]
+            if not self._cache.write(row.cache_entry, row.first + row.missing, computed):
+                folder = self._cache.folder
+                self._cache = None
+                console.say(f"The feature cache in {folder} is full or cannot be written; it stops growing.")
 
     def close(self) -> None:
         self._writer.shutdown()

@@ -1,4 +1,4 @@
-"""The operations that an example needs, by arithmetic, and the rate that the devices could reach."""
+"""The two sides of MFU: the FLOPs that an example needs, and the rate that the devices could reach."""
 
 import time
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from jaxstream.model.spec import ModelSpec
 
 
 def step_flops(spec: ModelSpec, train: Collection[str], sizes: np.ndarray) -> np.ndarray:
-    """Forward and backward, for rows of (tokens, frames, learned tokens), with nothing computed twice.
+    """Counts the forward and backward pass, without remat, for rows of (tokens, frames, learned tokens).
 
     After its attention, the last layer is needed only at each frame's last token and at the learned tokens.
     """
@@ -23,19 +23,16 @@ def step_flops(spec: ModelSpec, train: Collection[str], sizes: np.ndarray) -> np
     for name, (inputs, outputs) in decoder.projections.items():
         rank = spec.lora.rank if spec.lora and name in spec.lora.targets else 0
         each = (6 if "decoder" in train else 4) * inputs * outputs + 6 * rank * (inputs + outputs)
-        projections += each * (
-            (decoder.num_layers - 1) * tokens + (tokens if name in FUSED["qkv_proj"] else frames + learned)
-        )
-    # Half of the score matrix, in two products forward and five back, as fused kernels compute it.
-    attention = 7 * tokens * decoder.num_heads * decoder.head_dim
+        in_last_layer = tokens if name in FUSED["qkv_proj"] else frames + learned
+        projections += each * ((decoder.num_layers - 1) * tokens + in_last_layer)
+    # Fused kernels compute half of the score matrix, in two matmuls forward and five back.
+    attention = 7 * decoder.num_layers * tokens**2 * decoder.num_heads * decoder.head_dim
     logits = (6 if "lm_head" in train else 4) * decoder.hidden_size * decoder.vocab_size
-    return (
-        projections + decoder.num_layers * tokens * attention + frames * spec.costs.projector_flops + learned * logits
-    )
+    return projections + attention + frames * spec.costs.projector_flops + learned * logits
 
 
 def peak_flops(dtype: Any) -> float:
-    """Operations a second over all devices: the published peak, or else that of one large product here."""
+    """Gives the FLOPs a second of all devices: the published peak, or else that of one large matmul here."""
     device = jax.local_devices()[0]
     if card := card_of(device.device_kind):
         return card.peak * jax.device_count()

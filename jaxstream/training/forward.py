@@ -1,4 +1,4 @@
-"""The pass over whole rows of tokens, which every objective shares."""
+"""The forward pass over whole rows of tokens, which every objective shares."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ from jaxstream.model.network import StreamingModel
 Remat = Literal["named", "full"]
 
 TEXT_CHUNK = 512
-"""The most positions of a row whose logits exist at once under full recomputation."""
+"""Under full remat, the logits of at most this many positions of a row exist at once."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Execution:
     mesh: Mesh
     dtype: DTypeLike
     kernel: Kernel
-    recompute: Remat = "named"
+    remat: Remat = "named"
     unrolled: bool = False
     """Whether the decoder's layers are written out one by one, each with frozen arrays of its own, or scanned."""
 
     def checkpointed(self, body: Callable, *, scanned: bool) -> Callable:
-        """Wraps a function, so that its backward pass keeps only what `recompute` says."""
-        policy = save_matmuls() if self.recompute == "named" else None
+        """Wraps a function, so that its backward pass keeps only what the remat policy says."""
+        policy = save_matmuls() if self.remat == "named" else None
         return jax.checkpoint(body, policy=policy, prevent_cse=not scanned)
 
     def by_rows(self, x: jax.Array) -> jax.Array:
@@ -55,7 +55,7 @@ def hidden_states(
     dropout_keys: jax.Array | None = None,
     segments: jax.Array | None = None,
 ) -> jax.Array:
-    """The final normed states at the [rows, count] `wanted` positions, or at all."""
+    """Gives the final normed states at the [rows, count] `wanted` positions, or at all."""
     causal = functools.partial(attention, causal=True, kernel=execution.kernel)
     in_specs = (sharding.HEADS, sharding.HEADS, sharding.HEADS, P(sharding.ROWS))
 
@@ -86,7 +86,7 @@ def hidden_states(
 def next_token_log_probabilities(
     model: StreamingModel, execution: Execution, hidden: jax.Array, tokens: jax.Array, positions: jax.Array
 ) -> jax.Array:
-    """From the `hidden` states at [rows, count] positions, the log-probability of the token after each."""
+    """Gives the log-probability of the token after each of [rows, count] positions, from their `hidden` states."""
     rows, count = positions.shape
     if not count:
         return jnp.zeros(positions.shape)

@@ -25,7 +25,7 @@ from jaxstream.weights.runs import ModelRecord
 from jaxstream.weights.source import ModelSource
 
 MAX_TOKENS = 131_072
-"""In one example. Qwen2's positions end here."""
+"""One example may have this many, since Qwen2's positions end here."""
 
 _VALIDATION_BUCKETS = 2
 
@@ -34,17 +34,17 @@ _VALIDATION_BUCKETS = 2
 class Job:
     config: Config
     source: ModelSource
-    """The model at step 0."""
+    """This is the model at step 0."""
     start: ModelSource
-    """The base with its adapter, and none of the parts that this run adds."""
+    """This is the base with its adapter, and with none of the parts that this run adds."""
     start_fingerprint: str
     whole: bool
-    """As in the run's record."""
+    """This is `ModelRecord.whole`, which is false only in a run that began in format 1."""
     corpus: Corpus
     examples: list[Example]
-    """Training examples, then validation examples, then their controls. Batches number them so."""
+    """The training examples come first, then the validation examples, and then their controls."""
     sizes: np.ndarray
-    """For each example: its tokens, frames and learned tokens."""
+    """Each example has a row with its counts of tokens, frames and learned tokens."""
     template: ChatTemplate
     plan: Plan
     buckets: tuple[Bucket, ...]
@@ -104,7 +104,7 @@ def prepare(
     examples, system = [*corpus.train, *corpus.validation, *controls], config.prompts.system
     # A trained model goes on seeing conversations as it learned them. A base did not in a run begun in format 1.
     if settings.adapter or (whole and (start.origin.training or start.usage.heads)):
-        examples = [_laid_out(example, start.usage.layout == "per-frame") for example in examples]
+        examples = [_with_layout(example, start.usage.layout == "per-frame") for example in examples]
         corpus = replace(corpus, train=examples[: len(corpus.train)])
         system = start.usage.system if system == Usage().system else system
     template = source.chat_template(record.usage.system if record else system)
@@ -120,7 +120,7 @@ def prepare(
         examples=examples,
         sizes=sizes,
         template=template,
-        plan=make_plan(corpus, training_sizes, config),
+        plan=make_plan(corpus.train, corpus.weights, training_sizes, config),
         buckets=fit_buckets(training_sizes),
         validation_buckets=fit_buckets(validation_sizes, _VALIDATION_BUCKETS),
         shapes=parameter_shapes(source.spec),
@@ -156,7 +156,7 @@ def _with_replies_to_reward(corpus: Corpus) -> Corpus:
     )
 
 
-def _laid_out(example: Example, per_frame: bool) -> Example:
+def _with_layout(example: Example, per_frame: bool) -> Example:
     turns = (StreamTurn(turn.frames, per_frame) if isinstance(turn, StreamTurn) else turn for turn in example.turns)
     return replace(example, turns=tuple(turns))
 
@@ -174,5 +174,5 @@ def _check(job: Job) -> None:
         example = job.examples[longest]
         raise UserError(
             f"{example.dataset}: example {example.id} has {job.sizes[longest, 0]:,} tokens, "
-            f"past the limit of {MAX_TOKENS:,}; lower max_num_frames"
+            f"past the limit of {MAX_TOKENS:,}; lower {job.corpus.max_frames_keys[example.dataset]}"
         )

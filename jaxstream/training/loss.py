@@ -17,18 +17,18 @@ class LossInputs(NamedTuple):
     """What a loss term sees. Arrays have one entry a frame, or a learned token, and are padded."""
 
     values: Mapping[str, jax.Array]
-    """By head: its logit, log-odds or log-variance."""
+    """These are the logits, log-odds or log-variances, by head."""
     scores: Mapping[str, jax.Array]
-    """By head: the score that `watch` would give."""
+    """These are the scores that `watch` would give, by head."""
     labels: Mapping[str, jax.Array]
-    """By head: the label, or 0 where `labelled` is false."""
+    """A label is 0 where `labelled` is false."""
     labelled: Mapping[str, jax.Array]
     token_losses: jax.Array
     learned: jax.Array
 
 
 def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
-    """The mean where `mask` holds, and 0 if that is nowhere."""
+    """Gives the mean where `mask` holds, and 0 if that is nowhere."""
     return jnp.sum(jnp.where(mask, x, 0)) / jnp.maximum(mask.sum(), 1)
 
 
@@ -46,7 +46,7 @@ def informative(example: LossInputs, _: LossSettings) -> jax.Array:
 
 
 def joint(example: LossInputs, _: LossSettings) -> jax.Array:
-    """MMDuet's one cross-entropy over the labels of both heads."""
+    """This is MMDuet's one cross-entropy over the labels of both heads."""
     return _cross_entropy(example, "informative", "relevance")
 
 
@@ -68,7 +68,7 @@ def uncertainty(example: LossInputs, settings: LossSettings) -> jax.Array:
     nll = residual**2 / (2 * jnp.exp(log_variance) + 1e-6) + (jnp.log(2 * jnp.pi) + log_variance) / 2
     deviations = jnp.where(mask, log_variance - masked_mean(log_variance, mask), 0)
     variance = jnp.sum(deviations**2) / jnp.maximum(mask.sum() - 1, 1)
-    spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)  # finite slope at 0
+    spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)  # The slope stays finite.
     return jnp.maximum(0, masked_mean(nll, mask) - settings.spread_bonus * spread)
 
 
@@ -76,11 +76,11 @@ def uncertainty(example: LossInputs, settings: LossSettings) -> jax.Array:
 class Term:
     function: Callable[[LossInputs, LossSettings], jax.Array]
     heads: tuple[str, ...] = ()
-    """The heads that the term trains."""
+    """The term trains these heads."""
     labels: tuple[str, ...] = ()
     """An example counts in the term if it has any of these labels, or if none is named."""
     within: str | None = None
-    """Another term, whose weight multiplies this one's."""
+    """The weight of the term that this names multiplies this term's own."""
 
 
 TERMS = {
@@ -94,7 +94,7 @@ TERMS = {
 
 
 def weighted_terms(settings: LossSettings, heads: Collection[str]) -> dict[str, tuple[Term, float]]:
-    """The terms with a weight above 0, the user's own included, each with its whole weight."""
+    """Gives the terms with a weight above 0, the user's own included, each with its whole weight."""
     known = TERMS | {
         name: Term(load_function(path, f"loss.functions.{name}")) for name, path in settings.functions.items()
     }

@@ -48,10 +48,9 @@ def usage_of(job: Job, trained_heads: set[str]) -> Usage:
     elif gaps:
         update["reply_gap"] = round(float(np.quantile(gaps, 0.05, method="lower")), 3)
     if rewarded:
-        update |= {"trigger": "threshold", "trigger_heads": ("informative",) * bool(rates)}
-    update["silent_heads"] = tuple(
-        name for name in heads if rewarded and "relevance" in heads and name != "informative"
-    )
+        update |= {"trigger": "threshold", "trigger_heads": ("informative",) if rates else ()}
+    has_silent_heads = rewarded and "relevance" in heads
+    update["silent_heads"] = tuple(name for name in heads if has_silent_heads and name != "informative")
 
     # A head that this run does not train keeps the window that it had.
     windows = {name: start.silent_window if name in start.silent_heads else start.window for name in start.heads}
@@ -71,7 +70,7 @@ def _trained_windows(job: Job, heads: Collection[str]) -> dict[str, int]:
 
 
 def _context_tokens(template: ChatTemplate, examples: Sequence[Example]) -> int:
-    """The tokens from the first frame to the last. What comes before them is the sink."""
+    """Counts the tokens from the first frame to the last. What comes before them is the sink."""
     some = examples[:: max(1, len(examples) // _MEASURED_EXAMPLES)]
     ends = (template.encode(example).frame_ends for example in some)
     lengths = [int(end[-1] - end[0]) + len(template.frame) for end in ends if len(end)]
