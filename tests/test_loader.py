@@ -13,7 +13,7 @@ import pytest
 from jaxstream.data import loader
 from jaxstream.data.clip_reader import ClipTable, LoadedClip
 from jaxstream.data.example import Clip, Degradation
-from jaxstream.data.plan import SPARE, Bucket, micro_batches
+from jaxstream.data.plan import NO_EXAMPLE, Bucket, micro_batches
 from jaxstream.errors import UserError
 from jaxstream.training import batches
 
@@ -94,7 +94,7 @@ def test_rows_stay_in_shared_memory_for_as_long_as_they_are_held():
 def test_the_table_gives_each_position_its_clip_exactly(tmp_path):
     spoiled = (Degradation(0.1, 2.0, "blackout"),)
     clips = [Clip("a/é.mp4", "é.mp4", Fraction(333, 1000), 5, 7, spoiled, Fraction(30000, 1001)), None]
-    table = ClipTable.write(tmp_path, clips, np.array([1, 0, SPARE, 0]))
+    table = ClipTable.write(tmp_path, clips, np.array([1, 0, NO_EXAMPLE, 0]))
     assert repr([table[position] for position in range(4)]) == repr([None, clips[0], None, clips[0]])
 
 
@@ -105,6 +105,6 @@ def test_batches_hold_each_steps_examples_in_the_least_bucket(rows):
     planned = micro_batches(order, lengths, [Bucket(tokens, 0, 0) for tokens in (32, 64, 96)], rows)
     for step, examples in enumerate(order):
         held = np.concatenate([numbers for numbers, _ in planned.of(step)])
-        assert sorted(held[held != SPARE]) == sorted(examples) and len(held) - 8 < rows
+        assert sorted(held[held != NO_EXAMPLE]) == sorted(examples) and len(held) - 8 < rows
         for numbers, bucket in planned.of(step):
-            assert 0 <= bucket.tokens - lengths[numbers[numbers != SPARE]].max() < 32
+            assert 0 <= bucket.tokens - lengths[numbers[numbers != NO_EXAMPLE]].max() < 32

@@ -11,8 +11,7 @@ import pytest
 from jaxstream.sharding import MeshShape
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.job import prepare
-from jaxstream.training.memory import Devices, Memory, Strategy
-from jaxstream.training.planner import make_stepper, place
+from jaxstream.training.planner import Devices, Memory, Planner
 from jaxstream.training.supervised import SupervisedObjective
 from tests import small_runs
 
@@ -27,7 +26,7 @@ def first_step(settings, mesh=(1, 1, 1), rows=8, recompute="named", dtype="float
         job = replace(job, buckets=(replace(job.buckets[0], tokens=int(np.median(job.sizes[:, 0]))), *job.buckets))
     objective, mesh = SupervisedObjective(job), MeshShape(*mesh)
     devices = jax.devices()[: np.prod(mesh)]
-    stepper = make_stepper(job, objective, Strategy(mesh, recompute, None), jnp.dtype(dtype), devices, unroll)
+    stepper = Planner(job, objective, jnp.dtype(dtype), Devices.present()).stepper(mesh, recompute, unroll, devices)
     frozen, trained = job.source.load(stepper.frozen), job.source.load(stepper.state.trained)
     trained = {name: x + 0.03 * name.endswith("lora_B") for name, x in trained.items()}
     sums, labelled = stepper.zero_sums(), []
@@ -94,10 +93,9 @@ def test_a_scan_is_tried_where_unrolled_layers_do_not_fit(small, monkeypatch):
     config, sizes = small_runs.config(small), iter([2**40, 0])
     job = prepare(config, config.run_dir)
     monkeypatch.setattr(Memory, "compiled", lambda memory, _: memory._replace(step=next(sizes)))
-    layout, stepper, _ = place(
-        job, SupervisedObjective(job), jnp.dtype("float32"), jax.devices()[:1], Devices(1, 2**30, "cpu")
-    )
-    assert layout.recompute == "named" and not stepper.execution.unrolled
+    planner = Planner(job, SupervisedObjective(job), jnp.dtype("float32"), Devices(1, 2**30, "cpu"))
+    layout, stepper, _ = planner.place(jax.devices()[:1])
+    assert layout.remat == "named" and not stepper.execution.unrolled
 
 
 def test_bfloat16_stays_close_and_keeps_float32_gradients(small, whole):

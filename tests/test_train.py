@@ -198,7 +198,7 @@ def test_a_dry_run_reports_and_writes_nothing(small, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["mesh.tensor=4"], r"mesh.tensor=4 does not divide the model's 2 key heads(.|\n)*mesh.data=8 mesh.fsdp=1"),
+        (["mesh.tensor=4"], r"mesh.tensor=4 does not divide the model's 2 KV heads(.|\n)*mesh.data=8 mesh.fsdp=1"),
         (
             ["mesh.data=8", "examples_per_step=4"],
             r"takes 8 examples at once(.|\n)*mesh.data=4 mesh.fsdp=1 mesh.tensor=2",

@@ -23,8 +23,8 @@ from jaxstream.errors import counted
 from jaxstream.files import read_json, write_json
 from jaxstream.training.dispatch import StepResult
 from jaxstream.training.job import Job
-from jaxstream.training.memory import Devices, Strategy
 from jaxstream.training.objective import Summary
+from jaxstream.training.planner import Devices, Layout
 from jaxstream.training.step import learning_rate
 from jaxstream.weights.checkpoints import Progress
 from jaxstream.weights.runs import STATE
@@ -181,7 +181,7 @@ def plan_lines(job: Job) -> list[str]:
     return [*lines, f"Trained values: {trained:,} of {total:,} ({', '.join(job.config.model.train)})"]
 
 
-def layout_lines(job: Job, layout: Strategy, devices: Devices, dtype: object) -> list[str]:
+def layout_lines(job: Job, layout: Layout, devices: Devices, dtype: object) -> list[str]:
     rows = job.config.batch_rows(layout.mesh.slots)
     padding = plan.micro_batches(job.plan.order, job.sizes[:, 0], job.buckets, rows).padding(job.sizes[:, 0])
     lines = [

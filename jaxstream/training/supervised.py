@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxstream import console, runtime, sharding
 from jaxstream.config import HeadKind, LossSettings, ModelSettings
 from jaxstream.data.example import Example, Message
-from jaxstream.data.plan import SPARE, Bucket
+from jaxstream.data.plan import NO_EXAMPLE, Bucket
 from jaxstream.data.video import read_clip
 from jaxstream.data.video.container import VideoError
 from jaxstream.errors import UserError
@@ -24,7 +24,7 @@ from jaxstream.evaluation.score_weights import Scored, fit_score_weights
 from jaxstream.inference import plots
 from jaxstream.model.layers import Weights, bind
 from jaxstream.model.network import StreamingModel
-from jaxstream.training.batches import Batch, BatchSource, Loaded, described
+from jaxstream.training.batches import Batch, BatchSource, batch_shapes
 from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
 from jaxstream.training.job import Job
@@ -77,12 +77,12 @@ class SupervisedObjective:
         }
 
     def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
-        return described(self._empty_rows, self._job, bucket, execution)
+        return batch_shapes(self._empty_rows, self._job, bucket, execution)
 
-    def batch(self, loaded: Loaded, step: int, mesh: Mesh) -> Batch:
-        arrays = self._empty_rows(loaded.bucket, len(loaded.present))
-        for place, number in enumerate(loaded.present):
-            if number == SPARE:
+    def batch(self, loaded: Batch, step: int, mesh: Mesh) -> Batch:
+        arrays = self._empty_rows(loaded.bucket, len(loaded.local_examples))
+        for place, number in enumerate(loaded.local_examples):
+            if number == NO_EXAMPLE:
                 continue
             example = self._job.examples[number]
             encoded = self._job.template.encode(example)
@@ -92,7 +92,7 @@ class SupervisedObjective:
                 arrays["labels"][name][place, : len(example.labels[name])] = example.labels[name]
             arrays["learned"][place, : len(encoded.text_positions)] = True
             arrays["weight"][place], arrays["identity"][place] = 1, (step, number)
-        return loaded.batch(arrays, mesh)
+        return loaded.with_rows(arrays, mesh)
 
     def loss(
         self, weights: Weights, batch: Arrays, execution: Execution, *, training: bool = True

@@ -14,7 +14,7 @@ import numpy as np
 from jaxstream import console, demo, runtime
 from jaxstream.config import DEMO, Config
 from jaxstream.errors import UserError, suggestion
-from jaxstream.training import logging, memory, run_folder
+from jaxstream.training import logging, run_folder
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.dispatch import Dispatcher, StepResult, Stopped
 from jaxstream.training.features import open_cache
@@ -22,7 +22,7 @@ from jaxstream.training.flops import peak_flops
 from jaxstream.training.grpo.objective import GrpoObjective
 from jaxstream.training.job import Job, prepare
 from jaxstream.training.objective import Objective
-from jaxstream.training.planner import compile_steps, place
+from jaxstream.training.planner import Devices, Planner
 from jaxstream.training.step import State, learning_rate
 from jaxstream.training.supervised import SupervisedObjective
 from jaxstream.training.watch_defaults import usage_of
@@ -68,14 +68,14 @@ def _train(
     console.say(f"Resuming {config.run_dir} from step {saved.step}" if saved else f"Starting a run in {config.run_dir}")
 
     # Lay the model out on the devices, start the data workers, and compile before any weight is read.
-    devices = memory.present_devices()
-    placement = place(job, objective, dtype, jax.devices(), devices)
+    devices = Devices.present()
+    placement = Planner(job, objective, dtype, devices).place(jax.devices())
     stepper, execution = placement.stepper, placement.stepper.execution
     cache = open_cache(config.cache, job.source, execution)
     console.say(*logging.layout_lines(job, placement.layout, devices, dtype), logging.cache_line(job, cache, dtype))
     peak = peak_flops(dtype)
     source = resources.enter_context(closing(BatchSource(job, execution, cache, resumed_step, validate_first)))
-    accumulate = compile_steps(job, objective, placement, source.steps.used_buckets())
+    accumulate = placement.compile_steps(objective, source.steps.used_buckets())
     update = stepper.compile_update()
 
     # Load the weights.
@@ -129,7 +129,7 @@ def _train(
                     with jax.transfer_guard("disallow"):
                         state, sums, metrics = update(state, sums, rate)
                     metrics["data_wait_seconds"] = source.loader.waited - waited
-                    metrics["tower_flops"] = source.take_tower_operations()
+                    metrics["tower_flops"] = source.take_tower_flops()
                     dispatcher.add(metrics)
 
             # Log. The host waits for the devices only if what follows needs this very step.
@@ -149,7 +149,7 @@ def _train(
                 monitor.log_validation(summary)
                 finite = {name: value for name, value in summary.scalars.items() if math.isfinite(value)}
                 progress = progress.model_copy(update={"validation": finite, "fit": summary.fit})
-                source.take_tower_operations()  # These FLOPs belong to no step.
+                source.take_tower_flops()  # These FLOPs belong to no step.
 
             # Checkpoint.
             if save or (validate and saver.beats_best(progress)):

@@ -23,7 +23,7 @@ from jaxstream.data.loader import Loader, affordable_workers
 from jaxstream.demo.random_model import SHAPES
 from jaxstream.hardware import usable_cores
 from jaxstream.model.network import frames_per_block
-from jaxstream.training.features import cached_blocks, pixel_blocks
+from jaxstream.training.features import frame_blocks
 from tools.benchmark import decoding
 from tools.benchmark.processes import processor
 from tools.benchmark.workload import CODECS, RECIPE_FRAMES, row_bytes
@@ -43,7 +43,7 @@ def feed(reader: ClipReader, steps: int, workers: int) -> tuple[float, ...]:
             if step == 1:
                 began = np.array([time.perf_counter(), loader.waited, time.process_time()])
             rows = [loader.next() for _ in range(CARDS)]
-            for blocks in (*cached_blocks(rows, CARDS, size, _BITS), *pixel_blocks(rows, CARDS, size)):
+            for blocks in frame_blocks(rows, CARDS, size, _BITS):
                 for block in blocks.frames:
                     pinned[: block.nbytes] = block.view(np.uint8).ravel()
             # The host prepares a batch while the devices work on the one before.

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxstream.config import SYSTEM_TEXT, Config, Settings
 from jaxstream.data import prompts
-from jaxstream.data.corpus import Corpus
 from jaxstream.data.example import Example
 from jaxstream.data.loader import affordable_workers
 from jaxstream.data.plan import make_plan
@@ -150,6 +149,5 @@ def _planned_order(workload: Workload, grounded: int, count: int) -> np.ndarray:
     """The plan depends on the seed and on each data set's count alone, so lengths can be dealt to suit it."""
     first, second = shapes.KINDS
     examples = [Example(str(i), first if i < grounded else second, None, ()) for i in range(count)]
-    corpus = Corpus(examples, [], dict.fromkeys(shapes.KINDS, 1.0))
     config = Config(examples_per_step=workload.examples_per_step)
-    return make_plan(corpus, np.ones((count, 3), int), config).order.ravel()
+    return make_plan(examples, dict.fromkeys(shapes.KINDS, 1.0), np.ones((count, 3), int), config).order.ravel()

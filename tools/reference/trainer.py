@@ -24,7 +24,7 @@ def planned_examples(config: Config, tokens_per_frame: int) -> tuple[list[Exampl
     """Every step's examples, one after another, and what turns them into tokens."""
     template = ChatML(Tokenizer.load(Path(str(config.model.base))), config.prompts.system, tokens_per_frame)
     corpus = load_corpus(config)
-    plan = make_plan(corpus, template.sizes(corpus.train), config)
+    plan = make_plan(corpus.train, corpus.weights, template.sizes(corpus.train), config)
     return [corpus.train[index] for index in plan.order.ravel()], template
 
 

@@ -13,7 +13,7 @@ from jaxstream import sharding
 from jaxstream.data.plan import Bucket, round_up
 from jaxstream.errors import UserError
 from jaxstream.model.layers import Weights
-from jaxstream.training.batches import Batch, BatchSource, described
+from jaxstream.training.batches import Batch, BatchSource, batch_shapes
 from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
@@ -80,7 +80,7 @@ class GrpoObjective:
         }
 
     def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
-        return described(self._empty_rows, self._job, bucket, execution)
+        return batch_shapes(self._empty_rows, self._job, bucket, execution)
 
     def loss(self, weights: Weights, batch: Arrays, execution: Execution) -> tuple[jax.Array, Arrays]:
         losses, metrics = policy_loss(self._settings, self._log_probabilities(execution, weights, batch), batch)
@@ -109,7 +109,7 @@ class GrpoObjective:
             if number == 0 and step % _SAMPLES_EVERY_STEPS == 1:
                 self._samples = {"rollouts/train": self._shown(groups[0])}
             for rows in self._members(groups, prompts.bucket, self._settings.group):
-                batch = prompts.batch(rows, self._mesh)
+                batch = prompts.with_rows(rows, self._mesh)
                 batch.arrays["reference"] = self._reference[batch.bucket](self._starting_weights, batch.arrays)
                 yield batch
 

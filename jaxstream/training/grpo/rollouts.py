@@ -11,14 +11,14 @@ import numpy as np
 from jaxstream import sharding
 from jaxstream.config import GrpoSettings, Usage
 from jaxstream.data.example import Example, Message, StreamTurn
-from jaxstream.data.plan import SPARE
+from jaxstream.data.plan import NO_EXAMPLE
 from jaxstream.inference.dialogue import Chunk, Dialogue, FrameResult
 from jaxstream.inference.engine import Engine, Room
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.scheduler import Request, Scheduler
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.layers import Weights
-from jaxstream.training.batches import Loaded, row_count
+from jaxstream.training.batches import Batch, row_count
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo.rewards import Rollout
 from jaxstream.training.job import Job
@@ -143,7 +143,7 @@ class RolloutSampler:
         self._engine.model = replace(model, weights={**weights, **trained})
 
     def sample(
-        self, batches: Sequence[Loaded], step: int | None, between_steps: Callable[[], None]
+        self, batches: Sequence[Batch], step: int | None, between_steps: Callable[[], None]
     ) -> list[list[list[Episode]]]:
         """Gives, by micro-batch and by this host's row, a sampled group, or with no `step` one greedy episode.
 
@@ -157,11 +157,12 @@ class RolloutSampler:
         self._scheduler.release(request)
         return groups
 
-    def _groups(self, loaded: Loaded, step: int | None) -> list[list[Episode]]:
+    def _groups(self, loaded: Batch, step: int | None) -> list[list[Episode]]:
         config = self._job.config
-        features: list[list[jax.Array]] = [[] for _ in loaded.present]
-        if loaded.features is not None:
-            features = [row for shard in sharding.own_shards(loaded.features) for row in _split_frames(shard)]
+        features: list[list[jax.Array]] = [[] for _ in loaded.local_examples]
+        if "features" in loaded.arrays:
+            shards = sharding.own_shards(loaded.arrays["features"])
+            features = [row for shard in shards for row in _split_frames(shard)]
 
         def rngs(number: int) -> list[np.random.Generator | None]:
             members = range(config.grpo.group)
@@ -169,7 +170,7 @@ class RolloutSampler:
 
         return [
             [Episode(self._engine.model, config.grpo, self._job.examples[number], frames, rng) for rng in rngs(number)]
-            if number != SPARE
+            if number != NO_EXAMPLE
             else []
-            for number, frames in zip(loaded.present, features, strict=True)
+            for number, frames in zip(loaded.local_examples, features, strict=True)
         ]
