@@ -32,7 +32,7 @@ def _ascending(pair: tuple[Any, Any]) -> tuple[Any, Any]:
 
 Ascending = AfterValidator(_ascending)
 Folder = Annotated[Path, AfterValidator(local_path)]
-Share = Annotated[float, Field(ge=0, le=1)]
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Part = Literal["lora", "projector", "heads", "lm_head", "embeddings", "decoder"]
 Pooling = Literal["bilinear", "average", "max"]
@@ -134,7 +134,7 @@ class GrpoSettings(Settings):
 class OptimizerSettings(Settings):
     learning_rate: NonNegativeFloat = 2e-5
     schedule: Literal["cosine", "linear"] = "cosine"
-    warmup_share: Share = 0.05
+    warmup_share: UnitInterval = 0.05
     weight_decay: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat = 1.0
     max_bad_steps: PositiveInt = 3
@@ -232,8 +232,8 @@ class VideoSettings(Settings):
 class LoaderSettings(Settings):
     workers: NonNegativeInt | None = None
     group_by_length: bool = False
-    max_missing_share: Share = 0.25
-    max_failed_share: Share = 0.01
+    max_missing_share: UnitInterval = 0.25
+    max_failed_share: UnitInterval = 0.01
     timeout_seconds: PositiveFloat = 600
 
 

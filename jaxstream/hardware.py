@@ -9,7 +9,7 @@ GIB = 2**30
 class Card(NamedTuple):
     platform: str
     memory: int
-    peak: float
+    peak_flops: float
     """Its dense bf16 FLOPs a second, against which MFU is measured."""
     kinds: tuple[str, ...]
     """Parts of the names that JAX gives this device."""
@@ -25,7 +25,7 @@ CARDS = {
     "v6e": Card("tpu", 32 * GIB, 918e12, ("v6 lite", "v6e")),
 }
 
-MEMORY_SHARE = 0.92
+MEMORY_FRACTION = 0.92
 """The fraction of a card's memory that JAX takes. The rest is for the driver, cuDNN and NCCL."""
 
 

@@ -16,7 +16,7 @@ from jaxstream import console
 from jaxstream.config import Cluster, Precision
 from jaxstream.errors import UserError
 from jaxstream.files import cache_home
-from jaxstream.hardware import MEMORY_SHARE, has_bfloat16
+from jaxstream.hardware import MEMORY_FRACTION, has_bfloat16
 
 _XLA_FLAGS = {
     # Overlap the exchange of weights and gradients with compute.
@@ -51,7 +51,7 @@ def start(cluster: Cluster | None = None) -> None:
     """Call before anything touches a device. Whatever the user's environment sets stays as it is."""
     set_xla_flags()
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
@@ -97,7 +97,7 @@ def is_first_host() -> bool:
     return jax.process_index() == 0
 
 
-def first_hosts(value: int) -> int:
+def broadcast(value: int) -> int:
     """Returns the first host's `value`. Every host waits here for all the others."""
     return value if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(value)))
 

@@ -17,6 +17,7 @@ from jaxstream.errors import UserError
 from jaxstream.model.backbones.llava_onevision import LMMS
 from jaxstream.train import train
 from jaxstream.training.batches import BatchSource
+from jaxstream.training.dry_run import dry_run
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo import rewards
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
@@ -255,6 +256,9 @@ def test_the_countdown_recipe_runs_on_a_model_without_a_tower(tmp_path):
     write_random_base(tmp_path / "base", TEXT_ONLY, texts)
     small = ["steps=2", "grpo.group=2", "grpo.max_reply_tokens=5", "validation.max_examples=8", "loader.workers=0"]
     mesh = ["mesh.data=4", "mesh.tensor=2", "examples_per_device=2"]
+    assert "<|im_start|>user\nMake " in dry_run(
+        recipes.load_config("countdown", f"model.base={tmp_path / 'base'}", *small)
+    )
     run_dir = train("countdown", f"model.base={tmp_path / 'base'}", f"run_dir={tmp_path / 'run'}", *small, *mesh).folder
     assert [tokens for _, tokens in history(run_dir, "reply_tokens")] == pytest.approx([5, 5], abs=0.5)
     assert max(gap for _, gap in history(run_dir, "sampler_gap")) < 1e-5

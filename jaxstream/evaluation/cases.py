@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pydantic import PositiveFloat
 
-from jaxstream.config import LoaderSettings, Share, Usage
+from jaxstream.config import LoaderSettings, UnitInterval, Usage
 from jaxstream.data.annotations import read_items
 from jaxstream.data.annotations.item import Item
 from jaxstream.data.left_out import by_cause, overruns
@@ -29,7 +29,7 @@ Pair = tuple[str, str, str]
 class ScoringSettings(Usage):
     """These turn a prediction's scores into answers."""
 
-    span_threshold: Share = 0.5
+    span_threshold: UnitInterval = 0.5
     """A frame is in a moment if its score, scaled to 0-1 within the video, reaches this."""
     shot_seconds: PositiveFloat = 5
     threshold_per_query: bool = False

@@ -121,7 +121,7 @@ def _meet(journal: Journal, stack: ExitStack, upgrade: Callable[[], None]) -> in
             upgrade()
             start = journal.begin()
     finally:  # The other hosts wait here, so they must also hear of a failure.
-        start = runtime.first_hosts(start)
+        start = runtime.broadcast(start)
     if not start:
         raise UserError(f"the first host could not take {journal.folder}; its log says why")
     if not _wait(journal.start_file(start, "done").exists, _SECONDS_TO_APPEAR):

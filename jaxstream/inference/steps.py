@@ -166,7 +166,7 @@ def _forward(
         attend=functools.partial(attend, tokens.cursor),
         cache=cache,
         wanted=wanted,
-        remat=pinned,
+        wrap_layer=pinned,
         unrolled=is_unstacked(model.decoder.layers),
     )
     return _like_weights(hidden, setup.mesh), cache

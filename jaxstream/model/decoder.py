@@ -135,7 +135,7 @@ class Decoder(nnx.Module):
         *,
         wanted: jax.Array | None = None,
         dropout_keys: jax.Array | None = None,
-        remat: Callable[[Callable], Callable] = lambda layer: layer,
+        wrap_layer: Callable[[Callable], Callable] = lambda layer: layer,
         unrolled: bool = False,
     ) -> tuple[jax.Array, Any]:
         """Takes [rows, length, hidden_size] inputs to the final normed states, and gives back the KV cache.
@@ -143,6 +143,7 @@ class Decoder(nnx.Module):
         `positions` are those of RoPE. `segments` number the sequences within each row from 1, with 0 for padding, and a
         token attends only within its own. With None, each row is one sequence with any padding at its end.
         The states are those at the [rows, count] `wanted` places, or at all. `dropout_keys` has a key for each row.
+        `wrap_layer` is where a caller adds remat and sharding constraints.
 
         A scan over the layers compiles quickly, but needs every parameter stacked, and copies each layer's weights and
         saved activations out of their stacks. `unrolled` layers do not, and the last computes only what is `wanted`.
@@ -152,7 +153,7 @@ class Decoder(nnx.Module):
             shape = (num_layers, len(PROJECTIONS), 2)
             seeds = jax.vmap(lambda key: jax.random.bits(key, shape), out_axes=1)(dropout_keys)
 
-        @remat
+        @wrap_layer
         def run_layer(carry: tuple[jax.Array, Any], inputs: tuple) -> tuple[tuple[jax.Array, Any], None]:
             (x, cache), (layer, index, seeds, wanted) = carry, inputs
             dropout = None if seeds is None else Dropout(seeds, jnp.arange(x.shape[1])[None])

@@ -212,7 +212,10 @@ class ModelSpec(Settings):
         """The module takes [..., *geometry.features] to [..., geometry.tokens, the decoder's hidden_size]."""
 
     def positions(self, tokens: jax.Array) -> jax.Array:
-        """Gives the RoPE position of each of [rows, length] tokens, counted from the first."""
+        """Gives the RoPE position of each of [rows, length] tokens, counted from the first.
+
+        In a stream, the first is at the KV cache's `Cursor.clock`, which advances by one for each token.
+        """
         return jnp.arange(tokens.shape[1], dtype=jnp.uint32)[None]
 
     @property

@@ -76,7 +76,7 @@ def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
 
 def _first_example(job: Job) -> list[str]:
     example = job.examples[job.plan.order[0, 0]]
-    frame = PLACEHOLDER * len(job.template.frame)
+    frame = PLACEHOLDER * max(1, len(job.template.frame))
     text = re.sub(f"({frame})+", lambda run: f"[{len(run[0]) // len(frame)} frames]", job.template.render(example))
     text = re.sub(r"(\n[^\n]+\n\[1 frames\][^\n]+)\1+", lambda run: f"{run[1]} × {len(run[0]) // len(run[1])}", text)
     labels = [f"{name}: {' '.join(f'{x:.2g}' for x in values)}" for name, values in example.labels.items()]

@@ -35,7 +35,7 @@ def peak_flops(dtype: Any) -> float:
     """Gives the FLOPs a second of all devices: the published peak, or else that of one large matmul here."""
     device = jax.local_devices()[0]
     if card := card_of(device.device_kind):
-        return card.peak * jax.device_count()
+        return card.peak_flops * jax.device_count()
     side = 1536 if device.platform == "cpu" else 8192
     x = jax.device_put(np.ones((side, side), dtype), device)
     multiply, times = jax.jit(jnp.matmul), []

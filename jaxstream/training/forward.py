@@ -77,7 +77,7 @@ def hidden_states(
         attend,
         wanted=wanted,
         dropout_keys=dropout_keys,
-        remat=remat,
+        wrap_layer=remat,
         unrolled=execution.unrolled,
     )
     return execution.by_rows(hidden)

@@ -16,7 +16,7 @@ from jaxstream import sharding
 from jaxstream.config import MeshSettings
 from jaxstream.data.plan import Bucket
 from jaxstream.errors import UserError, listing
-from jaxstream.hardware import CARDS, GIB, MEMORY_SHARE
+from jaxstream.hardware import CARDS, GIB, MEMORY_FRACTION
 from jaxstream.model.attention import backward_workspace, choose_kernel, platform_kernel
 from jaxstream.model.network import frames_per_block
 from jaxstream.model.weight_names import TOWER
@@ -46,7 +46,7 @@ class Devices:
 
     @classmethod
     def of_card(cls, card: str, count: int) -> Self:
-        return cls(count, int(CARDS[card].memory * MEMORY_SHARE), CARDS[card].platform)
+        return cls(count, int(CARDS[card].memory * MEMORY_FRACTION), CARDS[card].platform)
 
 
 class Memory(NamedTuple):

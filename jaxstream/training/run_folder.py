@@ -74,11 +74,11 @@ def _check_shared(run_dir: Path) -> None:
     """
     if jax.process_count() == 1:
         return
-    probe = run_dir / f".shared-{runtime.first_hosts(secrets.randbits(31))}"
+    probe = run_dir / f".shared-{runtime.broadcast(secrets.randbits(31))}"
     if runtime.is_first_host():
         write_text(probe, "")
     try:
-        runtime.first_hosts(0)  # The other hosts look only once the file is there.
+        runtime.broadcast(0)  # The other hosts look only once the file is there.
         deadline = time.monotonic() + _SHARING_SECONDS
         while not (is_seen := probe.exists()) and time.monotonic() < deadline:
             time.sleep(0.2)

@@ -173,7 +173,7 @@ def _open_run(config: Config, dtype: np.dtype) -> tuple[Job, Objective, Progress
         checkpoints.remove_unfinished(run_dir)
         demo.make(config, run_dir / DEMO)
         saved, damaged = checkpoints.last_sound(run_dir)
-    if (step := runtime.first_hosts(saved.step if saved else -1)) >= 0:
+    if (step := runtime.broadcast(saved.step if saved else -1)) >= 0:
         job = prepare(config, run_dir / DEMO, run_folder.pinned_videos(run_dir), runs.read_record(run_dir))
         job = run_folder.resumed(job, dtype)
         saved = checkpoints.read_progress(checkpoints.folder_of(run_dir, step))

@@ -61,7 +61,8 @@ class GrpoObjective:
         job, decoder = self._job, self._job.source.spec.decoder
         weights = 2 * sum(math.prod(job.shapes[name]) for name in job.trained)
         slots = job.config.examples_per_device * self._settings.group * self._usage.window
-        return weights + 2 * slots * decoder.num_layers * decoder.num_kv_heads * decoder.head_dim
+        # There are keys and values, and XLA keeps a transposed copy of both while it decodes.
+        return weights + 4 * slots * decoder.num_layers * decoder.num_kv_heads * decoder.head_dim
 
     def _empty_rows(self, bucket: Bucket, rows: int) -> dict[str, Any]:
         size = self._with_replies(bucket)
