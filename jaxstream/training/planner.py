@@ -140,8 +140,7 @@ class Planner:
         if platform == "tpu" or layout.mesh.fsdp > 1:
             return [False]
         is_shallow = self.job.source.spec.decoder.num_layers <= _MOST_UNROLLED_CPU_LAYERS
-        decodes = config.objective == "grpo"  # A scan would copy every layer's weights for each decoded token.
-        pays = platform == "gpu" or ((is_shallow or decodes) and layout.remat == "named")
+        pays = platform == "gpu" or (is_shallow and layout.remat == "named")
         return [True, False] if pays else [False]
 
     def fitting_layouts(self) -> list[Layout]:
