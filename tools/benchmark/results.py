@@ -22,12 +22,12 @@ class Result(Settings):
     height: int
     measured: Measurement
     startup_seconds: float
-    operations: float
+    flops: float
     """Those that the timed steps need, which are the same for every side with the same cache setting."""
     supply: float | None
     """The frames a second that this side's workers decode when nothing else runs."""
     padding: float
-    """The share of the timed steps' tokens."""
+    """The fraction of the timed steps' tokens."""
 
     @property
     def rate(self) -> float:
@@ -72,7 +72,7 @@ def table(results: Sequence[Result], workload: Workload, machine: Machine, *, co
             f"{result.rate:.2f}",
             _speed_up(result, "recipe", results),
             _speed_up(result, "tuned-cached" if side.first_pass else "tuned", results),
-            f"{result.operations / measured.frames * result.rate / machine.peak_rate:.0%}",
+            f"{result.flops / measured.frames * result.rate / machine.peak_rate:.0%}",
             f"{result.supply:.0f}" if result.supply else "",
             f"{result.padding:.1%}",
             f"{result.startup_seconds:.0f}",

@@ -92,7 +92,7 @@ def _measure(task: Task, job: Job, workload: Workload, height: int) -> Result:
         height=height,
         measured=measured,
         startup_seconds=startup,
-        operations=step_flops(spec, job.config.model.train, sizes).sum() + tower,
+        flops=step_flops(spec, job.config.model.train, sizes).sum() + tower,
         supply=None if cached else _supply(task.side, clip, spec.tower.image_size, workload.workers),
         padding=1 - tokens.sum() / padded.sum(),
     )

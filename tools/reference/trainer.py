@@ -57,7 +57,7 @@ class Trainer:
         self._schedule = transformers.get_scheduler(settings.schedule, self._optimizer, warmup, steps)
 
     def autocast(self) -> torch.autocast:
-        """Products run in the precision of the frozen weights."""
+        """Matmuls run in the precision of the frozen weights."""
         tower = self.model.tower
         return torch.autocast(tower.device.type, torch.bfloat16, enabled=tower.dtype == torch.bfloat16)
 
