@@ -74,7 +74,7 @@ def test_a_cards_kernels_are_summed_from_its_streams_alone():
 
 def result(side, loss, supply=None):
     measured = Measurement(losses=(2, loss, 9 * loss), frames=100, seconds=1, warm_at=0, peak_bytes=0)
-    return Result(side=side, height=720, measured=measured, startup_seconds=0, operations=0, supply=supply, padding=0)
+    return Result(side=side, height=720, measured=measured, startup_seconds=0, flops=0, supply=supply, padding=0)
 
 
 def test_sides_that_disagree_are_refused():
