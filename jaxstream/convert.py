@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--upload", metavar="OWNER/NAME", help="also upload the result to a private hub repository")
     add("--public", action="store_true", help="let that repository be public")
     options = vars(parser.parse_args(argv))
-    os.environ["JAX_PLATFORMS"] = "cpu"  # leave the accelerators to whatever is training on them
+    os.environ["JAX_PLATFORMS"] = "cpu"  # This leaves the accelerators to whatever is training on them.
 
     def command() -> None:
         convert(**options)

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxstream import cli, outputs
+from jaxstream import cli, console, outputs
 from jaxstream.errors import UserError, option, suggestion
-from jaxstream.files import local_path
+from jaxstream.files import local_path, write_text
 
 if TYPE_CHECKING:
     from jaxstream.evaluation.report import Report
@@ -41,11 +41,12 @@ def evaluate(
     **settings: Any,
 ) -> Report:
     """Scores as the command does. `settings` such as `smoothing=2` are used as given, and never fitted."""
+    from jaxstream.evaluation.benchmarks import BENCHMARKS, qvhighlights_submission
     from jaxstream.evaluation.judge import Judge
     from jaxstream.evaluation.prediction_files import predictions_file
-    from jaxstream.evaluation.protocol import ProtocolOptions
-    from jaxstream.evaluation.report import score_predictions
-    from jaxstream.weights.calibration import can_hold
+    from jaxstream.evaluation.protocol import EvalSet, ProtocolOptions, calibration_saver, choose_protocol
+    from jaxstream.evaluation.report import make_report
+    from jaxstream.weights.calibration import Fit, can_hold
 
     protocol = protocol or ("calibrated" if validation or save else "fixed")
     file = predictions_file(Path(predictions))
@@ -74,10 +75,28 @@ def evaluate(
             raise UserError(message)
     if submission and not overwrite:
         outputs.check_ours(local_path(submission), option("submission"), outputs.is_submission)
-    options = ProtocolOptions(protocol, settings, validation, calibration, seed)
+    rules = BENCHMARKS[benchmark]
+    if unused := [name for name in settings if name not in rules.settings]:
+        raise UserError(f"{unused[0]} does not bear on {benchmark}; its settings are {', '.join(rules.settings)}")
     verdicts = local_path(verdicts or file.with_name("verdicts.jsonl"))
     rater = Judge(judge, judge_model, verdicts) if judge and judge_model else None
-    return score_predictions(benchmark, file, Path(truth), split, options, rater, baseline, save, submission)
+
+    test = EvalSet(benchmark, file, truth, split)
+    if not (test.labelled or submission):
+        hint = f"; for the test split, give {option('submission')}" if benchmark == "qvhighlights" else ""
+        raise UserError(f"{truth} has no labels that {benchmark} can score{hint}")
+    held_out = EvalSet(benchmark, validation[0], validation[1], "val") if validation else None
+    save_fit = calibration_saver(Path(save), held_out or test) if save else None
+    chosen = choose_protocol(rules, test, held_out, ProtocolOptions(protocol, settings, calibration, seed))
+    report = make_report(benchmark, test, chosen, rater, baseline, seed)
+    if save_fit:
+        about = {"benchmark": benchmark, "data": (held_out or test).truth.name, "protocol": chosen.name}
+        save_fit(Fit.model_validate({**about, **chosen.fit}))
+    if submission:
+        lines = (json.dumps(qvhighlights_submission(case, chosen.settings_for(case))) + "\n" for case in test.cases)
+        write_text(local_path(submission), "".join(lines))
+        console.say(f"Wrote {submission}")
+    return report
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -203,7 +203,7 @@ def test_rows_past_their_videos_end_are_named_and_capped(write):
 @pytest.mark.parametrize("stored", [[], {"usage": []}, {"usage": {}, "fits": [{"videos": []}]}])
 def test_a_malformed_calibration_is_named(write, tmp_path, stored):
     write("calibration.json", stored and {"format": 1} | stored)
-    with pytest.raises(UserError, match=r"calibration\.json.* should"):
+    with pytest.raises(UserError, match=r"(?s)calibration\.json.* should"):
         evaluate("plain", *signal_set(write, "test", 2, signal=2), calibration=tmp_path)
 
 

@@ -19,7 +19,6 @@ from jaxstream.data.example import Message
 from jaxstream.data.video import frames_differ
 from jaxstream.errors import UserError, counted, listing, option
 from jaxstream.evaluation.prediction_files import INPUTS, PREDICTIONS, SUMMARY
-from jaxstream.evaluation.replicas import Line
 from jaxstream.files import PARTIAL_SUFFIX, read_object, read_versioned, replacing, write_json
 from jaxstream.inference.engine import frame_tokens
 from jaxstream.inference.policy import highlight_score
@@ -27,6 +26,9 @@ from jaxstream.weights.source import ModelSource
 
 FORMAT = 2
 UNFINISHED = "unfinished-predictions"
+
+Line = dict[str, Any]
+"""A line is an item's entry in the file of predictions."""
 
 
 def stored_key(name: str) -> str:

@@ -3,9 +3,7 @@
 Hosts meet once, at the start, and after that through files: a collective would time out on a slow host.
 """
 
-import functools
 import hashlib
-import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -23,9 +21,8 @@ from jaxstream.data.example import Degradation, DegradationKind
 from jaxstream.errors import UserError, counted, listing, option
 from jaxstream.evaluation.journal import Journal, stored_key
 from jaxstream.evaluation.prediction_files import PREDICTIONS, SUMMARY
-from jaxstream.evaluation.replicas import Group, Line, default_batch_size, group_by_frames, run_replicas
+from jaxstream.evaluation.replicas import default_batch_size, group_by_frames, run_replicas
 from jaxstream.files import Lease, read_json, write_json
-from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings, check_can_score, describe
 from jaxstream.weights import runs
 from jaxstream.weights.load import open_model
@@ -75,7 +72,7 @@ def predict_items(
         devices = jax.local_devices()[:most_devices][: len(groups)]
         rows = batch_size or (default_batch_size(groups, devices) if groups else 0)
         if groups:
-            _run_host(source, settings, devices, groups, rows, reports[host].with_suffix(".jsonl"))
+            run_replicas(source, settings, devices, groups, rows, reports[host].with_suffix(".jsonl"))
         write_json(reports[host], {"devices": len(devices), "batch_size": rows})
         if not runtime.is_first_host():
             _wait(lambda: not plan.exists())
@@ -136,19 +133,6 @@ def _wait(condition: Callable[[], bool], seconds: float = math.inf) -> bool:
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.2)
     return met
-
-
-def _run_host(
-    source: ModelSource, settings: WatchSettings, devices: Sequence[Any], groups: Sequence[Group], rows: int, path: Path
-) -> None:
-    console.say(f"Devices: {len(devices)} on this host, with {counted(rows, 'item')} at once on each")
-    with path.open("x") as file, console.progress(total=sum(map(len, groups)), unit=" items", leave=False) as bar:
-
-        def write(line: Line) -> None:
-            print(json.dumps(line), file=file, flush=True)
-            bar.update()
-
-        run_replicas(functools.partial(LoadedModel.load, source, settings), devices, groups, rows, write)
 
 
 def _provenance(source: ModelSource, settings: WatchSettings, items: Sequence[Item]) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat
+from pydantic import AliasChoices, ConfigDict, Field, NonNegativeInt, PositiveFloat
 
-from jaxstream.config import Fitted
+from jaxstream.config import Fitted, Settings, validated
 from jaxstream.data.annotations import raise_problems
 from jaxstream.data.annotations.source import Record, checked
 from jaxstream.data.annotations.tables import json_lines
@@ -106,9 +106,10 @@ def read_predictions(path: Path) -> dict[str, Prediction]:
     return predictions
 
 
-class PredictSummary(Record):
+class PredictSummary(Settings):
     """This is what `predict` wrote beside its predictions. It is empty for any other file."""
 
+    model_config = ConfigDict(extra="ignore", coerce_numbers_to_str=True)
     options: dict[str, Any] = Field(default={})
     chosen: tuple[str, ...] | None = None
     """The user gave these options, or a calibration set them. Format 1 does not say."""
@@ -125,10 +126,7 @@ def read_summary(file: Path) -> PredictSummary:
     is_ours = file.name == PREDICTIONS and isinstance(stored.get("options"), dict)
     model = read_object(inputs).get("MODEL") if is_ours and inputs.is_file() else None
     weights = {"weights": str(model).removeprefix("weights ")} if model else {}
-    problems: list[str] = []
-    recorded = checked(PredictSummary, stored | weights if is_ours else {}, str(summary), problems)
-    raise_problems(problems)
-    return recorded or PredictSummary()
+    return validated(PredictSummary, stored | weights if is_ours else {}, summary)
 
 
 def _prediction(line: PredictionRecord) -> Prediction:

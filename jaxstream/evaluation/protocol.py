@@ -1,7 +1,8 @@
 """Chooses the settings that score each video, so that none was fitted on that video unless the report says so."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jaxstream.evaluation.calibration import Sweep, best_settings
 from jaxstream.evaluation.cases import Case, ScoringSettings, read_cases
 from jaxstream.evaluation.overlap import identities, shared_videos
 from jaxstream.evaluation.prediction_files import SUMMARY, predictions_file, read_summary
-from jaxstream.weights import calibration
+from jaxstream.weights.calibration import Calibration, Fit
 
 FOLDS = 5
 
@@ -61,7 +62,6 @@ class ProtocolOptions(NamedTuple):
     name: str
     given: Mapping[str, Any]
     """These settings are used as they are, and never fitted."""
-    validation: Sequence[str | Path] | None
     calibration: str | Path | None
     seed: int
 
@@ -133,16 +133,16 @@ def _recorded_settings(benchmark: Benchmark, source: EvalSet, test: EvalSet, pub
 
 
 def _saved(benchmark: Benchmark, test: EvalSet, folder: Path, defaults: Mapping, given: Mapping) -> ScoringProtocol:
-    stored, path = calibration.read(folder), folder / calibration.NAME
+    stored, path = Calibration.read(folder), folder / Calibration.FILE
     if stored.fits:
         test.check_weights(path, stored.weights)
-    fits = [fit for fit in stored.fits if fit["settings"].keys() & set(benchmark.settings)]
-    if seen := {video for fit in fits for video in shared_videos(test.labelled, fit["videos"])}:
+    fits = [fit for fit in stored.fits if fit.settings.keys() & set(benchmark.settings)]
+    if seen := {video for fit in fits for video in shared_videos(test.labelled, fit.videos)}:
         raise UserError(
             f"{path} was fitted on {len(seen):,} of these videos, such as {min(seen)}; "
             f"score other videos, or use {option('protocol', 'calibrated')} to cross-validate"
         )
-    settings = _merged(defaults, *(fit["settings"] for fit in fits), stored.usage, given, origin=path)
+    settings = _merged(defaults, *(fit.settings for fit in fits), stored.usage, given, origin=path)
     return ScoringProtocol("saved", f"settings from {path}", settings)
 
 
@@ -198,3 +198,17 @@ def _untested_cases(validation: EvalSet, test: EvalSet) -> list[Case]:
     if dropped := len(validation.labelled) - len(cases):
         test.notes.append(f"{dropped:,} validation items were not fitted on: their videos are tested")
     return cases
+
+
+def calibration_saver(folder: Path, fitted_on: EvalSet) -> Callable[[Fit], None]:
+    """Checks the model before anything is fitted. Only this step opens a model, and so needs JAX."""
+    from jaxstream.weights import load, runs
+
+    checkpoint = fitted_on.options.get("checkpoint", "last") if (folder / runs.RECORD).exists() else "last"
+    model = load.open_uncalibrated(folder, checkpoint)
+    if fitted_on.summary.weights and not model.has_fingerprint(fitted_on.summary.weights):
+        raise UserError(
+            f"{option('save')}: the predictions were not made by the weights now in {folder}, so their settings would "
+            "not suit it; predict with that model, or save into the one that made them"
+        )
+    return functools.partial(load.save_calibration, model, folder)

@@ -1,28 +1,32 @@
 """Runs items on a replica of the model on each of a host's devices, and makes a line of predictions of each item."""
 
 import itertools
+import json
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxstream import console
 from jaxstream.data.annotations.item import Item
 from jaxstream.data.example import Message
 from jaxstream.data.video import probe, read_frames
 from jaxstream.data.video.transforms import degrade
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, counted
+from jaxstream.evaluation.journal import Line
 from jaxstream.inference.batch import Failed, Seen, Task, run_tasks
 from jaxstream.inference.dialogue import FrameResult
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
+from jaxstream.inference.settings import WatchSettings
+from jaxstream.weights.source import ModelSource
 
-Line = dict[str, Any]
-"""An item's entry in the file of predictions."""
 Group = list[Item]
 """These items see the same frames, so they share the work of decoding and of the tower."""
 
@@ -46,13 +50,10 @@ def default_batch_size(groups: Sequence[Group], devices: Sequence[Any]) -> int:
 
 
 def run_replicas(
-    load: Callable[[Any], LoadedModel],
-    devices: Sequence[Any],
-    groups: Sequence[Group],
-    rows: int,
-    write: Callable[[Line], None],
+    source: ModelSource, settings: WatchSettings, devices: Sequence[Any], groups: Sequence[Group], rows: int, path: Path
 ) -> None:
-    """Calls `write`, from one thread at a time, as each item ends. An error on one device stops them all."""
+    """Adds a line to the new file at `path` as each item ends. An error on one device stops them all."""
+    console.say(f"Devices: {len(devices)} on this host, with {counted(rows, 'item')} at once on each")
     by_fps: dict[float, list[Group]] = defaultdict(list)
     for group in groups:
         by_fps[float(group[0].fps or 0)] += (group[first : first + rows] for first in range(0, len(group), rows))
@@ -61,14 +62,16 @@ def run_replicas(
     stop, writing = threading.Event(), threading.Lock()
 
     def work(device: Any) -> None:
-        model = load(device)
+        model = LoadedModel.load(source, settings, device)
         for fps, waiting in queues.items():
             at_fps = replace(model, usage=model.usage.model_copy(update={"fps": fps}))
             for line in predict_groups(at_fps, rows, waiting, stop):
                 with writing:
-                    write(line)
+                    print(json.dumps(line), file=file, flush=True)
+                    bar.update()
 
-    with ThreadPoolExecutor(len(devices)) as pool:
+    bar = console.progress(total=sum(map(len, groups)), unit=" items", leave=False)
+    with bar, path.open("x") as file, ThreadPoolExecutor(len(devices)) as pool:
         try:
             for worker in as_completed([pool.submit(work, device) for device in devices]):
                 worker.result()

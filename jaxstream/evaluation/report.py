@@ -1,22 +1,17 @@
 """Scores a file of predictions, and reports each metric's mean with an interval and a baseline."""
 
-import functools
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxstream import console
-from jaxstream.errors import UserError, counted, option
-from jaxstream.evaluation.benchmarks import BENCHMARKS, TRIGGER_SETTINGS, Metrics, qvhighlights_submission
+from jaxstream.errors import counted, option
+from jaxstream.evaluation.benchmarks import BENCHMARKS, TRIGGER_SETTINGS, Metrics
 from jaxstream.evaluation.cases import Case
 from jaxstream.evaluation.judge import Judge
 from jaxstream.evaluation.metrics.frames import uncertainty_metrics
-from jaxstream.evaluation.protocol import EvalSet, ProtocolOptions, ScoringProtocol, choose_protocol
-from jaxstream.files import local_path, write_text
+from jaxstream.evaluation.protocol import EvalSet, ScoringProtocol
 
 RESAMPLES = 1000
 UNSCALED = ("spearman", "kendall", "replies", "captions", "in_span_score", "negative_peak")
@@ -80,54 +75,7 @@ def _format_setting(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def score_predictions(
-    name: str,
-    file: Path,
-    truth: Path,
-    split: str | None,
-    options: ProtocolOptions,
-    judge: Judge | None,
-    baseline: bool,
-    save: str | Path | None,
-    submission: str | Path | None,
-) -> Report:
-    """Scores the predictions in `file` on the benchmark `name`, and then saves the settings and the submission."""
-    benchmark = BENCHMARKS[name]
-    if unused := [setting for setting in options.given if setting not in benchmark.settings]:
-        raise UserError(f"{unused[0]} does not bear on {name}; its settings are {', '.join(benchmark.settings)}")
-    test = EvalSet(name, file, truth, split)
-    if not (test.labelled or submission):
-        hint = f"; for the test split, give {option('submission')}" if name == "qvhighlights" else ""
-        raise UserError(f"{truth} has no labels that {name} can score{hint}")
-    validation = EvalSet(name, options.validation[0], options.validation[1], "val") if options.validation else None
-    fitted_on = validation or test
-    save_fit = _calibration_saver(Path(save), fitted_on) if save else None
-    protocol = choose_protocol(benchmark, test, validation, options)
-    report = _report(name, test, protocol, judge, baseline, options.seed)
-    if save_fit:
-        save_fit({"benchmark": name, "data": fitted_on.truth.name, "protocol": protocol.name, **protocol.fit})
-    if submission:
-        lines = (json.dumps(qvhighlights_submission(case, protocol.settings_for(case))) + "\n" for case in test.cases)
-        write_text(local_path(submission), "".join(lines))
-        console.say(f"Wrote {submission}")
-    return report
-
-
-def _calibration_saver(folder: Path, fitted_on: EvalSet) -> Callable[[dict[str, Any]], None]:
-    """Checks the model before anything is fitted. Only this step opens a model, and so needs JAX."""
-    from jaxstream.weights import load, runs
-
-    checkpoint = fitted_on.options.get("checkpoint", "last") if (folder / runs.RECORD).exists() else "last"
-    model = load.open_uncalibrated(folder, checkpoint)
-    if fitted_on.summary.weights and not model.has_fingerprint(fitted_on.summary.weights):
-        raise UserError(
-            f"{option('save')}: the predictions were not made by the weights now in {folder}, so their settings would "
-            "not suit it; predict with that model, or save into the one that made them"
-        )
-    return functools.partial(load.save_calibration, model, folder)
-
-
-def _report(
+def make_report(
     name: str, test: EvalSet, protocol: ScoringProtocol, judge: Judge | None, baseline: bool, seed: int
 ) -> Report:
     benchmark, cases = BENCHMARKS[name], test.labelled

@@ -25,22 +25,22 @@ BRANCHES = (TRAINED, "first_moments", "second_moments")
 
 
 class Progress(StoredFile):
-    """All that a run needs, beside its arrays, to go on as if it had never stopped."""
+    """This is all that a run needs, beside its arrays, to go on as if it had never stopped."""
 
     FILE: ClassVar = MARKER
     format: int = 2
     step: int = 0
-    """The steps that are done. The plan fixes each step's examples, so this is also the position in the data."""
+    """This counts the steps that are done. The plan fixes their examples, so it is also the position in the data."""
     validation: dict[str, float] | None = None
-    """The metrics of these weights, if they were validated."""
+    """These are the metrics of these weights, if they were validated."""
     fit: dict[str, Any] | None = None
-    """The score's weights, if that validation found better ones than relevance alone, as a calibration holds them."""
+    """This holds the score's weights, if that validation found better ones than relevance alone."""
     bad_steps: int = 0
     bad_steps_in_a_row: int = 0
     failed_examples: int = 0
     history_entries: int = 0
     event_bytes: int = 0
-    """How long `trainer_state.json`'s history and the TensorBoard file were."""
+    """These two say how long `trainer_state.json`'s history and the TensorBoard file were."""
 
 
 read_progress = Progress.read

@@ -13,19 +13,18 @@ from typing import ClassVar, Self
 from jaxstream import console, files
 from jaxstream.errors import UserError, option
 from jaxstream.files import PARTIAL_SUFFIX, expanded
-from jaxstream.weights import formats, upgrade
+from jaxstream.weights import formats
 from jaxstream.weights.source import Description
 
 KEPT = "replaced"
-"""The subfolder for files that are in a conversion's way, and that no conversion wrote as they are."""
+"""This subfolder takes files that are in a conversion's way, and that no conversion wrote as they are."""
 
 # A folder opens as a model once it has these, so they are the first to go and the last to come.
 _ENTRIES = (formats.ADAPTER_CONFIG, formats.CONFIG, formats.DESCRIPTION)
-_UNCHECKED = "unchecked"
 
 
 class Manifest(formats.StoredFile):
-    """Which files of a folder a conversion wrote, so that the next one replaces those and no others."""
+    """This lists the files that a conversion wrote, so that the next one replaces those and no others."""
 
     FILE: ClassVar = "jaxstream-files.json"
     files: dict[str, list[str]]
@@ -38,12 +37,25 @@ class Manifest(formats.StoredFile):
             return cls.read(folder)
         if (old := Description.find(folder)) is None:
             return None
-        return cls(files=upgrade.manifest(folder, old.kind, old.spec, old.parts, Path(old.origin.base), digest))
+        # Format 1 has no manifest. Its weights are known by name, and any of its other files may have been edited.
+        weights = [path for number in range(old.parts) for path in folder.glob(f"weights/part-{number:03d}/**/*")]
+        others = [formats.DESCRIPTION, formats.CARD, formats.STATE]
+        base_files = (formats.CONFIG, *formats.PROMPT_FILES)
+        if old.kind == "jaxstream":
+            others += ["tokenizer.json", *(f"original/{name}" for name in base_files)]
+        elif old.kind == "peft":
+            weights.append(folder / formats.ADAPTER_WEIGHTS)
+            others.append(formats.ADAPTER_CONFIG)
+        else:
+            weights += folder.glob("model-?????-of-?????.safetensors")
+            others += ["tokenizer.json", formats.INDEX, formats.HEADS, *base_files]
+        unedited = {path.relative_to(folder).as_posix(): [digest(path)] for path in weights}
+        return cls(files=unedited | {name: [] for name in others})
 
 
 def digest(path: Path) -> str:
     """Hashes a file that a person might edit. Weights are known by their names alone."""
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.suffix in (".json", ".md", ".jinja") else _UNCHECKED
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.suffix in (".json", ".md", ".jinja") else "unchecked"
 
 
 def check_free(folder: Path, overwrite: bool, needed: Iterable[str | os.PathLike[str] | None]) -> None:
@@ -59,52 +71,44 @@ def check_free(folder: Path, overwrite: bool, needed: Iterable[str | os.PathLike
         raise UserError(f"{folder} exists; choose another folder, or replace it with {option('overwrite', True)}")
 
 
-@contextmanager
-def _workplace(folder: Path) -> Iterator[Path]:
+def _workplace(folder: Path) -> Path:
     """Names a hidden folder beside `folder`. The name is fixed, so the next attempt finds what a killed one left."""
-    folder = folder.resolve()
-    workplace = folder.with_name(f".{folder.name}{PARTIAL_SUFFIX}")
+    return folder.resolve().with_name(f".{folder.resolve().name}{PARTIAL_SUFFIX}")
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[files.Lease]:
+    """Keeps other conversions away from `folder`."""
+    workplace = _workplace(folder)
+    advice = "another conversion is writing it, so wait for that one or choose another folder"
     try:
-        yield workplace
+        with files.Lease(workplace, guarded=folder, advice=advice) as lease:
+            for path in workplace.iterdir():
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                elif not path.name.startswith(files.LEASE_FILE):
+                    path.unlink(missing_ok=True)
+            yield lease
     finally:
         with suppress(OSError):  # It may still be in use.
             workplace.rmdir()
 
 
 @contextmanager
-def held(folder: Path) -> Iterator[files.Lease]:
-    """Keeps other conversions away from `folder`."""
-    advice = "another conversion is writing it, so wait for that one or choose another folder"
-    with _workplace(folder) as workplace, files.Lease(workplace, guarded=folder, advice=advice) as lease:
-        for path in workplace.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            elif not path.name.startswith(files.LEASE_FILE):
-                path.unlink(missing_ok=True)
-        try:
-            yield lease
-        except Exception:
-            lease.check()  # A conversion that took the folder over has cleared the files of this one.
-            raise
-
-
-@contextmanager
 def building(folder: Path, size: int) -> Iterator[Path]:
     """Gives a hidden folder for about `size` bytes, whose files move into `folder` once they are on disk."""
-    with _workplace(folder) as workplace:
-        partial = workplace / uuid.uuid4().hex
-        partial.mkdir(parents=True)
-        try:
-            if (free := shutil.disk_usage(partial).free) < size:
-                raise UserError(f"{folder} needs {size / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
-            yield partial
-            for path in partial.iterdir():
-                if path.is_file():
-                    with path.open("rb") as file:
-                        os.fsync(file.fileno())
-            _move_in(partial, folder.resolve())
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+    partial = _workplace(folder) / uuid.uuid4().hex
+    partial.mkdir(parents=True)
+    try:
+        if (free := shutil.disk_usage(partial).free) < size:
+            raise UserError(f"{folder} needs {size / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
+        yield partial
+        for path in filter(Path.is_file, partial.iterdir()):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        _move_in(partial, folder.resolve())
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _move_in(partial: Path, folder: Path) -> None:
@@ -137,7 +141,7 @@ def _remove(folder: Path, name: str, digests: list[str]) -> None:
     path = folder / name
     if not (path.is_file() and path.parent.resolve() == path.parent and path.is_relative_to(folder)):
         return  # It is gone, or a link leads to it.
-    if _UNCHECKED in digests or digest(path) in digests:
+    if digest(path) in digests:
         path.unlink()
     else:
         _set_aside(folder, Path(name))

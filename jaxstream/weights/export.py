@@ -11,7 +11,7 @@ from jaxstream import console
 from jaxstream.config import Target
 from jaxstream.files import read_object, write_json, write_text
 from jaxstream.weights import destination, hf, orbax, peft, runs, upgrade
-from jaxstream.weights.formats import CARD, CARD_ENDING, STATE
+from jaxstream.weights.formats import CARD, STATE
 from jaxstream.weights.hub import is_hub_id
 from jaxstream.weights.source import Description, ModelSource
 
@@ -111,4 +111,4 @@ def write_card(source: ModelSource, kind: Target, folder: Path, name: str) -> No
         blocks += [_table("default", source.usage.model_dump())]
     if kind != "jaxstream":
         blocks += _in_pytorch(source, kind, name)
-    write_text(folder / CARD, "\n\n".join([*blocks, CARD_ENDING]))
+    write_text(folder / CARD, "\n\n".join([*blocks, "The base's licence applies to these weights too.\n"]))

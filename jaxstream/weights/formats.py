@@ -26,8 +26,6 @@ HEADS = "heads.safetensors"
 CALIBRATION = "calibration.json"
 TRAINING_VIDEOS = "training-videos.json"
 
-CARD_ENDING = "The base's licence applies to these weights too.\n"
-
 
 class StoredFile(Settings):
     """A JSON file of ours. The default of `format` is the latest version, and a later one is refused."""

@@ -14,7 +14,7 @@ from jaxstream.config import ModelSettings
 from jaxstream.errors import UserError, option
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import parameter_shapes
-from jaxstream.weights import calibration, checkpoints, hf, orbax, peft, runs
+from jaxstream.weights import checkpoints, hf, orbax, peft, runs
 from jaxstream.weights.calibration import Calibration, Fit
 from jaxstream.weights.formats import ADAPTER_CONFIG, CONFIG
 from jaxstream.weights.hub import local_folder
@@ -34,7 +34,7 @@ def open_model(
     else:
         folders = [local_folder(os.fspath(adapter or model), weights=False)]
     for folder in folders:
-        usage = _calibration_for(source, folder).applied_to(source.usage, folder / calibration.NAME)
+        usage = _calibration_for(source, folder).applied_to(source.usage, folder / Calibration.FILE)
         source = replace(source, usage=usage)
     return source
 
@@ -132,10 +132,8 @@ def _base_of(folder: Path) -> tuple[str, str | None]:
 
 def _calibration_for(source: ModelSource, folder: Path, quiet: bool = False) -> Calibration:
     """Reads the calibration in `folder`, and drops its fits if they were made for other weights."""
-    path = folder / calibration.NAME
-    if not path.exists():
-        return Calibration()
-    stored = calibration.read(folder)
+    path = folder / Calibration.FILE
+    stored = Calibration.find(folder) or Calibration(usage={})
     if stored.weights:
         suits = source.has_fingerprint(stored.weights)
     else:  # Format 1 names no weights, but it cannot have been fitted to any that were written after it.
@@ -147,23 +145,23 @@ def _calibration_for(source: ModelSource, folder: Path, quiet: bool = False) -> 
 
 def _written_at(source: ModelSource, folder: Path) -> float:
     """Weights in a later format are newer than any calibration of format 1, even one whose file has been copied."""
-    stored = checkpoints.read_progress(source.checkpoint) if source.checkpoint else Description.find(folder)
+    stored = checkpoints.Progress.read(source.checkpoint) if source.checkpoint else Description.find(folder)
     if stored and stored.format > 1:
         return math.inf
     return orbax.written_at(source.checkpoint / checkpoints.ARRAYS) if source.checkpoint else 0
 
 
 def save_calibration(source: ModelSource, folder: Path, fit: Fit) -> None:
-    calibration.add(folder, _calibration_for(source, folder, quiet=True), fit, source.fingerprint())
+    _calibration_for(source, folder, quiet=True).save_with(fit, source.fingerprint(), folder)
 
 
 def bind_calibration(folder: Path) -> None:
     """Writes the fingerprint into a calibration of format 1. Call this before the model's weights are replaced."""
     with suppress(UserError):  # There may be no calibration, and one that stays unbound is used for no new weights.
-        if (stored := calibration.read(folder)).fits and not stored.weights:
+        if (stored := Calibration.read(folder)).fits and not stored.weights:
             source = open_uncalibrated(folder)
             if _calibration_for(source, folder, quiet=True).fits:
-                stored._replace(weights=source.fingerprint()).write(folder)
+                Calibration(usage=stored.usage, fits=stored.fits, weights=source.fingerprint()).write(folder)
 
 
 def seeded_rng(seed: int, name: str) -> np.random.Generator:

@@ -16,7 +16,7 @@ from jaxstream.errors import UserError
 from jaxstream.files import expanded, read_text, read_versioned
 from jaxstream.model.backbones import StoredSpec
 from jaxstream.weights import checkpoints, formats, orbax, upgrade
-from jaxstream.weights.calibration import Calibration
+from jaxstream.weights.calibration import Calibration, Fit
 from jaxstream.weights.checkpoints import Progress
 from jaxstream.weights.checksums import Damaged
 from jaxstream.weights.source import ModelSource, Training
@@ -40,8 +40,8 @@ class ModelRecord(formats.StoredFile):
     fingerprint: str
     """This covers those three together."""
     whole: bool = False
-    """Whether they were read with all the files beside their weights. A run that began in format 1 read fewer,
-    and took no system text or layout from its base.
+    """This says that they were read with all the files beside their weights. A run that began in format 1 read
+    fewer, and took no system text or layout from its base.
     """
     spec: StoredSpec
     usage: Usage
@@ -113,7 +113,7 @@ def with_checkpoint(start: ModelSource, record: ModelRecord, run_dir: Path, step
     if record.format == 1:
         usage = upgrade.trained_usage(usage, record.spec, run_dir, config.get("grpo", {}).get("group"))
     if fit := progress.fit:
-        usage = Calibration(fit["settings"], (fit,)).applied_to(usage, folder / checkpoints.MARKER)
+        usage = Calibration(usage=fit["settings"], fits=(Fit(**fit),)).applied_to(usage, folder / checkpoints.MARKER)
     return replace(
         start,
         spec=record.spec,
@@ -147,7 +147,7 @@ def _training(config: dict[str, Any], progress: Progress) -> Training:
 
 
 class TrainingVideos(formats.StoredFile):
-    """The videos that a model was trained on, so that an evaluation on them can say so."""
+    """This lists the videos that a model was trained on, so that an evaluation on them can say so."""
 
     FILE: ClassVar = formats.TRAINING_VIDEOS
     videos: tuple[str, ...] = ()

@@ -26,7 +26,7 @@ _FEWEST_ROWS = 8
 
 
 class Training(Settings):
-    """What a model card says of the run that made the weights."""
+    """This is what a model card says of the run that made the weights."""
 
     recipe: str
     step: int
@@ -36,17 +36,17 @@ class Training(Settings):
 
 
 class Origin(Settings):
-    """How a model differs from the Hugging Face base that it came from."""
+    """This says how a model differs from the Hugging Face base that it came from."""
 
     base: str = ""
     tower: str | None = None
     """Each is a hub id or an absolute path."""
     names: AdapterNames = "lmms"
-    """The module names that an adapter for it uses."""
+    """An adapter for it uses these module names."""
     sample: tuple[float, ...] = ()
-    """A few of the base's weights. Unlike a hash, they identify it in another precision too."""
+    """Unlike a hash, these few weights identify the base in another precision too."""
     changed: tuple[str, ...] = ()
-    """The parameters that the base lacks, or holds other values for."""
+    """The base lacks these parameters, or holds other values for them."""
     training: Training | None = None
 
     def with_changed(self, *names: str, **fields: Any) -> Self:
@@ -54,7 +54,7 @@ class Origin(Settings):
 
 
 class Description(StoredFile):
-    """What a folder of weights cannot say for itself."""
+    """This holds what a folder of weights cannot say for itself."""
 
     FILE: ClassVar = DESCRIPTION
     format: int = 2
@@ -63,9 +63,9 @@ class Description(StoredFile):
     usage: Usage
     origin: Origin
     parts: int = 0
-    """How many Orbax folders hold the weights of a converted model."""
+    """This many Orbax folders hold the weights of a converted model."""
     digests: dict[str, str] = {}  # noqa: RUF012
-    """A converted model's tensors as the fingerprint sees them. Sampling them would read every chunk of the files."""
+    """The fingerprint uses these digests of a converted model's tensors, as sampling would read every chunk."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -85,18 +85,18 @@ class ModelSource:
     tokenizer: Tokenizer
     usage: Usage = field(default_factory=Usage)
     unused: Tensors = field(default_factory=dict)
-    """The tensors that video does not need, under the names that exports give them."""
+    """Video does not need these tensors. They have the names that exports give them."""
     origin: Origin = field(default_factory=Origin)
     base_folder: Path | None = None
-    """The folder with the base's own config and processor files."""
+    """This folder has the base's own config and processor files."""
     history: Path | None = None
-    """The folder that may have the trainer_state.json of these weights."""
+    """This folder may have the trainer_state.json of these weights."""
     additions: tuple[Path, ...] = ()
-    """The folders of the adapters and runs that lie on the base."""
+    """These are the folders of the adapters and runs that lie on the base."""
     digests: dict[LazyTensor, list[str]] = field(default_factory=dict)
-    """The fingerprint's cache of a digest for each layer. Copies of a source share it, so no tensor is read twice."""
+    """This caches a digest for each layer. Copies of a source share it, so no tensor is read twice."""
     checkpoint: Path | None = None
-    """The folder of the run's checkpoint that these weights end with."""
+    """This is the folder of the run's checkpoint that these weights end with."""
 
     @property
     def has_projector(self) -> bool:

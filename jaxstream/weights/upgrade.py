@@ -1,22 +1,20 @@
 """What only format 1 needs, which is the format of release 0.1.0.
 
-It has no window, and gives Aha's score weights to every model. It has an older fingerprint, no checksums, and no
-manifest of a conversion's files.
+It has no window, and gives Aha's score weights to every model. It has an older fingerprint, and no checksums.
 """
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Target, Usage
+from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Usage
 from jaxstream.errors import UserError
 from jaxstream.files import read_object
 from jaxstream.model.spec import ModelSpec
-from jaxstream.weights import formats
 from jaxstream.weights.checksums import Damaged
 from jaxstream.weights.formats import STATE
 from jaxstream.weights.tensors import LazyTensor, Tensors
@@ -106,35 +104,3 @@ def checked_finite(tensor: LazyTensor, name: str, folder: Path) -> LazyTensor:
         return array
 
     return tensor.map(check)
-
-
-def manifest(
-    folder: Path, kind: Target, spec: ModelSpec, parts: int, base: Path, digest: Callable[[Path], str]
-) -> dict[str, list[str]]:
-    """Infers which files a conversion wrote, each with its digest if it is known to be unedited."""
-    # Nothing tells whether a person has changed the settings since, so those files get no digest.
-    settings = [formats.DESCRIPTION, formats.ADAPTER_CONFIG if kind == "peft" else "tokenizer.json"]
-    unedited = [STATE]
-    copied: dict[str, list[str]] = {}
-    if kind == "jaxstream":
-        unedited += [f"original/{name}" for name in (*formats.PROMPT_FILES, formats.CONFIG)]
-        weights = [path for number in range(parts) for path in folder.glob(f"weights/part-{number:03d}/**/*")]
-        unedited += [path.relative_to(folder).as_posix() for path in weights]
-    elif kind == "peft":
-        unedited.append(formats.ADAPTER_WEIGHTS)
-    else:
-        settings.append(formats.CONFIG)
-        unedited += [formats.INDEX, *_optional(folder / formats.INDEX).get("weight_map", {}).values()]
-        if spec.heads:
-            unedited.append(formats.HEADS)
-        if base.is_dir():  # An export copied these from its base, and wrote a tokenizer_config.json if that had none.
-            copied = {name: [digest(base / name)] for name in formats.PROMPT_FILES if (base / name).exists()}
-            unedited.append("tokenizer_config.json")
-        else:
-            settings += formats.PROMPT_FILES
-    if (card := folder / formats.CARD).is_file():
-        is_older = card.stat().st_mtime <= (folder / formats.DESCRIPTION).stat().st_mtime
-        is_ours = is_older and card.read_bytes().endswith(formats.CARD_ENDING.encode())
-        (unedited if is_ours else settings).append(formats.CARD)
-    files = {name: [digest(folder / name)] for name in unedited if (folder / name).is_file()}
-    return files | copied | {name: [] for name in settings}
