@@ -28,7 +28,7 @@ def convert(
     public: bool = False,
 ) -> Path:
     """Converts as the command does, and returns the new folder."""
-    from jaxstream.weights import destination, export, hub, load
+    from jaxstream.weights import export, hub, load
 
     folder = local_path(os.fspath(dest))
     if names and to != "peft":
@@ -38,16 +38,16 @@ def convert(
     if upload and to == "jaxstream":
         exports = f"{option('to', 'hf')} or {option('to', 'peft')}"
         raise UserError(f"{option('upload')} goes with {exports}, which jaxstream also opens by hub id")
-    destination.check_free(folder, overwrite, [source, adapter, tower])
+    export.check_free(folder, overwrite, [source, adapter, tower])
     if upload:
         hub.check_upload(upload, public=public, overwrite=overwrite)
-    with destination.held(folder) as lease:
+    with export.held(folder) as lease:
         model = load.open_model(source, checkpoint, tower=tower, adapter=adapter)
         needed = [model.origin.base, model.origin.tower, model.base_folder, *model.additions]
 
         def check() -> None:
             lease.check()
-            destination.check_free(folder, overwrite, needed)
+            export.check_free(folder, overwrite, needed)
 
         check()
         load.bind_calibration(folder)
@@ -58,7 +58,7 @@ def convert(
         if upload:
             if to == "peft" and not hub.is_hub_id(base := model.origin.base):
                 console.say(f"The adapter names a local base, {base}; its users must supply their own copy")
-            address = hub.upload(folder, destination.Manifest.read(folder).files, upload, public=public)
+            address = hub.upload(folder, export.Manifest.read(folder).files, upload, public=public)
             console.say(f"Uploaded to {address}")
     return folder
 

@@ -42,8 +42,8 @@ def evaluate(
 ) -> Report:
     """Scores as the command does. `settings` such as `smoothing=2` are used as given, and never fitted."""
     from jaxstream.evaluation.benchmarks import BENCHMARKS, qvhighlights_submission
+    from jaxstream.evaluation.cases import predictions_file
     from jaxstream.evaluation.judge import Judge
-    from jaxstream.evaluation.prediction_files import predictions_file
     from jaxstream.evaluation.protocol import EvalSet, ProtocolOptions, calibration_saver, choose_protocol
     from jaxstream.evaluation.report import make_report
     from jaxstream.weights.calibration import Fit, can_hold

@@ -10,7 +10,7 @@ from jaxstream.convert import convert
 from jaxstream.errors import UserError
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.train import train
-from jaxstream.weights import checkpoints, checksums
+from jaxstream.weights import checkpoints, formats
 from jaxstream.weights.load import open_model
 from jaxstream.weights.tensors import LazyTensor
 from tests.small_runs import assert_same_arrays, history
@@ -94,7 +94,7 @@ def test_a_damaged_conversion_is_not_used(sound, tmp_path, kind, pattern):
         with pytest.raises(UserError, match="does not match its checksum"):
             use(folder)
     assert not (tmp_path / "again").exists()
-    (folder / checksums.FILE).unlink()  # as the message says to, for a change made on purpose
+    (folder / formats.CHECKSUMS).unlink()  # as the message says to, for a change made on purpose
     LoadedModel.load(folder)
 
 

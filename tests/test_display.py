@@ -305,7 +305,7 @@ def test_dolby_vision_with_a_picture_for_other_players_is_read(tmp_path):
 @pytest.mark.parametrize("layout", ["published", "shared"])
 def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypatch, layout):
     from jaxstream.data.annotations.item import Item
-    from jaxstream.evaluation.replicas import predict_groups
+    from jaxstream.evaluation.predicting import predict_groups
     from jaxstream.inference import watching
     from jaxstream.inference.batch import Task, run_tasks
     from jaxstream.inference.engine import Engine

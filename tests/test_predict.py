@@ -19,9 +19,9 @@ from jaxstream.data.example import Message
 from jaxstream.data.video.write import write_video
 from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
-from jaxstream.evaluation import replicas
+from jaxstream.evaluation import predicting
+from jaxstream.evaluation.cases import PREDICTIONS, SUMMARY
 from jaxstream.evaluation.journal import UNFINISHED
-from jaxstream.evaluation.prediction_files import PREDICTIONS, SUMMARY
 from jaxstream.files import Lease
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
@@ -48,13 +48,13 @@ ROWS = [
 KILLED = """
 import itertools, os, signal, sys
 from jaxstream import predict
-from jaxstream.evaluation import replicas
+from jaxstream.evaluation import predicting
 
-def five_lines(*arguments, predict_groups=replicas.predict_groups):
+def five_lines(*arguments, predict_groups=predicting.predict_groups):
     yield from itertools.islice(lines := predict_groups(*arguments), 5)
     os.kill(os.getpid(), signal.SIGKILL)
 
-replicas.predict_groups = five_lines
+predicting.predict_groups = five_lines
 predict.main(sys.argv[1:])
 """
 
@@ -106,8 +106,8 @@ def expected(folder):
 @pytest.fixture
 def opened(monkeypatch):
     """The videos that have been decoded."""
-    paths, read = [], replicas.read_frames
-    monkeypatch.setattr(replicas, "read_frames", lambda path, *a, **k: paths.append(path) or read(path, *a, **k))
+    paths, read = [], predicting.read_frames
+    monkeypatch.setattr(predicting, "read_frames", lambda path, *a, **k: paths.append(path) or read(path, *a, **k))
     return paths
 
 
@@ -152,13 +152,13 @@ def test_queries_decode_their_video_once_in_a_batch_that_suits_them(folder, tmp_
 
 @pytest.mark.parametrize(("queries", "platform", "rows"), [(3, "cpu", 6), (3, "gpu", 9), (40, "gpu", 16)])
 def test_the_default_batch_size(queries, platform, rows):
-    assert replicas.default_batch_size([[None] * queries] * 9, [SimpleNamespace(platform=platform)]) == rows
+    assert predicting.default_batch_size([[None] * queries] * 9, [SimpleNamespace(platform=platform)]) == rows
 
 
 def test_a_text_prompt_keeps_its_history(folder):
     model = LoadedModel.load(folder / "model", WatchSettings(**OPTIONS))
     item = Item(None, messages=[Message(message["role"], message["content"]) for message in HISTORY])
-    dialogue = model.dialogue(replicas._prompt(item))
+    dialogue = model.dialogue(predicting._prompt(item))
     dialogue.ask()
     turns = [id for message in HISTORY[:3] for id in model.template.message(Message(message["role"], "red"))]
     assert dialogue.prompt(999) == model.template.system_turn + turns + model.template.before_reply("turn")
@@ -240,8 +240,10 @@ def test_a_command_names_other_inputs_by_their_flags(folder, expected, capsys):
 
 def test_python_takes_a_run_and_keywords(folder, expected, tmp_path):
     out = shutil.copytree(folder / "out", tmp_path / "out")
-    summary = command.predict(Run(folder / "model"), folder / "data.jsonl", out, **OPTIONS)
-    assert summary["model"] == str(folder / "model") and summary["counts"]["resumed"] == len(ROWS)
+    model = shutil.copytree(folder / "model", tmp_path / "model")
+    (model / "run.json").write_text("{}")
+    summary = command.predict(Run(model), folder / "data.jsonl", out, **OPTIONS)
+    assert summary["model"] == str(model) and summary["counts"]["resumed"] == len(ROWS)
     for message, bad in {"did you mean window": {"windw": 8}, "^batch_size=0: give 1": {"batch_size": 0}}.items():
         with pytest.raises(UserError, match=message):
             predict(folder, out, **bad)
@@ -311,7 +313,7 @@ def test_a_folder_that_is_not_free_is_left_alone(folder, tmp_path):
 
 
 def test_an_error_on_one_device_stops_the_run_and_it_resumes(folder, expected, tmp_path, monkeypatch):
-    read = replicas.read_frames
+    read = predicting.read_frames
 
     def read_all_but_one(path, *arguments, **keywords):
         if path.endswith("2.mp4"):
@@ -319,7 +321,7 @@ def test_an_error_on_one_device_stops_the_run_and_it_resumes(folder, expected, t
         return read(path, *arguments, **keywords)
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="out of memory"):
-        patch.setattr(replicas, "read_frames", read_all_but_one)
+        patch.setattr(predicting, "read_frames", read_all_but_one)
         predict(folder, tmp_path, batch_size=2, devices=2)
     assert not (tmp_path / PREDICTIONS).exists()
     predict(folder, tmp_path)

@@ -11,7 +11,7 @@ from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Fitted, Usage
 from jaxstream.convert import convert
 from jaxstream.data.example import StreamTurn
 from jaxstream.errors import UserError
-from jaxstream.evaluation.score_weights import Scored, fit_score_weights
+from jaxstream.evaluation.calibration import Scored, fit_score_weights
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings

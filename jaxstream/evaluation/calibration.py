@@ -1,13 +1,18 @@
-"""Searches grids of settings on stored scores, so that no setting needs the model to run again."""
+"""Fits settings by grid search on stored scores, and recognises the videos that they were fitted on."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstream.console import progress
 from jaxstream.evaluation.cases import Case, ScoringSettings
+from jaxstream.evaluation.metrics.frames import average_precision, labelled_frames, positives
 from jaxstream.inference.policy import highlight_score, smooth
+from jaxstream.weights.calibration import Videos, anonymous, short_digest
 
 Grid = Mapping[str, Sequence[Any]]
 
@@ -30,6 +35,11 @@ COARSE_GRID: Grid = {
 GROUNDING_GRID: Grid = {"alpha": (0, 0.3, 0.7), "smoothing": range(15)}
 SPAN_THRESHOLDS = tuple(percent / 100 for percent in range(30, 71, 2))
 TOTAL_THRESHOLDS = tuple(quarters / 4 for quarters in range(1, 41))
+
+MIN_VIDEOS = 8
+MIN_GAIN = 0.01
+"""A run's validation needs these two before fitted score weights replace relevance alone."""
+_BYTES_COMPARED = 1 << 16
 
 
 class HighlightSearch(NamedTuple):
@@ -100,3 +110,65 @@ def best_settings(sweeps: Sequence[Sweep], without: Collection[str] = ()) -> dic
             point = np.unravel_index(np.sum(rows, axis=0).round(9).argmax(), sweep.shape)
             settings |= {name: values[int(i)] for (name, values), i in zip(sweep.grid.items(), point, strict=True)}
     return settings
+
+
+class Scored(NamedTuple):
+    video: str
+    scores: Mapping[str, np.ndarray]
+    relevance: np.ndarray
+    """This holds each frame's label, or NaN."""
+
+
+def fit_score_weights(examples: Iterable[Scored]) -> dict[str, float] | None:
+    """Returns the weights with the best average precision, or None if their gain may be noise.
+
+    Each video is scored with the best weights of all the others. The mean gain must be two standard errors, and the
+    frames of all examples must rank no worse together, so that a query's absence still shows as a low score.
+    """
+    # Each row is a set of weights, and the first is relevance alone.
+    grid = np.array([*itertools.product(*(COARSE_GRID.get(name, [1]) for name in WEIGHTS))], float)
+    by_video: dict[str, list[np.ndarray]] = {}
+    all_curves, all_positives = [], []
+    for video, scores, labels in examples:
+        truth, curves = labelled_frames(labels, highlight_score(scores, *grid.T[..., None]))
+        all_curves.append(curves)
+        all_positives.append(positive := positives(truth))
+        if positive.any():
+            by_video.setdefault(video, []).append(average_precision(positive, curves))
+    if len(by_video) < MIN_VIDEOS:
+        return None
+    precisions = np.array([np.mean(rows, axis=0) for rows in by_video.values()])
+    total = precisions.sum(axis=0)
+    left_out = (total - precisions).round(9).argmax(axis=1)
+    gains = precisions[np.arange(len(precisions)), left_out] - precisions[:, 0]
+    best = int(total.round(9).argmax())
+    plain, fitted = average_precision(np.concatenate(all_positives), np.hstack([x[[0, best]] for x in all_curves]))
+    is_sure = gains.mean() > max(MIN_GAIN, 2 * gains.std(ddof=1) / len(gains) ** 0.5)
+    return dict(zip(WEIGHTS, grid[best].tolist(), strict=True)) if is_sure and fitted >= plain else None
+
+
+def identities(videos: Iterable[tuple[str, Path | None]]) -> Videos:
+    """Takes each video's name and path, and returns what a calibration stores to know them again."""
+    return {name: content for video in sorted(videos, key=str) for name, content in _identity(*video).items()}
+
+
+def shared_videos(cases: Iterable[Case], videos: Videos) -> set[str]:
+    """Returns the cases' videos that are among these, by content where both files were seen, or else by name."""
+    contents, found = set(videos.values()) - {None}, set()
+    for video, path in {case.video_and_path for case in cases}:
+        names = _identity(video, path)
+        for name, content in {**names, **anonymous(names)}.items():
+            if content in contents or (name in videos and None in (content, videos[name])):
+                found.add(video)
+    return found
+
+
+def _identity(video: str, path: Path | None) -> Videos:
+    if not path:
+        return {video: None}
+    try:
+        with path.open("rb") as file:
+            content = short_digest(b"%d " % path.stat().st_size + file.read(_BYTES_COMPARED))
+    except OSError:
+        content = None
+    return dict.fromkeys([video, short_digest(os.fsencode(os.path.realpath(path)))], content)

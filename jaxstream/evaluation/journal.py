@@ -18,7 +18,7 @@ from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.example import Message
 from jaxstream.data.video import frames_differ
 from jaxstream.errors import UserError, counted, listing, option
-from jaxstream.evaluation.prediction_files import INPUTS, PREDICTIONS, SUMMARY
+from jaxstream.evaluation.cases import INPUTS, PREDICTIONS, SUMMARY
 from jaxstream.files import PARTIAL_SUFFIX, read_object, read_versioned, replacing, write_json
 from jaxstream.inference.engine import frame_tokens
 from jaxstream.inference.policy import highlight_score

@@ -12,10 +12,8 @@ import numpy as np
 from jaxstream.config import validated
 from jaxstream.errors import UserError, counted, option
 from jaxstream.evaluation.benchmarks import BENCHMARKS, HIGHLIGHT_SETTINGS, TRIGGER_SETTINGS, Benchmark
-from jaxstream.evaluation.calibration import Sweep, best_settings
-from jaxstream.evaluation.cases import Case, ScoringSettings, read_cases
-from jaxstream.evaluation.overlap import identities, shared_videos
-from jaxstream.evaluation.prediction_files import SUMMARY, predictions_file, read_summary
+from jaxstream.evaluation.calibration import Sweep, best_settings, identities, shared_videos
+from jaxstream.evaluation.cases import SUMMARY, Case, ScoringSettings, predictions_file, read_cases, read_summary
 from jaxstream.weights.calibration import Calibration, Fit
 
 FOLDS = 5
@@ -202,9 +200,9 @@ def _untested_cases(validation: EvalSet, test: EvalSet) -> list[Case]:
 
 def calibration_saver(folder: Path, fitted_on: EvalSet) -> Callable[[Fit], None]:
     """Checks the model before anything is fitted. Only this step opens a model, and so needs JAX."""
-    from jaxstream.weights import load, runs
+    from jaxstream.weights import checkpoints, load
 
-    checkpoint = fitted_on.options.get("checkpoint", "last") if (folder / runs.RECORD).exists() else "last"
+    checkpoint = fitted_on.options.get("checkpoint", "last") if (folder / checkpoints.RECORD).exists() else "last"
     model = load.open_uncalibrated(folder, checkpoint)
     if fitted_on.summary.weights and not model.has_fingerprint(fitted_on.summary.weights):
         raise UserError(

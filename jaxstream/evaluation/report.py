@@ -1,4 +1,4 @@
-"""Scores a file of predictions, and reports each metric's mean with an interval and a baseline."""
+"""Scores the predictions, and reports each metric's mean with an interval and a baseline."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

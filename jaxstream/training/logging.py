@@ -26,8 +26,7 @@ from jaxstream.training.job import Job
 from jaxstream.training.objective import Summary
 from jaxstream.training.planner import Devices, Layout
 from jaxstream.training.step import learning_rate
-from jaxstream.weights.checkpoints import Progress
-from jaxstream.weights.runs import STATE
+from jaxstream.weights.checkpoints import STATE, Progress
 
 TENSORBOARD = "tensorboard"
 

@@ -18,9 +18,8 @@ from jaxstream.data.plan import NO_EXAMPLE, Bucket
 from jaxstream.data.video import read_clip
 from jaxstream.data.video.container import VideoError
 from jaxstream.errors import UserError
+from jaxstream.evaluation.calibration import Scored, fit_score_weights, identities
 from jaxstream.evaluation.metrics.frames import frame_metric_names, frame_metrics
-from jaxstream.evaluation.overlap import identities
-from jaxstream.evaluation.score_weights import Scored, fit_score_weights
 from jaxstream.inference import plots
 from jaxstream.model.layers import Weights, bind
 from jaxstream.model.network import StreamingModel

@@ -20,7 +20,7 @@ from jaxstream.errors import UserError
 from jaxstream.files import read_object
 from jaxstream.model.network import parameter_shapes
 from jaxstream.model.weight_names import part_of
-from jaxstream.weights import checksums, formats, hf
+from jaxstream.weights import formats, hf
 from jaxstream.weights.source import Description, ModelSource, digest_of
 from jaxstream.weights.tensors import Index, LazyTensor, Tensors, from_files, split_into_shards, to_files
 
@@ -113,7 +113,9 @@ class AsyncWriter:
 
 def add_checksums(folder: Path, tree: Path) -> None:
     """Covers all that a read depends on. Orbax may still be adding to its metadata on when it saved."""
-    checksums.add(folder, [file for file in tree.rglob("*") if file.name not in (_METADATA, "commit_success.txt")])
+    formats.add_checksums(
+        folder, [file for file in tree.rglob("*") if file.name not in (_METADATA, "commit_success.txt")]
+    )
 
 
 def written_at(path: Path) -> float:
@@ -199,7 +201,7 @@ def write(source: ModelSource, tensors: Tensors, folder: Path) -> None:
 def open_converted(folder: Path, described: Description) -> ModelSource:
     files: dict[str, LazyTensor] = {}
     parts = [_part(folder, number) for number in range(described.parts)]
-    for part, verify in zip(parts, checksums.verifiers(folder, parts), strict=True):
+    for part, verify in zip(parts, formats.checksum_verifiers(folder, parts), strict=True):
         files |= open_sliceable(part, _BRANCH, verify)
     spec, origin = described.spec, described.origin
     shapes = parameter_shapes(spec)

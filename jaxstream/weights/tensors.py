@@ -16,7 +16,7 @@ from jaxstream.errors import UserError, listing
 from jaxstream.files import read_object, write_json
 from jaxstream.model.layers import Shape
 from jaxstream.model.weight_names import WeightNames, is_stacked
-from jaxstream.weights import checksums
+from jaxstream.weights import formats
 from jaxstream.weights.formats import INDEX, SINGLE_FILE
 
 Index = tuple[slice | int, ...]
@@ -128,7 +128,7 @@ def open_safetensors(path: Path) -> dict[str, LazyTensor]:
         raise UserError(f"{path} is missing") from None
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is cut off or is not a safetensors file: {error}") from None
-    (verify,) = checksums.verifiers(path.parent, [path])
+    (verify,) = formats.checksum_verifiers(path.parent, [path])
 
     def mapped(name: str, entry: dict[str, Any]) -> LazyTensor:
         if entry["dtype"] not in _DTYPES:
@@ -186,7 +186,7 @@ def write_safetensors(path: Path, tensors: Tensors, *, checksummed: bool = False
         raise UserError(f"{path} could not be written: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # The library leaves it readable by its owner alone.
     if checksummed:
-        checksums.add(path.parent, [path])
+        formats.add_checksums(path.parent, [path])
 
 
 def write_folder(folder: Path, tensors: Tensors, *, checksummed: bool = False) -> None:

@@ -15,8 +15,7 @@ from jaxstream.config import AHA_SCORE, DEFAULT_WINDOW, Usage
 from jaxstream.errors import UserError
 from jaxstream.files import read_object
 from jaxstream.model.spec import ModelSpec
-from jaxstream.weights.checksums import Damaged
-from jaxstream.weights.formats import STATE
+from jaxstream.weights.formats import STATE, Damaged
 from jaxstream.weights.tensors import LazyTensor, Tensors
 
 PROBES = "videos.json"

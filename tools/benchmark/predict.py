@@ -22,7 +22,7 @@ from jaxstream.config import SYSTEM_TEXT, ModelSettings, Usage
 from jaxstream.data.video.write import write_video
 from jaxstream.demo.random_model import SHAPES
 from jaxstream.errors import UserError
-from jaxstream.evaluation.prediction_files import read_predictions
+from jaxstream.evaluation.cases import read_predictions
 from jaxstream.hardware import usable_cores
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.predict import predict
