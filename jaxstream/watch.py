@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxstream import cli, console
-from jaxstream.data.annotations.times import parse_time
+from jaxstream.data.annotations.schema import parse_time
 from jaxstream.errors import UserError, counted, option
 from jaxstream.files import local_path
 from jaxstream.inference.settings import WatchSettings, check_queries, check_reel, describe

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxstream.data.clip_reader import LoadedClip
+from jaxstream.data.loader import LoadedClip
 from jaxstream.training.features import frame_blocks
 
 

@@ -292,7 +292,7 @@ def test_colours_that_cannot_be_decoded_are_refused_at_once(tmp_path, monkeypatc
         probe(path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with serving(path.read_bytes()) as url, pytest.raises(VideoError, match=name):
-        list(LiveSource(url, ONE))
+        list(LiveSource(url, ONE).pictures())
     assert probe(path, published=True).width == 192 and frames_differ(path, ONE)
     assert np.abs(patch_colours(next(read_frames(path, ONE, published=True))) - COLOURS).max() <= 6
 

@@ -12,9 +12,9 @@ import pytest
 from jaxstream import sharding
 from jaxstream.config import CacheSettings
 from jaxstream.data import feature_cache
-from jaxstream.data.clip_reader import ClipReader
 from jaxstream.data.example import Clip, Degradation
 from jaxstream.data.feature_cache import FeatureCache
+from jaxstream.data.loader import ClipReader
 from jaxstream.data.video.transforms import FrameGeometry
 from jaxstream.demo.random_model import SHAPES
 from jaxstream.train import train

@@ -4,7 +4,7 @@ import http.server
 import io
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -15,7 +15,8 @@ import pytest
 
 from jaxstream.data.video import connection, live
 from jaxstream.data.video.container import VideoError
-from jaxstream.data.video.live import LiveSource, is_live, redact
+from jaxstream.data.video.display import Renderer
+from jaxstream.data.video.live import is_live, redact
 from jaxstream.data.video.write import write_video
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.watch import watch
@@ -71,6 +72,13 @@ def serving(*bodies, sized=False):
         return body, None if sized is False else len(body or b"") if sized is True else sized
 
     return answering(answer)
+
+
+class LiveSource(live.LiveSource):
+    def __iter__(self):
+        with closing(self.pictures()) as pictures:
+            for seconds, shown in pictures:
+                yield seconds, Renderer().rgb(shown)
 
 
 class Recorded(LiveSource):

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from jaxstream.data import loader
-from jaxstream.data.clip_reader import ClipTable, LoadedClip
 from jaxstream.data.example import Clip, Degradation
+from jaxstream.data.loader import ClipTable, LoadedClip
 from jaxstream.data.plan import NO_EXAMPLE, Bucket, micro_batches
 from jaxstream.errors import UserError
 from jaxstream.training import batches

@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 
 from jaxstream.data.annotations import read_items
-from jaxstream.data.annotations.times import parse_time
+from jaxstream.data.annotations.schema import parse_time
 from jaxstream.data.video.write import write_video
 from jaxstream.errors import UserError
 from tests.annotations import lines, written

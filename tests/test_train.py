@@ -17,7 +17,7 @@ import psutil
 import pytest
 import yaml
 
-from jaxstream.data import clip_reader
+from jaxstream.data import loader
 from jaxstream.errors import UserError
 from jaxstream.train import Run, train
 from jaxstream.training import dry_run, supervised
@@ -111,7 +111,7 @@ def test_the_cache_changes_no_bit_and_spares_all_decoding(small, finished, tmp_p
     cached = [*small, *VALIDATED, f"cache.dir={tmp_path / 'cache'}", "cache.gigabytes=1"]
     small_runs.assert_same_arrays(finished, train(*cached, f"run_dir={tmp_path / 'filling'}").folder)
     assert f"Feature cache: {tmp_path / 'cache'}" in capsys.readouterr().err
-    monkeypatch.delattr(clip_reader, "read_clip")
+    monkeypatch.delattr(loader, "read_clip")
     small_runs.assert_same_arrays(finished, train(*cached, f"run_dir={tmp_path / 'full'}").folder)
 
 
@@ -123,7 +123,7 @@ def remove_videos_once_running(monkeypatch, paths):
             path.unlink()
         start(*arguments)
 
-    monkeypatch.setattr(clip_reader, "_RETRY_SECONDS", ())
+    monkeypatch.setattr(loader, "_RETRY_SECONDS", ())
     monkeypatch.setattr(supervised.SupervisedObjective, "start", remove_and_start)
 
 
@@ -153,17 +153,17 @@ def test_an_outage_stops_the_run_and_is_never_logged_as_loss_0(tmp_path, monkeyp
 
 def test_a_read_that_fails_once_is_tried_again(small, monkeypatch):
     job = prepare(small_runs.config(small), small_runs.config(small).run_dir)
-    read_clip, failures = clip_reader.read_clip, [OSError(5, "Input/output error")]
+    read_clip, failures = loader.read_clip, [OSError(5, "Input/output error")]
 
     def flaky(*arguments):
         if failures:
             raise failures.pop()
         return read_clip(*arguments)
 
-    monkeypatch.setattr(clip_reader, "read_clip", flaky)
-    row = clip_reader.ClipReader(
-        [example.clip for example in job.examples], job.source.spec.geometry, np.dtype("u4"), None
-    )(1)
+    monkeypatch.setattr(loader, "read_clip", flaky)
+    row = loader.ClipReader([example.clip for example in job.examples], job.source.spec.geometry, np.dtype("u4"), None)(
+        1
+    )
     assert not failures and row.error is None and len(row.frames) == 4
 
 

@@ -17,8 +17,9 @@ import cv2
 import numpy as np
 import pytest
 
+from jaxstream.data import video
 from jaxstream.data.example import Clip, Degradation
-from jaxstream.data.video import VideoInfo, frames_differ, prefetch, probe, read_clip, read_frames
+from jaxstream.data.video import VideoInfo, frames_differ, probe, read_clip, read_frames
 from jaxstream.data.video.container import VideoError
 from jaxstream.data.video.sampler import FileSampler
 from jaxstream.data.video.transforms import degrade, letterbox
@@ -99,8 +100,8 @@ def check_sampling(path, times):
         published = [number_of(rgb) for rgb in read_frames(path, fps, published=True)]
         assert published == expected(times, fps, range(count), published=True)
         assert frames_differ(path, fps) == (published != expected(times, fps, range(count)))
-        with mock.patch.multiple(prefetch, STRIPE_FRAMES=len(whole) // 7 + 1, MIN_STRIPE_SECONDS=0):
-            np.testing.assert_array_equal(list(prefetch.read_in_stripes(path, fps, np.copy, cores=3)), whole)
+        with mock.patch.multiple(video, STRIPE_FRAMES=len(whole) // 7 + 1, MIN_STRIPE_SECONDS=0):
+            np.testing.assert_array_equal(list(video.read_in_stripes(path, fps, np.copy, cores=3)), whole)
         scattered = [sorted(rng.choice(count, 3, replace=False)) for _ in range(5)]
         for indices in [range(count // 2, count // 2 + 3), [0, count - 1], [count - 1], *scattered]:
             part = list(read_clip(clip_of(path, fps), SIDE, indices))
@@ -162,13 +163,13 @@ def frames_until_error(frames):
 def test_stripes_break_where_one_reader_does_and_leave_no_thread(tmp_path, kept):
     path = encode(tmp_path / "video.mkv", range(600), rate=4)
     threads = set(threading.enumerate())
-    stripes = prefetch.read_in_stripes(path, Fraction(2), np.copy, cores=4)
+    stripes = video.read_in_stripes(path, Fraction(2), np.copy, cores=4)
     assert number_of(next(stripes)) == 0 and len(set(threading.enumerate()) - threads) > 1
     stripes.close()
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     alone = frames_until_error(read_frames(path, Fraction(2)))
-    assert len(alone[0]) > prefetch.STRIPE_FRAMES
-    assert frames_until_error(prefetch.read_in_stripes(path, Fraction(2), np.copy, cores=4)) == alone
+    assert len(alone[0]) > video.STRIPE_FRAMES
+    assert frames_until_error(video.read_in_stripes(path, Fraction(2), np.copy, cores=4)) == alone
     assert set(threading.enumerate()) <= threads
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxstream.config import Config
 from jaxstream.data.annotations import raise_problems, read_datasets
-from jaxstream.data.annotations.source import MAX_FPS, MAX_FRAMES, MIN_FPS, VALIDATION
+from jaxstream.data.annotations.schema import MAX_FPS, MAX_FRAMES, MIN_FPS, VALIDATION
 from jaxstream.data.dataset import Dataset
 from jaxstream.data.example import Example
 from jaxstream.data.probing import to_json

@@ -1,4 +1,4 @@
-"""Which examples form each step, and the few shapes that they are padded to."""
+"""Decides which examples form each step, and fits the few shapes that they are padded to."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -120,7 +120,7 @@ def make_plan(train: Sequence[Example], weights: Mapping[str, float], sizes: np.
 
 @dataclass(frozen=True)
 class MicroBatches:
-    """Groups of examples, such as steps, each cut into equally many micro-batches."""
+    """Holds groups of examples, such as steps, each cut into equally many micro-batches."""
 
     examples: np.ndarray
     """This is [groups, micro-batches, rows], and holds example numbers or NO_EXAMPLE."""

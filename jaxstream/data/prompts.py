@@ -1,4 +1,4 @@
-"""The wordings that surround annotations, and the draws that choose among them."""
+"""Holds the wordings that surround annotations, and the draws that choose among them."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""Text to ids and back. What a user writes is never read as markup."""
+"""Turns text into ids and back. What a user writes is never read as markup."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

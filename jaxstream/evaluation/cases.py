@@ -17,7 +17,7 @@ from pydantic import AliasChoices, ConfigDict, Field, NonNegativeInt, PositiveFl
 from jaxstream.config import Fitted, LoaderSettings, Settings, UnitInterval, Usage, validated
 from jaxstream.data.annotations import raise_problems, read_items
 from jaxstream.data.annotations.item import Item
-from jaxstream.data.annotations.source import Record, checked
+from jaxstream.data.annotations.schema import Record, checked
 from jaxstream.data.annotations.tables import json_lines
 from jaxstream.data.example import Message
 from jaxstream.data.left_out import by_cause, overruns

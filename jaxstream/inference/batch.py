@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstream.data.example import Message
-from jaxstream.data.video import read_frames
-from jaxstream.data.video.prefetch import Prefetcher
+from jaxstream.data.video import Prefetcher, read_frames
 from jaxstream.errors import UserError
 from jaxstream.inference.dialogue import FrameResult
 from jaxstream.inference.engine import Engine

@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from jaxstream import console, runtime
-from jaxstream.data.video import frames_differ
+from jaxstream.data.video import frames_differ, read_in_stripes
 from jaxstream.data.video.container import Container
 from jaxstream.data.video.display import Renderer
 from jaxstream.data.video.live import LiveSource, is_live
-from jaxstream.data.video.prefetch import read_in_stripes
 from jaxstream.files import expanded
 from jaxstream.hardware import usable_cores
 from jaxstream.inference.batch import Seen, Task, run_tasks

@@ -13,9 +13,8 @@ from jax.sharding import Mesh
 
 from jaxstream import console, sharding
 from jaxstream.data import plan
-from jaxstream.data.clip_reader import ClipReader, ClipTable
 from jaxstream.data.feature_cache import FeatureCache
-from jaxstream.data.loader import Loader, affordable_workers
+from jaxstream.data.loader import ClipReader, ClipTable, Loader, affordable_workers
 from jaxstream.data.plan import NO_EXAMPLE, Bucket
 from jaxstream.hardware import usable_cores
 from jaxstream.training.features import FeatureStage, feature_bits

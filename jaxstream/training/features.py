@@ -17,8 +17,8 @@ from numpy.typing import DTypeLike
 
 from jaxstream import console, sharding
 from jaxstream.config import CacheSettings
-from jaxstream.data.clip_reader import LoadedClip
 from jaxstream.data.feature_cache import FeatureCache
+from jaxstream.data.loader import LoadedClip
 from jaxstream.files import cache_home
 from jaxstream.model.network import encode_frames, frames_per_block, tower_weights
 from jaxstream.model.weight_names import TOWER

@@ -16,10 +16,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxstream import cli
-from jaxstream.data.clip_reader import ClipReader, ClipTable
 from jaxstream.data.example import Clip
 from jaxstream.data.feature_cache import FeatureCache
-from jaxstream.data.loader import Loader, affordable_workers
+from jaxstream.data.loader import ClipReader, ClipTable, Loader, affordable_workers
 from jaxstream.demo.random_model import SHAPES
 from jaxstream.hardware import usable_cores
 from jaxstream.model.network import frames_per_block

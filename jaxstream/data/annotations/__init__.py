@@ -1,5 +1,6 @@
 """Reads annotation files into items. `FORMATS` names the reader and the layout of each `dataset_cls`."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -8,13 +9,17 @@ from typing import Any, NamedTuple
 
 from jaxstream.config import exact
 from jaxstream.data.annotations import aha_mmduet, layouts, plain
-from jaxstream.data.annotations.charades_qvhighlights import read_charades, read_qvhighlights
+from jaxstream.data.annotations.benchmarks import (
+    read_charades,
+    read_mrhisum,
+    read_qvhighlights,
+    read_segments,
+    read_tvsum,
+)
 from jaxstream.data.annotations.item import Item
 from jaxstream.data.annotations.labels import ExampleBuilder
-from jaxstream.data.annotations.source import VALIDATION, DatasetEntry, DatasetSource, Split, checked
+from jaxstream.data.annotations.schema import VALIDATION, DatasetEntry, DatasetSource, Split, checked
 from jaxstream.data.annotations.tables import json_lines, json_records
-from jaxstream.data.annotations.tvsum_mrhisum import read_mrhisum, read_tvsum
-from jaxstream.data.annotations.youcook2_activitynet_coin import read_segments
 from jaxstream.errors import UserError, listing, suggestion
 from jaxstream.files import read_json, read_typed
 
@@ -129,7 +134,9 @@ def read_datasets(
     names = {VALIDATION}
     results = []
     for place, entry in entries:
-        name = entry.name or _free_name(entry.anno_file.stem, names | reserved)
+        stem = entry.anno_file.stem
+        candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        name = entry.name or next(one for one in candidates if one not in names | reserved)
         if name in names:
             problems.append(f"{place}: the name {name} is taken; choose another")
         names.add(name)
@@ -180,14 +187,6 @@ def _entry_records(data: Path | Sequence[Any], origin: Path | str) -> list[tuple
     if not records:
         raise UserError(f"{data or origin} lists no data set")
     return records
-
-
-def _free_name(stem: str, taken: set[str]) -> str:
-    name, number = stem, 1
-    while name in taken:
-        number += 1
-        name = f"{stem}-{number}"
-    return name
 
 
 def _detect_format(path: Path) -> str:

@@ -6,12 +6,11 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, Json
 
-from jaxstream.data.annotations.charades_qvhighlights import SaliencyRecord
+from jaxstream.data.annotations.benchmarks import SaliencyRecord, score_array
 from jaxstream.data.annotations.item import Item
 from jaxstream.data.annotations.labels import RELEVANCE, Scores, Spans
-from jaxstream.data.annotations.source import DatasetSource, Name, Record, Seconds, Span, SplitName, Text, ordered
+from jaxstream.data.annotations.schema import DatasetSource, Name, Record, Seconds, Span, SplitName, Text, ordered
 from jaxstream.data.annotations.tables import csv_records, json_records
-from jaxstream.data.annotations.tvsum_mrhisum import score_array
 from jaxstream.data.example import Degradation, DegradationKind, Message
 from jaxstream.files import read_object
 

@@ -24,7 +24,7 @@ from jaxstream.data.annotations.item import Item
 from jaxstream.data.annotations.labels import RELEVANCE, MarkedScores, Marks, Scores, Spans
 from jaxstream.data.annotations.plain_columns import ColumnReader, is_known
 from jaxstream.data.annotations.plain_row import PlainRow, RowParser
-from jaxstream.data.annotations.source import DatasetSource
+from jaxstream.data.annotations.schema import DatasetSource
 from jaxstream.data.annotations.tables import Records, json_lines, json_records, read_csv, read_workbook, visible
 from jaxstream.data.example import Message
 from jaxstream.errors import UserError

@@ -11,9 +11,8 @@ import numpy as np
 
 from jaxstream.data.annotations.labels import RELEVANCE
 from jaxstream.data.annotations.plain_row import COLUMNS, HEAD_COLUMN, PlainRow
-from jaxstream.data.annotations.source import DatasetSource
+from jaxstream.data.annotations.schema import COUNTS_FRAMES, UNITS, DatasetSource, parse_time
 from jaxstream.data.annotations.tables import UNNAMED, column_name
-from jaxstream.data.annotations.times import COUNTS_FRAMES, UNITS, parse_time
 from jaxstream.files import parse_json
 
 _ALIASES = {"start_time": "start", "end_time": "end", "relevance_spans": "spans", "relevance_scores": "scores"}

@@ -22,8 +22,19 @@ from pydantic import (
 
 from jaxstream.config import exact
 from jaxstream.data.annotations.labels import RELEVANCE
-from jaxstream.data.annotations.source import DatasetSource, Name, Number, Rate, Record, Text, Time, checked, ordered
-from jaxstream.data.annotations.times import COUNTS_FRAMES, seconds_of_frames
+from jaxstream.data.annotations.schema import (
+    COUNTS_FRAMES,
+    DatasetSource,
+    Name,
+    Number,
+    Rate,
+    Record,
+    Text,
+    Time,
+    checked,
+    ordered,
+    seconds_of_frames,
+)
 from jaxstream.data.example import Message
 from jaxstream.files import parse_json
 

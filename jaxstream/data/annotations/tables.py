@@ -14,7 +14,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxstream.data.annotations.source import VIDEO_SUFFIXES
+from jaxstream.data.annotations.schema import VIDEO_SUFFIXES
 from jaxstream.errors import UserError
 from jaxstream.files import parse_json, read_json, read_typed
 

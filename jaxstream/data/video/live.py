@@ -4,16 +4,15 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from fractions import Fraction
 
 import av
-import numpy as np
 
 from jaxstream.data.video.connection import CAMERA, Connection, CutShort, StreamHistory
 from jaxstream.data.video.container import VideoError
-from jaxstream.data.video.display import Picture, Renderer
+from jaxstream.data.video.display import Picture
 from jaxstream.data.video.sampler import REACH
 
 _URL = re.compile(r"(?!gs:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
@@ -37,7 +36,7 @@ def redact(source: str) -> str:
 
 
 class LiveSource:
-    """Iterates over (seconds, RGB frame), at most `fps` a second. A reader that is slow gets the newest.
+    """Gives (seconds, picture) pairs, at most `fps` a second. A reader that is slow gets the newest.
 
     It ends with a recording that was served whole, and raises once the source has been gone for `patience`.
     """
@@ -63,14 +62,8 @@ class LiveSource:
         """This is when, by our clock, the latest frame was to be shown."""
         self._backlog = 0.0
 
-    def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
-        renderer = Renderer()
-        with closing(self.pictures()) as pictures:
-            for seconds, picture in pictures:
-                yield seconds, np.ascontiguousarray(renderer.rgb(picture))
-
     def pictures(self, published: bool = False) -> Generator[tuple[float, Picture], None, None]:
-        """Yields the frames before they become RGB. With `published`, none is repeated while it stays on screen."""
+        """With `published`, no picture is repeated while it stays on screen."""
         self._published = published
         reader = threading.Thread(target=self._run, daemon=True)
         reader.start()

@@ -33,7 +33,7 @@ _YCGCO_SAMPLES = 32  # A file's YCgCo tag is checked on this many frames, spread
 
 
 class FrameGrid:
-    """The rule, for the times `index / fps` in a source's ticks. A `reach` of None sets no limit."""
+    """Applies the rule to the times `index / fps`, in a source's ticks. A `reach` of None sets no limit."""
 
     def __init__(self, source: VideoSource, fps: Fraction, reach: Fraction | None = REACH) -> None:
         self._source = source

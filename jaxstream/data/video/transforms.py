@@ -31,7 +31,7 @@ def letterbox(rgb: np.ndarray, size: int | tuple[int, int]) -> np.ndarray:
 
 
 class FrameGeometry(NamedTuple):
-    """What a model makes of one frame. Its backbone decides this, and everything else only passes it on."""
+    """Says what a model makes of one frame. Its backbone decides this, and everything else only passes it on."""
 
     size: tuple[int, int]
     """The width and height of the pixels that the tower takes."""
