@@ -195,11 +195,11 @@ class Usage(Settings):
     def without_replies(self) -> Self:
         """Turns replies off. One context then serves all heads, within the window that each was trained for."""
         window = min(self.window, self.silent_window) if self.silent_heads else self.window
-        return self.model_copy(update={"trigger_heads": (), "silent_heads": (), "window": window})
+        return self.replace(trigger_heads=(), silent_heads=(), window=window)
 
     def silent(self) -> Self:
         """Returns the settings of the second context, which the `silent_heads` read."""
-        return self.without_replies().model_copy(update={"window": self.silent_window, "keep_replies": False})
+        return self.without_replies().replace(window=self.silent_window, keep_replies=False)
 
     def with_plain_score(self) -> Self:
         """Makes the score relevance alone, or informative for a model without that head."""
@@ -208,8 +208,8 @@ class Usage(Settings):
 
     def uncalibrated(self) -> Self:
         """Keeps what still holds once the weights have changed. A running total gets YouCook2's threshold."""
-        reset = {"threshold": 2 if self.trigger == "total" else 0.5, "smoothing": 0, "fitted": ()}
-        return self.with_plain_score().model_copy(update=reset)
+        threshold = 2 if self.trigger == "total" else 0.5
+        return self.with_plain_score().replace(threshold=threshold, smoothing=0, fitted=())
 
 
 class ValidationSettings(Settings):

@@ -1,6 +1,7 @@
 """Makes a config from a recipe or YAML file and the settings that override it, and names its default run folder."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -58,6 +59,7 @@ _OTHER_NAMES = {
 _MEANT = {other: key for key, others in _OTHER_NAMES.items() for other in others.split()}
 
 _MAX_NAME_BYTES = 240  # File systems allow 255, and a hash may follow.
+_MAX_WORD = 30
 
 
 def is_free(key: str) -> bool:
@@ -81,7 +83,7 @@ def load_config(*arguments: str | os.PathLike[str], **keywords: Any) -> Config:
     is_named = bool(texts) and ("=" not in texts[0] or os.path.exists(texts[0]))  # noqa: PTH110 - Path's may raise
     recipe = texts.pop(0) if is_named else "default"
     keywords = _plain(keywords)
-    overrides = _combine([*map(_parse_setting, texts), keywords])
+    overrides: dict[str, Any] = functools.reduce(_merge, [*map(_parse_setting, texts), keywords], {})
     if not is_named and overrides.get("recipe") in names():
         console.say(
             f"recipe={overrides['recipe']} only labels the run; to use that recipe, give it as the first argument"
@@ -94,7 +96,7 @@ def load_config(*arguments: str | os.PathLike[str], **keywords: Any) -> Config:
         return config
     released = Path("runs", _released_run_name(stem, texts, keywords))
     run_dir = released if os.path.isdir(released) else Path("runs", _run_name(stem, config, overrides))  # noqa: PTH112
-    return config.model_copy(update={"run_dir": run_dir})
+    return config.replace(run_dir=run_dir)
 
 
 def _validate(values: Mapping[str, Any], recipe: str) -> Config:
@@ -141,18 +143,6 @@ def _parse_setting(argument: str) -> dict[str, Any]:
     return {key: parse_yaml(text, argument, key) if _is_yaml(text) else text}
 
 
-def _combine(changes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """As with any command's options, the last value of a setting counts."""
-    overrides: dict[str, Any] = {}
-    for change in changes:
-        before = dict(flatten(overrides))
-        for key, value in flatten(change):
-            if before.get(key, value) != value:
-                console.say(f"{key} is given twice; the later value counts")
-        overrides = _merge(overrides, change)
-    return overrides
-
-
 def _is_yaml(text: str) -> bool:
     return text in ("", "null") or text[0] in "[{"
 
@@ -193,38 +183,31 @@ def _run_name(recipe: str, config: Config, overrides: Mapping[str, Any]) -> str:
     """
     given = dict(flatten(overrides))
     chosen = {key: x for key, x in sorted(flatten(config.model_dump(mode="json"))) if key in given and not is_free(key)}
-    for width in (64, 32, 16, 8):
-        parts = [_name_part(key, value, width) for key, value in chosen.items()]
-        name = "-".join([recipe, *(text for text, _ in parts)])
-        if len(name.encode()) <= _MAX_NAME_BYTES:
-            if all(is_exact for _, is_exact in parts):
-                return name
-            break
+    parts = [_name_part(key, value) for key, value in chosen.items()]
+    name = "-".join([recipe, *(text for text, _ in parts)])
+    if len(name.encode()) <= _MAX_NAME_BYTES and all(is_exact for _, is_exact in parts):
+        return name
     digest = hashlib.sha256(json.dumps([recipe, chosen], sort_keys=True).encode()).hexdigest()[:8]
     return f"{name.encode()[:_MAX_NAME_BYTES].decode(errors='ignore')}-{digest}"
 
 
-def _name_part(key: str, value: Any, width: int) -> tuple[str, bool]:
-    """Returns `key=value` with its texts cut to `width`, and whether that still says all. Numbers are never cut."""
+def _name_part(key: str, value: Any) -> tuple[str, bool]:
+    """Returns `key=value` with its long texts cut, and whether that still says all."""
     members = value if isinstance(value, list) else [value]
     has_entries = any(isinstance(member, Mapping) for member in members)
     if has_entries:
         members = [leaf for entry in members for _, leaf in sorted(flatten(entry))]
     whole = [x if isinstance(x, str) else json.dumps(x).removesuffix(".0") for x in members]
-    words = [
-        text if isinstance(x, int | float) else _shorten(Path(text).name if is_path(key) else text, width)
-        for x, text in zip(members, whole, strict=True)
-    ]
+    words = [_shorten(Path(text).name if is_path(key) else text) for text in whole]
     short_key = re.sub(r"^(model|optimizer|prompts|loader|video)\.", "", key)  # The rest is unique without these.
-    shown_key = _shorten(short_key, width)
-    is_exact = words == whole and all(words) and shown_key == short_key and "-" not in key and not has_entries
-    return f"{shown_key}={'+'.join(words)}", is_exact
+    is_exact = words == whole and all(words) and _shorten(short_key) == short_key and "-" not in key and not has_entries
+    return f"{_shorten(short_key)}={'+'.join(words)}", is_exact
 
 
-def _shorten(text: str, width: int) -> str:
+def _shorten(text: str) -> str:
     """Keeps both ends of a long text, and only the characters that need no quotes in a shell."""
     word = re.sub(r"[^\w.-]+", "_", text)
-    return word if len(word) <= width else f"{word[: width // 2]}..{word[2 - width // 2 :]}"
+    return word if len(word) <= _MAX_WORD else f"{word[: _MAX_WORD // 2]}..{word[2 - _MAX_WORD // 2 :]}"
 
 
 def _released_run_name(recipe: str, arguments: Sequence[str], keywords: Mapping[str, Any]) -> str:

@@ -33,7 +33,7 @@ class MeshShape(NamedTuple):
 
     @property
     def slots(self) -> int:
-        """How many rows the mesh takes side by side."""
+        """The mesh takes this many rows side by side."""
         return self.data * self.fsdp
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
 
 
 def partition(name: str, shape: Sequence[int], mesh: MeshShape) -> P:
-    """How a parameter, its gradient and its moments are split. An axis that does not divide stays whole."""
+    """Says how a parameter, its gradient and its moments are split. An axis that does not divide stays whole."""
     module, leaf = name.split(".")[-2:]
     split = _PARTITIONS.get(module)
     if layer := re.fullmatch(r"projector\..*?(\d+)\.weight", name):
@@ -65,7 +65,7 @@ def partition(name: str, shape: Sequence[int], mesh: MeshShape) -> P:
 
 
 def shard_size(name: str, shape: Sequence[int], mesh: MeshShape) -> int:
-    """How many of a parameter's values each device holds."""
+    """Counts the values of a parameter that each device holds."""
     return math.prod(shape) // math.prod(getattr(mesh, axis) for axis in partition(name, shape, mesh) if axis)
 
 
@@ -134,7 +134,7 @@ def own_rows(array: jax.Array) -> np.ndarray:
 
 
 def replicas(mesh: Mesh) -> int:
-    """How many devices hold a whole copy of the model, and so can work apart. It is 1 if weights are split."""
+    """Counts the devices that hold a whole copy of the model, and so can work apart. It is 1 if weights are split."""
     return mesh.size if mesh.size == mesh.shape["data"] else 1
 
 

@@ -53,7 +53,7 @@ def data(tmp_path_factory):
         rows.writerow(["youtube_id", "query", "duration", "scores", "quality_dropout", "training_split"])
         rows.writerow(["short", "the red ball", 4, [0.1, 0.9, 0.4, 0.7], [], "train"])
         rows.writerow(["instant", "a square", 1, [0.3], [], "train"])
-    binary = shapes.data_sets(folder, "train", 1)
+    binary = shapes.datasets(folder, "train", 1)
     scores = binary[0] | {"name": "scores", "dataset_cls": "HIHD", "anno_file": str(folder / "scores.csv")}
     (folder / "graded.json").write_text(json.dumps([*binary, scores]))
     return {"mmduet": folder / "train.json"} | dict.fromkeys(("aha", "aha-paper"), folder / "graded.json")

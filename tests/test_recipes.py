@@ -99,11 +99,10 @@ def test_a_reader_may_take_an_infinite_option():
     assert entry == {"frame_fps": 1, "options": {"longest": math.inf, "least": -math.inf}}
 
 
-def test_repeated_arguments_merge_in_their_order(capsys):
+def test_repeated_arguments_merge_in_their_order():
     blocks = ["optimizer.clip_norm=2", "optimizer={clip_norm: 3, schedule: linear}", "optimizer={weight_decay: 1}"]
     optimizer = load_config(*blocks, "optimizer.clip_norm=4").optimizer
     assert (optimizer.clip_norm, optimizer.schedule, optimizer.weight_decay) == (4, "linear", 1)
-    assert "optimizer.clip_norm is given twice" in capsys.readouterr().err
 
 
 RELEASED_COMMANDS = [
@@ -165,7 +164,7 @@ def test_names_that_lose_something_differ_by_their_hash_and_fit_a_file_system(tm
 
 def test_no_two_settings_share_a_short_name():
     keys = [key for key, _ in recipes.flatten(Config().model_dump()) if not recipes.is_free(key)]
-    assert len({recipes._name_part(key, 1, 64) for key in keys}) == len(keys)
+    assert len({recipes._name_part(key, 1) for key in keys}) == len(keys)
 
 
 def test_keywords_give_the_config_and_folder_of_the_same_command(tmp_path):

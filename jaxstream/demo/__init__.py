@@ -24,9 +24,8 @@ def expanded(config: Config, folder: Path) -> Config:
     if config.data in (Path(DEMO), Path(COUNTDOWN)):
         datasets = shapes.datasets if config.data == Path(DEMO) else countdown.datasets
         train, held_out = datasets(folder, "train"), datasets(folder, "validation")
-        validation = config.validation.model_copy(update={"data": config.validation.data or held_out})
-        config = config.model_copy(update={"data": train, "validation": validation})
+        validation = config.validation.replace(data=config.validation.data or held_out)
+        config = config.replace(data=train, validation=validation)
     if config.model.base == DEMO:
-        model = config.model.model_copy(update={"base": str(folder / "base")})
-        config = config.model_copy(update={"model": model})
+        config = config.replace(model=config.model.replace(base=str(folder / "base")))
     return config

@@ -15,10 +15,19 @@ Split = Literal["train", "validation"]
 VIDEO_FOLDER = "videos"
 KINDS = {"grounding": "GroundingStreamDataset", "captions": "DenseVideoCaptioningStreamDataset"}
 
+COLOURS = {"red": (230, 40, 40), "green": (40, 210, 60), "blue": (50, 80, 240), "yellow": (235, 220, 40)}
+BACKGROUND = 16
+VIDEOS: dict[Split, int] = {"train": 160, "validation": 24}
+SIDE = 64
+SECONDS = 12
+EVENTS = 3
+FRAME_FPS = 2
+SOURCE_FPS = 4
+
 
 @dataclass(frozen=True)
 class Event:
-    """Something on show from `start` up to `end` seconds. With no query it gets only its caption."""
+    """Something that is on show from `start` up to `end` seconds. With no query it gets only its caption."""
 
     start: float
     end: float
@@ -26,7 +35,7 @@ class Event:
     caption: str
 
 
-def data_sets(folder: Path, split: Split, fps: float) -> tuple[dict[str, Any], ...]:
+def datasets(folder: Path, split: Split, fps: float = FRAME_FPS) -> tuple[dict[str, Any], ...]:
     """Gives a split's data sets, as the reference lists them."""
     return tuple(
         {
@@ -52,7 +61,7 @@ def write_split(
                 spans.setdefault(event.query, []).append([event.start, event.end])
         grounding += [{"video_uid": name, "query": query, "timestamps": at} for query, at in spans.items()]
         captions[name] = {"0": [_caption(event, rng) for event in events]}
-    listed = data_sets(folder, split, fps)
+    listed = datasets(folder, split, fps)
     for entry, annotations in zip(listed, (grounding, captions), strict=True):
         write_json(Path(entry["anno_file"]), annotations)
     write_json(folder / f"{split}.json", listed)
@@ -63,24 +72,9 @@ def _caption(event: Event, rng: np.random.Generator) -> dict[str, Any]:
     return {"text": event.caption, "time": round(time, 3), "timespan": [event.start, event.end]}
 
 
-COLOURS = {"red": (230, 40, 40), "green": (40, 210, 60), "blue": (50, 80, 240), "yellow": (235, 220, 40)}
-BACKGROUND = 16
-VIDEOS: dict[Split, int] = {"train": 160, "validation": 24}
-SIDE = 64
-SECONDS = 12
-EVENTS = 3
-FRAME_FPS = 2
-SOURCE_FPS = 4
-
-
 def texts() -> list[str]:
     """Gives every query and caption."""
     return [text for colour in COLOURS for text in _query_and_caption(colour)]
-
-
-def datasets(folder: Path, split: Split) -> tuple[dict[str, Any], ...]:
-    """Gives a split's grounding and captioning sets, as the reference lists them."""
-    return data_sets(folder, split, FRAME_FPS)
 
 
 def render(folder: Path) -> None:

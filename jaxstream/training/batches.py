@@ -46,18 +46,6 @@ def row_count(job: Job, execution: Execution) -> int:
     return job.config.batch_rows(sharding.MeshShape(**execution.mesh.shape).slots)
 
 
-def batch_shapes(
-    empty_rows: Callable[[Bucket, int], dict[str, Any]], job: Job, bucket: Bucket, execution: Execution
-) -> Arrays:
-    """Gives the shapes and shardings of a micro-batch that holds such rows and their features."""
-    rows, placement = row_count(job, execution), sharding.by_rows(execution.mesh)
-    arrays = empty_rows(bucket, rows)
-    if bucket.frames:
-        shape = (rows, bucket.frames, *job.source.spec.geometry.features)
-        arrays["features"] = jax.ShapeDtypeStruct(shape, execution.dtype)
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), arrays)
-
-
 def _default_workers() -> int:
     cores, most = usable_cores(), _MOST_WORKERS_A_DEVICE * jax.local_device_count()
     return max(1, min(most, cores // 4 if jax.default_backend() == "cpu" else cores - 2))
@@ -77,7 +65,7 @@ class BatchSource:
         self.validations = plan.micro_batches(job.held_out[None], lengths, job.validation_buckets, rows)
         self.while_waiting: Callable[[], None] = lambda: None
 
-        self._tower_flops = 0.0
+        self._tower_flops = self._waited = 0.0
         # The other hosts are taken to encode as many frames as this one.
         self._flops_per_frame = job.source.spec.costs.tower_flops * rows / len(self._local)
         self._stage = FeatureStage(job.source, execution, rows, cache) if job.source.spec.tower else None
@@ -97,7 +85,7 @@ class BatchSource:
         wanted = _default_workers() if settings.workers is None else settings.workers
         workers = affordable_workers(wanted, row_bytes) if row_bytes else 0
         reader = ClipReader(clips, geometry, bits, cache)
-        self.loader = Loader(reader, len(numbers), workers, settings.timeout_seconds, len(self._local), row_bytes)
+        self._loader = Loader(reader, len(numbers), workers, settings.timeout_seconds, len(self._local), row_bytes)
 
     def training(self, step: int) -> Iterator[Batch]:
         return (self._load(*batch, step) for batch in self.steps.of(step - self._done - 1))
@@ -105,14 +93,15 @@ class BatchSource:
     def validation(self, step: int) -> Iterator[Batch]:
         return (self._load(*batch, step) for batch in self.validations.of(0))
 
-    def take_tower_flops(self) -> float:
-        """Gives the tower's FLOPs since the last call."""
-        flops, self._tower_flops = self._tower_flops, 0.0
-        return flops
+    def take_costs(self) -> dict[str, float]:
+        """Gives the tower's FLOPs, and the time spent waiting for the loader, since the last call."""
+        costs = {"tower_flops": self._tower_flops, "data_wait_seconds": self._loader.waited - self._waited}
+        self._tower_flops, self._waited = 0.0, self._loader.waited
+        return costs
 
     def _load(self, examples: np.ndarray, bucket: Bucket, step: int) -> Batch:
         numbers = examples[self._local].tolist()
-        rows = [self.loader.next(self.while_waiting) for _ in numbers]
+        rows = [self._loader.next(self.while_waiting) for _ in numbers]
         for index, row in enumerate(rows):
             if row.damaged and not self._told_of_damage:
                 self._told_of_damage = True
@@ -135,7 +124,7 @@ class BatchSource:
             print(json.dumps(record), file=file)
 
     def close(self) -> None:
-        self.loader.close()
+        self._loader.close()
         self._folder.cleanup()
         if self._stage:
             self._stage.close()

@@ -4,6 +4,7 @@ The host reads a result only when later work is queued behind it, so the devices
 reads the same results at the same point, so a vote that travels with each result needs no wait of its own.
 """
 
+import operator
 import signal
 import threading
 import time
@@ -18,7 +19,6 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxstream import sharding
-from jaxstream.training.objective import Outcome, outcomes_of
 from jaxstream.training.step import Arrays
 
 _MAX_PENDING = 2
@@ -28,12 +28,19 @@ class Stopped(Exception):
     """All hosts have agreed to stop."""
 
 
+class Outcome(NamedTuple):
+    """One example's row of what the devices reported. An example that failed to load has weight 0."""
+
+    number: int
+    report: dict[str, Any]
+
+
 class StepResult(NamedTuple):
     """What a step gave, once all of it has reached the host."""
 
     metrics: dict[str, Any]
     outcomes: list[Outcome]
-    """One for each example that was loaded."""
+    """There is one for each example that was loaded."""
     failed_examples: int
     seconds: float
 
@@ -52,7 +59,7 @@ class Dispatcher:
         self._finished: list[StepResult] = []
         self._own_signal = 0
         self.signal = 0
-        """The signal that some host received."""
+        """This is the signal that some host received."""
         self.restart_save_timer()
         self.restart_step_timer()
 
@@ -98,12 +105,12 @@ class Dispatcher:
             self.signal = self.signal or int(some_signal)
             self.save_due = self.save_due or bool(save_due)
             if examples is None:
-                self._finished.append(
-                    StepResult(result, *self._take_outcomes(), time.perf_counter() - self._step_began)
-                )
+                seconds = time.perf_counter() - self._step_began
+                self._finished.append(StepResult(result, *self._take_outcomes(), seconds))
                 self.restart_step_timer()
             else:
-                self._outcomes += outcomes_of(examples, result)
+                for row in np.flatnonzero(examples >= 0):
+                    self._outcomes.append(Outcome(int(examples[row]), jax.tree.map(operator.itemgetter(row), result)))
 
     def take_finished_steps(self) -> list[StepResult]:
         """Returns the steps that have reached the host since the last call. It does not wait for any."""

@@ -93,7 +93,7 @@ def prepare(
     if config.objective == "grpo":
         corpus = _with_replies_to_reward(corpus)
     settings = load.resolve(config.model)
-    config = config.model_copy(update={"model": settings})
+    config = config.replace(model=settings)
     whole = record is None or record.whole
     start = load.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights, whole=whole)
     source = with_new_parts(start, settings, config.seed)

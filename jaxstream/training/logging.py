@@ -202,12 +202,8 @@ def cache_line(job: Job, cache: FeatureCache | None, dtype: np.dtype) -> str:
     ranges = defaultdict(list)
     for number in (*np.unique(job.plan.order).tolist(), *job.held_out.tolist()):
         if clip := job.examples[number].clip:
-            ranges[clip.path, clip.fps, clip.degradations].append((clip.first, clip.first + clip.count))
-    frames = 0
-    for spans in ranges.values():
-        reached = 0
-        for first, stop in sorted(spans):
-            frames, reached = frames + max(0, stop - max(first, reached)), max(reached, stop)
+            ranges[clip.path, clip.fps, clip.degradations].append(range(clip.first, clip.first + clip.count))
+    frames = sum(len(set().union(*spans)) for spans in ranges.values())
     needed = max(1, frames * math.prod(job.source.spec.geometry.features) * dtype.itemsize)
     return (
         f"Feature cache: {cache.folder} holds {cache.used() / 1e9:.3g} of {cache.budget / 1e9:g} GB. This run's "

@@ -1,29 +1,23 @@
-"""What the training loop asks of an objective."""
+"""What the training loop asks of an objective, and the code that all objectives share."""
 
-import operator
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxstream import console, sharding
 from jaxstream.data.plan import Bucket
 from jaxstream.model.layers import Weights
-from jaxstream.training.batches import Batch, BatchSource
+from jaxstream.training.batches import Batch, BatchSource, row_count
+from jaxstream.training.dispatch import Dispatcher, Outcome
+from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution
+from jaxstream.training.job import Job
 from jaxstream.training.step import Arrays
-
-
-class Outcome(NamedTuple):
-    """One example's row of what the devices reported."""
-
-    number: int
-    report: dict[str, Any]
-
-
-Fetch = Callable[[Iterable[tuple[Arrays, np.ndarray]]], list[Outcome]]
-"""Takes each micro-batch's report with its examples, and returns the outcomes of the examples that were loaded."""
 
 
 class Summary(NamedTuple):
@@ -33,43 +27,70 @@ class Summary(NamedTuple):
     pictures: dict[str, bytes] = {}  # noqa: RUF012
     texts: dict[str, str] = {}  # noqa: RUF012
     fit: dict[str, Any] | None = None
-    """The settings that a validation fitted, and the videos that it saw."""
+    """These are the settings that a validation fitted, and the videos that it saw."""
 
 
-class Objective(Protocol):
+class Objective(ABC):
+    _job: Job
     trained_heads: set[str]
     metric_names: list[str]
-    """The metrics that `validate` can give."""
+    """These are the metrics that `validate` can give."""
     largest: Bucket
-    """The shape of the longest row that a step can have."""
+    """This is the shape of the longest row that a step can have."""
+    extra_values = 0
+    """The objective itself keeps this many values on each device, in the precision of matmuls."""
 
-    @property
-    def extra_values(self) -> int:
-        """How many values the objective itself keeps on each device, in the precision of matmuls."""
+    @abstractmethod
+    def _empty_rows(self, bucket: Bucket, rows: int) -> dict[str, Any]:
+        """Returns the NumPy arrays of a micro-batch with no examples, without its features."""
 
-    def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
-        """Returns the shapes and shardings of a micro-batch of examples in this bucket."""
-
+    @abstractmethod
     def loss(self, weights: Weights, batch: Arrays, execution: Execution) -> tuple[jax.Array, Arrays]:
         """Returns each row's loss, and what else to report about each row."""
 
+    @abstractmethod
     def start(self, source: BatchSource, execution: Execution, weights: Weights) -> None:
         """Compiles what is needed beside the step, so that a stop signal never waits for the compiler."""
 
+    @abstractmethod
     def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
         """Yields a step's micro-batches, with all their arrays already on the devices."""
 
+    @abstractmethod
     def summarize(self, outcomes: Sequence[Outcome]) -> Summary:
-        """Returns what to log about a step. The scalars must include its `frames`, `tokens` and `flops`."""
+        """Returns what to log about a step. The scalars must include those of `_work`."""
 
-    def validate(self, step: int, weights: Weights, fetch: Fetch) -> Summary:
-        """Scores the held-out examples. Results must come through `fetch`, where the hosts can agree to stop."""
+    @abstractmethod
+    def validate(self, step: int, weights: Weights, dispatcher: Dispatcher) -> Summary:
+        """Scores the held-out examples. Results must come through the dispatcher, where the hosts can agree to stop."""
 
+    def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
+        """Returns the shapes and shardings of a micro-batch of examples in this bucket."""
+        rows, placement = row_count(self._job, execution), sharding.by_rows(execution.mesh)
+        arrays = self._empty_rows(bucket, rows)
+        if bucket.frames:
+            shape = (rows, bucket.frames, *self._job.source.spec.geometry.features)
+            arrays["features"] = jax.ShapeDtypeStruct(shape, execution.dtype)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), arrays)
 
-def outcomes_of(examples: np.ndarray, report: Arrays) -> list[Outcome]:
-    """Splits a fetched report by row. Spare rows are left out, and examples that failed to load have weight 0."""
-    rows = [(row, int(number)) for row, number in enumerate(examples) if number >= 0]
-    return [Outcome(number, jax.tree.map(operator.itemgetter(row), report)) for row, number in rows]
+    def compile_each(
+        self, lower: Callable[[Arrays], jax.stages.Lowered], buckets: Sequence[Bucket], execution: Execution
+    ) -> dict[Bucket, jax.stages.Compiled]:
+        """Compiles a function of a micro-batch for each bucket, in parallel."""
+        with ThreadPoolExecutor() as pool:
+            futures = [pool.submit(lower(self.describe_batch(bucket, execution)).compile) for bucket in buckets]
+            shown = console.progress(futures, desc="Compiling", leave=False, delay=2)
+            return {bucket: future.result() for bucket, future in zip(buckets, shown, strict=True)}
+
+    def _work(self, sizes: np.ndarray) -> dict[str, float]:
+        """Counts a step's tokens, frames and FLOPs, from rows of (tokens, frames, learned tokens)."""
+        tokens, frames, _ = sizes.sum(axis=0, dtype=int).tolist()
+        flops = step_flops(self._job.source.spec, self._job.config.model.train, sizes)
+        return {"frames": frames, "tokens": tokens, "flops": float(flops.sum())}
+
+    def _by_dataset(self, number: int, metrics: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """Puts the name of an example's data set before the name of each of its metrics."""
+        return [(f"{self._job.examples[number].dataset}/{name}", value) for name, value in metrics.items()]
 
 
 def means(pairs: Iterable[tuple[str, Any]]) -> dict[str, float]:

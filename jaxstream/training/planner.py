@@ -24,7 +24,7 @@ from jaxstream.sharding import MeshShape
 from jaxstream.training.forward import TEXT_CHUNK, Execution, Remat
 from jaxstream.training.job import Job
 from jaxstream.training.objective import Objective
-from jaxstream.training.step import Stepper, compile_each
+from jaxstream.training.step import Stepper
 
 _BATCHES_IN_FLIGHT = 3
 _MOST_UNROLLED_CPU_LAYERS = 12
@@ -86,12 +86,6 @@ class Placement(NamedTuple):
     layout: Layout
     stepper: Stepper
     steps: dict[Bucket, jax.stages.Compiled]
-
-    def compile_steps(self, objective: Objective, buckets: Sequence[Bucket]) -> dict[Bucket, jax.stages.Compiled]:
-        """Gives the step for each bucket. A second start finds them in the compilation cache."""
-        stepper, rest = self.stepper, [bucket for bucket in buckets if bucket not in self.steps]
-        steps = compile_each(lambda bucket: stepper.lower(objective.describe_batch(bucket, stepper.execution)), rest)
-        return steps | self.steps
 
 
 @dataclass(frozen=True)
@@ -230,8 +224,9 @@ class Planner:
             return found
         found += free._with_settings(examples_per_device=1)._first_fit("examples_per_device=1 ")
         light = tuple(part for part in config.model.train if part in ("lora", "projector", "heads"))
-        model = config.model.model_copy(update={"train": light})
-        found += free._with_settings(model=model)._first_fit(f"model.train=[{','.join(light)}] ")
+        found += free._with_settings(model=config.model.replace(train=light))._first_fit(
+            f"model.train=[{','.join(light)}] "
+        )
         if config.examples_per_step < count:
             found += free._with_settings(examples_per_step=count)._first_fit(f"examples_per_step={count} ")
         if half := self.objective.largest.frames // 2:
@@ -247,7 +242,7 @@ class Planner:
         return found or ["none: use a smaller model, or devices with more memory"]
 
     def _with_settings(self, **settings: Any) -> Self:
-        return replace(self, job=replace(self.job, config=self.job.config.model_copy(update=settings)))
+        return replace(self, job=replace(self.job, config=self.job.config.replace(**settings)))
 
     def _first_fit(self, change: str) -> list[str]:
         return [f"{change}{layout}" for layout in self._layouts() if self._fits(layout)][:1]

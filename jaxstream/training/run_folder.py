@@ -184,7 +184,7 @@ def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
         best_metric=job.config.checkpoint.best,
     )
     write_json(run_dir / runs.RECORD, record.model_dump(mode="json"))
-    write_text(run_dir / runs.CONFIG, recipes.to_yaml(given.model_copy(update={"cluster": Cluster()})))
+    write_text(run_dir / runs.CONFIG, recipes.to_yaml(given.replace(cluster=Cluster())))
     write_text(run_dir / VIDEOS, json.dumps(job.corpus.videos))
     write_text(run_dir / LEFT_OUT, "".join(json.dumps(item) + "\n" for item in job.corpus.left_out))
     if job.corpus.left_out:

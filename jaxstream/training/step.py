@@ -1,8 +1,7 @@
 """The compiled step: gradients are summed over micro-batches, and then AdamW updates the trained weights once."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +11,8 @@ import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxstream import console, sharding
+from jaxstream import sharding
 from jaxstream.config import OptimizerSettings
-from jaxstream.data.plan import Bucket
 from jaxstream.model.layers import Shape, Weights
 from jaxstream.model.network import described
 from jaxstream.model.weight_names import is_stacked
@@ -22,9 +20,6 @@ from jaxstream.training.forward import Execution
 
 Arrays = dict[str, Any]
 """A micro-batch on its devices. Every array has a row for each slot, and `weight` is 1 or, for an empty slot, 0."""
-
-LossFunction = Callable[[Weights, Arrays, Execution], tuple[jax.Array, Arrays]]
-"""Gives each row's loss, and whatever else is to be reported about each row."""
 
 
 class State(NamedTuple):
@@ -67,7 +62,7 @@ class Stepper:
 
     def __init__(
         self,
-        loss: LossFunction,
+        loss: Callable[[Weights, Arrays, Execution], tuple[jax.Array, Arrays]],
         shapes: Mapping[str, Shape],
         trained: Collection[str],
         settings: OptimizerSettings,
@@ -161,16 +156,6 @@ class Stepper:
             finite = jnp.isfinite(loss) & jnp.isfinite(norm)
             metrics = {"loss": loss, "grad_norm": norm, "finite": finite}
             return optax.tree.where(finite, updated, state), _zeros(sums), metrics
-
-
-def compile_each(
-    lower: Callable[[Bucket], jax.stages.Lowered], buckets: Sequence[Bucket]
-) -> dict[Bucket, jax.stages.Compiled]:
-    """Compiles a program for each bucket, in parallel."""
-    with ThreadPoolExecutor() as pool:
-        futures = [pool.submit(lower(bucket).compile) for bucket in buckets]
-        compiled = [future.result() for future in console.progress(futures, desc="Compiling", leave=False, delay=2)]
-    return dict(zip(buckets, compiled, strict=True))
 
 
 def _compiler_options(execution: Execution) -> dict[str, Any]:

@@ -24,25 +24,23 @@ from jaxstream.evaluation.score_weights import Scored, fit_score_weights
 from jaxstream.inference import plots
 from jaxstream.model.layers import Weights, bind
 from jaxstream.model.network import StreamingModel
-from jaxstream.training.batches import Batch, BatchSource, batch_shapes
-from jaxstream.training.flops import step_flops
+from jaxstream.training.batches import Batch, BatchSource
+from jaxstream.training.dispatch import Dispatcher, Outcome
 from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
 from jaxstream.training.job import Job
 from jaxstream.training.loss import TERMS, LossInputs, weighted_terms
-from jaxstream.training.objective import Fetch, Outcome, Summary, means
-from jaxstream.training.step import Arrays, compile_each
+from jaxstream.training.objective import Objective, Summary, means
+from jaxstream.training.step import Arrays
 
 _CONTROL = "_shuffled_queries"
+_THUMBNAIL_SIZE = 96
 
 
-class SupervisedObjective:
-    extra_values = 0
-
+class SupervisedObjective(Objective):
     def __init__(self, job: Job) -> None:
         self._job = job
         heads = dict(job.source.spec.heads)
         self._terms = weighted_terms(_suited(job.config.loss, heads), heads)
-        self._operations = step_flops(job.source.spec, job.config.model.train, job.sizes)
         self.largest = job.buckets[-1]
         self.metric_names = ["loss", *(f"loss_{name}" for name in self._terms), *frame_metric_names(list(heads))]
 
@@ -75,9 +73,6 @@ class SupervisedObjective:
             "weight": np.zeros(rows, np.float32),
             "identity": np.zeros((rows, 2), np.uint32),  # The step and the example seed dropout.
         }
-
-    def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
-        return batch_shapes(self._empty_rows, self._job, bucket, execution)
 
     def batch(self, loaded: Batch, step: int, mesh: Mesh) -> Batch:
         arrays = self._empty_rows(loaded.bucket, len(loaded.local_examples))
@@ -135,29 +130,20 @@ class SupervisedObjective:
 
         jitted = jax.jit(evaluate, out_shardings=sharding.replicated(execution.mesh))
         self._source, self._mesh = source, execution.mesh
-        self._evaluate = compile_each(
-            lambda bucket: jitted.lower(weights, self.describe_batch(bucket, execution)),
-            source.validations.used_buckets(),
-        )
+        buckets = source.validations.used_buckets()
+        self._evaluate = self.compile_each(functools.partial(jitted.lower, weights), buckets, execution)
 
     def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
         return (self.batch(loaded, step, self._mesh) for loaded in self._source.training(step))
 
     def summarize(self, outcomes: Sequence[Outcome]) -> Summary:
-        numbers = np.array([outcome.number for outcome in outcomes], int)
-        tokens, frames, _ = self._job.sizes[numbers].sum(axis=0).tolist()
         weighted = means(
             (f"loss_{name}", weight * report["terms"][name])
             for _, report in outcomes
             for name, (_, weight) in self._terms.items()
         )
-        by_dataset = means(
-            (f"{self._job.examples[outcome.number].dataset}/{name}", value)
-            for outcome in outcomes
-            for name, value in self._own_terms(outcome).items()
-        )
-        work = {"frames": frames, "tokens": tokens, "flops": float(self._operations[numbers].sum())}
-        return Summary(weighted | by_dataset | work)
+        by_dataset = means(pair for x in outcomes for pair in self._by_dataset(x.number, self._own_terms(x)))
+        return Summary(weighted | by_dataset | self._work(self._job.sizes[[x.number for x in outcomes]]))
 
     def _own_terms(self, outcome: Outcome) -> dict[str, float]:
         """Gives the unweighted terms that an example has labels for."""
@@ -167,12 +153,11 @@ class SupervisedObjective:
             if not term.labels or any(self._has(outcome.number, label) for label in term.labels)
         }
 
-    def validate(self, step: int, weights: Weights, fetch: Fetch) -> Summary:
+    def validate(self, step: int, weights: Weights, dispatcher: Dispatcher) -> Summary:
         batches = (self.batch(loaded, step, self._mesh) for loaded in self._source.validation(step))
-        shown = console.progress(
-            batches, total=len(self._source.validations.of(0)), desc="Validating", leave=False, delay=2
-        )
-        outcomes = fetch((self._evaluate[batch.bucket](weights, batch.arrays), batch.examples) for batch in shown)
+        total = len(self._source.validations.of(0))
+        shown = console.progress(batches, total=total, desc="Validating", leave=False, delay=2)
+        outcomes = dispatcher.fetch((self._evaluate[x.bucket](weights, x.arrays), x.examples) for x in shown)
 
         values: list[tuple[str, Any]] = []
         scores = {}
@@ -185,7 +170,7 @@ class SupervisedObjective:
                 continue
             scores[outcome.number] = curves
             metrics |= {"loss": outcome.report["loss"]} | self._own_terms(outcome)
-            values += [*metrics.items(), *((f"{example.dataset}/{name}", value) for name, value in metrics.items())]
+            values += [*metrics.items(), *self._by_dataset(outcome.number, metrics)]
         pictures = validation_pictures(self._job, scores) if runtime.is_first_host() else {}
         return Summary(means(values), pictures, fit=self._fit(scores))
 
@@ -205,17 +190,14 @@ def _suited(settings: LossSettings, heads: Mapping[str, HeadKind]) -> LossSettin
     if not settings.auto:
         return settings
     if heads.get("relevance") == "softmax" and settings.weights == LossSettings().weights:
-        return settings.model_copy(update={"weights": {"text": 1.0, "joint": 1.0}})
+        return settings.replace(weights={"text": 1.0, "joint": 1.0})
     lacking = {name for name, term in TERMS.items() if not set(term.heads) <= set(heads)}
-    return settings.model_copy(update={"weights": settings.weights | dict.fromkeys(lacking, 0.0)})
+    return settings.replace(weights=settings.weights | dict.fromkeys(lacking, 0.0))
 
 
 def _dropout_key(seed: int, identity: jax.Array) -> jax.Array:
     key = jax.random.key(seed, impl="threefry2x32")
     return jax.random.fold_in(jax.random.fold_in(key, identity[0]), identity[1])
-
-
-_THUMBNAIL_SIZE = 96
 
 
 def validation_pictures(job: Job, scores: Mapping[int, Mapping[str, np.ndarray]]) -> dict[str, bytes]:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxstream import console, demo, runtime
 from jaxstream.config import DEMO, Config
 from jaxstream.errors import UserError, suggestion
+from jaxstream.model.layers import Weights
 from jaxstream.training import logging, run_folder
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.dispatch import Dispatcher, StepResult, Stopped
@@ -23,20 +24,11 @@ from jaxstream.training.grpo.objective import GrpoObjective
 from jaxstream.training.job import Job, prepare
 from jaxstream.training.objective import Objective
 from jaxstream.training.planner import Devices, Planner
-from jaxstream.training.step import State, learning_rate
+from jaxstream.training.step import State, Stepper, learning_rate
 from jaxstream.training.supervised import SupervisedObjective
 from jaxstream.training.watch_defaults import usage_of
 from jaxstream.weights import checkpoints, runs
 from jaxstream.weights.checkpoints import Progress
-
-
-class Interrupted(UserError):
-    """A signal stopped the run, after it saved."""
-
-    def __init__(self, number: int, step: int) -> None:
-        name = signal.Signals(number).name
-        super().__init__(f"stopped by {name} and saved at step {step}; run the same command to go on")
-        self.status = 128 + number
 
 
 def run(config: Config) -> None:
@@ -64,29 +56,23 @@ def _train(
     config = job.config
     progress = saved or Progress()  # This follows the last step that was logged, which may be behind `state`.
     resumed_step, validate_first = progress.step, _awaits_validation(job, progress)
-
     console.say(f"Resuming {config.run_dir} from step {saved.step}" if saved else f"Starting a run in {config.run_dir}")
 
     # Lay the model out on the devices, start the data workers, and compile before any weight is read.
     devices = Devices.present()
-    placement = Planner(job, objective, dtype, devices).place(jax.devices())
-    stepper, execution = placement.stepper, placement.stepper.execution
+    layout, stepper, accumulate = Planner(job, objective, dtype, devices).place(jax.devices())
+    execution = stepper.execution
     cache = open_cache(config.cache, job.source, execution)
-    console.say(*logging.layout_lines(job, placement.layout, devices, dtype), logging.cache_line(job, cache, dtype))
+    console.say(*logging.layout_lines(job, layout, devices, dtype), logging.cache_line(job, cache, dtype))
     peak = peak_flops(dtype)
     source = resources.enter_context(closing(BatchSource(job, execution, cache, resumed_step, validate_first)))
-    accumulate = placement.compile_steps(objective, source.steps.used_buckets())
+    other_buckets = [bucket for bucket in source.steps.used_buckets() if bucket not in accumulate]
+    accumulate |= objective.compile_each(stepper.lower, other_buckets, execution)
     update = stepper.compile_update()
 
-    # Load the weights.
-    loading = functools.partial(console.progress, desc="Loading weights", leave=False, delay=2)
-    frozen = job.source.load(stepper.frozen, loading)
-    if saved:
-        state = State(**checkpoints.restore(config.run_dir, saved.step, stepper.state._asdict()))
-    else:
-        state = stepper.fresh_state(job.source.load(stepper.trained, loading))
+    frozen, state = _load_weights(job, stepper, saved)
     objective.start(source, execution, {**frozen, **state.trained})
-    resources.enter_context(runtime.reusing_host_memory(placement.layout.memory.step))
+    resources.enter_context(runtime.reusing_host_memory(layout.memory.step))
     sums = stepper.zero_sums()
 
     monitor = resources.enter_context(closing(logging.Monitor(job, progress, peak)))
@@ -119,7 +105,6 @@ def _train(
                     dispatcher.wait()
                     profile.enter_context(jax.profiler.trace(config.run_dir / logging.TENSORBOARD))
                     dispatcher.restart_step_timer()
-                waited = source.loader.waited
                 with jax.profiler.StepTraceAnnotation("train", step_num=step):
                     for batch in objective.batches(step, {**frozen, **state.trained}):
                         with jax.transfer_guard("disallow"):
@@ -128,9 +113,7 @@ def _train(
                     rate = stepper.put_scalar(learning_rate(config.optimizer, step - 1, job.steps))
                     with jax.transfer_guard("disallow"):
                         state, sums, metrics = update(state, sums, rate)
-                    metrics["data_wait_seconds"] = source.loader.waited - waited
-                    metrics["tower_flops"] = source.take_tower_flops()
-                    dispatcher.add(metrics)
+                    dispatcher.add(metrics | source.take_costs())
 
             # Log. The host waits for the devices only if what follows needs this very step.
             validate = job.validates_after(step)
@@ -145,11 +128,11 @@ def _train(
 
             # Validate.
             if validate:
-                summary = objective.validate(step, {**frozen, **state.trained}, dispatcher.fetch)
+                summary = objective.validate(step, {**frozen, **state.trained}, dispatcher)
                 monitor.log_validation(summary)
                 finite = {name: value for name, value in summary.scalars.items() if math.isfinite(value)}
                 progress = progress.model_copy(update={"validation": finite, "fit": summary.fit})
-                source.take_tower_flops()  # These FLOPs belong to no step.
+                source.take_costs()  # These costs belong to no step.
 
             # Checkpoint.
             if save or (validate and saver.beats_best(progress)):
@@ -161,7 +144,10 @@ def _train(
         dispatcher.wait()
         progress = log_finished_steps(progress)
         save_checkpoint(state, progress)
-        raise Interrupted(dispatcher.signal, progress.step) from None
+        name = signal.Signals(dispatcher.signal).name
+        error = UserError(f"stopped by {name} and saved at step {progress.step}; run the same command to go on")
+        error.status = 128 + dispatcher.signal
+        raise error from None
 
 
 def _open_run(config: Config, dtype: np.dtype) -> tuple[Job, Objective, Progress | None]:
@@ -186,6 +172,14 @@ def _open_run(config: Config, dtype: np.dtype) -> tuple[Job, Objective, Progress
     if runtime.is_first_host():
         run_folder.describe(job, config, dtype, usage_of(job, objective.trained_heads))
     return job, objective, saved
+
+
+def _load_weights(job: Job, stepper: Stepper, saved: Progress | None) -> tuple[Weights, State]:
+    loading = functools.partial(console.progress, desc="Loading weights", leave=False, delay=2)
+    frozen = job.source.load(stepper.frozen, loading)
+    if saved:
+        return frozen, State(**checkpoints.restore(job.config.run_dir, saved.step, stepper.state._asdict()))
+    return frozen, stepper.fresh_state(job.source.load(stepper.trained, loading))
 
 
 def choose_objective(job: Job) -> Objective:

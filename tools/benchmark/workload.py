@@ -137,9 +137,7 @@ def _write_data(files: Files, workload: Workload, height: int) -> None:
             times = [end / workload.fps for end in range(frames, 0, -_FRAMES_A_CAPTION)]
             texts = [{"text": f"{_CAPTION} {i}", "time": t, "timespan": [0.8 * t, t]} for i, t in enumerate(times)]
             captions[name] = {"0": texts}
-    entries = [
-        entry | {"max_num_frames": max(lengths) + 1} for entry in shapes.data_sets(folder, "train", workload.fps)
-    ]
+    entries = [entry | {"max_num_frames": max(lengths) + 1} for entry in shapes.datasets(folder, "train", workload.fps)]
     for entry, annotations in zip(entries, (grounding, captions), strict=True):
         write_json(Path(entry["anno_file"]), annotations)
     write_json(files.data(height), entries)

@@ -13,56 +13,54 @@ from jaxstream import sharding
 from jaxstream.data.plan import Bucket, round_up
 from jaxstream.errors import UserError
 from jaxstream.model.layers import Weights
-from jaxstream.training.batches import Batch, BatchSource, batch_shapes
+from jaxstream.training.batches import Batch, BatchSource
+from jaxstream.training.dispatch import Dispatcher, Outcome
 from jaxstream.training.flops import step_flops
 from jaxstream.training.forward import Execution
 from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
 from jaxstream.training.grpo.rewards import Rewards, Rollout, advantages, reply_f1
 from jaxstream.training.grpo.rollouts import Episode, RolloutSampler, sampler_settings
 from jaxstream.training.job import Job
-from jaxstream.training.objective import Fetch, Outcome, Summary, means
-from jaxstream.training.step import Arrays, compile_each
+from jaxstream.training.objective import Objective, Summary, means
+from jaxstream.training.step import Arrays
 from jaxstream.training.watch_defaults import usage_of
 
 _SAMPLES = 4
 _SAMPLES_EVERY_STEPS = 10
 
 
-class GrpoObjective:
+class GrpoObjective(Objective):
     def __init__(self, job: Job) -> None:
         self._job, self._settings = job, job.config.grpo
+        spec, decoder = job.source.spec, job.source.spec.decoder
         self._rewards = Rewards(self._settings)
         self._watches = bool(job.sizes[:, 1].any())
-        if self._watches and "informative" not in dict(job.source.spec.heads):
+        if self._watches and "informative" not in dict(spec.heads):
             raise UserError("GRPO on videos samples when to speak from the informative head, and this model has none")
         self.trained_heads = {"informative"} if self._watches else set()
         rewards = [f"reward_{name}" for name in self._rewards.weights]
-        self.metric_names = ["reward", *rewards, "reply_tokens", *["replies", "reply_f1"] * self._watches]
+        timing = ["replies", "reply_f1"] if self._watches else []
+        self.metric_names = ["reward", *rewards, "reply_tokens", *timing]
         self.largest = self._with_replies(job.buckets[-1])
         longest = max(self._with_replies(bucket).tokens for bucket in (*job.buckets, *job.validation_buckets))
         usage = usage_of(job, self.trained_heads)
         self._watching = sampler_settings(job, usage, longest)
         # Rollouts read only the informative head, so they need no second context for the others.
-        self._usage = usage.model_copy(update={"silent_heads": (), "window": self._watching.window})
-        self._log_probabilities = functools.partial(
-            action_log_probabilities, job.source.spec, self._settings.temperature
-        )
+        self._usage = usage.replace(silent_heads=(), window=self._watching.window)
+        self._log_probabilities = functools.partial(action_log_probabilities, spec, self._settings.temperature)
         self._samples: dict[str, str] = {}
+
+        # The sampler keeps a cast copy of the trained weights, and the starting model keeps another.
+        weights = 2 * sum(math.prod(job.shapes[name]) for name in job.trained)
+        # The KV cache has keys and values, and XLA keeps a transposed copy of both while it decodes.
+        slots = job.config.examples_per_device * self._settings.group * self._usage.window
+        self.extra_values = weights + 4 * slots * decoder.num_layers * decoder.num_kv_heads * decoder.head_dim
 
     def _with_replies(self, bucket: Bucket) -> Bucket:
         settings = self._settings
         replies = max(1, min(bucket.frames, settings.max_replies))
         tokens = bucket.tokens + replies * (settings.max_reply_tokens + self._job.template.tokens_around_reply)
         return Bucket(round_up(tokens, 16), bucket.frames, replies * settings.max_reply_tokens)
-
-    @property
-    def extra_values(self) -> int:
-        """The sampler has a KV cache and a cast copy of the trained weights, and the starting model has another."""
-        job, decoder = self._job, self._job.source.spec.decoder
-        weights = 2 * sum(math.prod(job.shapes[name]) for name in job.trained)
-        slots = job.config.examples_per_device * self._settings.group * self._usage.window
-        # There are keys and values, and XLA keeps a transposed copy of both while it decodes.
-        return weights + 4 * slots * decoder.num_layers * decoder.num_kv_heads * decoder.head_dim
 
     def _empty_rows(self, bucket: Bucket, rows: int) -> dict[str, Any]:
         size = self._with_replies(bucket)
@@ -80,9 +78,6 @@ class GrpoObjective:
             "metrics": {name: np.zeros(rows, np.float32) for name in (*self.metric_names, "reward_spread")},
         }
 
-    def describe_batch(self, bucket: Bucket, execution: Execution) -> Arrays:
-        return batch_shapes(self._empty_rows, self._job, bucket, execution)
-
     def loss(self, weights: Weights, batch: Arrays, execution: Execution) -> tuple[jax.Array, Arrays]:
         losses, metrics = policy_loss(self._settings, self._log_probabilities(execution, weights, batch), batch)
         return losses, {"metrics": batch["metrics"] | metrics, "sizes": batch["sizes"]}
@@ -92,15 +87,13 @@ class GrpoObjective:
         self._source, self._mesh = source, mesh
         self._sampler = RolloutSampler(job, self._usage, self._watching, execution, weights)
         like = {
-            n: jax.ShapeDtypeStruct(weights[n].shape, execution.dtype, sharding=weights[n].sharding)
-            for n in job.trained
+            name: jax.ShapeDtypeStruct(weights[name].shape, execution.dtype, sharding=weights[name].sharding)
+            for name in job.trained
         }
         self._starting_weights = {**weights, **job.source.load(like)}
         reference = jax.jit(functools.partial(self._log_probabilities, execution), out_shardings=sharding.by_rows(mesh))
-        self._reference = compile_each(
-            lambda bucket: reference.lower(self._starting_weights, self.describe_batch(bucket, execution)),
-            source.steps.used_buckets(),
-        )
+        lower = functools.partial(reference.lower, self._starting_weights)
+        self._reference = self.compile_each(lower, source.steps.used_buckets(), execution)
         self._to_all_hosts = jax.jit(lambda arrays: arrays, out_shardings=sharding.replicated(mesh))
 
     def batches(self, step: int, weights: Weights) -> Iterator[Batch]:
@@ -148,41 +141,31 @@ class GrpoObjective:
 
     def summarize(self, outcomes: Sequence[Outcome]) -> Summary:
         sizes = np.array([report["sizes"] for _, report in outcomes]).reshape(-1, 3)
-        spec = self._job.source.spec
+        metrics = means(item for _, report in outcomes for item in report["metrics"].items()) | self._work(sizes)
         # Sampling and the reference model are a forward pass each, which together cost a step that trains nothing.
-        operations = step_flops(spec, self._job.config.model.train, sizes) + step_flops(spec, (), sizes)
-        work = {
-            "tokens": int(sizes[:, 0].sum()),
-            "frames": int(sizes[:, 1].sum()),
-            "flops": float(operations.sum()),
-        }
+        metrics["flops"] += float(step_flops(self._job.source.spec, (), sizes).sum())
         samples, self._samples = self._samples, {}
-        return Summary(
-            means(item for _, report in outcomes for item in report["metrics"].items()) | work, texts=samples
-        )
+        return Summary(metrics, texts=samples)
 
-    def validate(self, step: int, weights: Weights, fetch: Fetch) -> Summary:
+    def validate(self, step: int, weights: Weights, dispatcher: Dispatcher) -> Summary:
         """Scores one greedy rollout for each held-out prompt."""
         shown: list[Episode] = []
 
         def reports() -> Iterator[tuple[Arrays, np.ndarray]]:
             batches = self._source.validation(step)
-            while some := list(itertools.islice(batches, self._settings.group)):  # So many fill the engine.
-                for batch, groups in zip(
-                    some, self._sampler.sample(some, None, self._source.while_waiting), strict=True
-                ):
+            while some := list(itertools.islice(batches, self._settings.group)):  # This many fill the engine.
+                sampled = self._sampler.sample(some, None, dispatcher.stop_if_alone)
+                for batch, groups in zip(some, sampled, strict=True):
                     (rows,) = self._members(groups, batch.bucket, 1)
                     report = {key: rows[key] for key in ("metrics", "weight")}
                     yield self._to_all_hosts(sharding.spread_rows(self._mesh, report)), batch.examples
                     shown[:] = [*shown, *itertools.chain(*groups)][:_SAMPLES]
 
         self._sampler.use_weights(weights)
-        values = [
-            (prefix + name, report["metrics"][name])
-            for number, report in fetch(reports())
-            for prefix in ("", f"{self._job.examples[number].dataset}/")
-            for name in self.metric_names
-        ]
+        values: list[tuple[str, Any]] = []
+        for number, report in dispatcher.fetch(reports()):
+            metrics = {name: report["metrics"][name] for name in self.metric_names}
+            values += [*metrics.items(), *self._by_dataset(number, metrics)]
         return Summary(means(values), texts={"rollouts/validation": self._shown(shown)})
 
 
