@@ -44,16 +44,16 @@ Precision = Literal["auto", "bfloat16", "float32"]
 Data = Path | tuple[dict[str, Any], ...] | None
 
 DEMO = "demo"
-"""As `data` or `model.base`: the set of moving shapes, or the tiny model, that a run makes for itself."""
+"""As `data` or `model.base`, this names the set of moving shapes, or the tiny model, that a run makes for itself."""
 
 COUNTDOWN = "countdown"
-"""As `data`: the number puzzles that a run makes for itself."""
+"""As `data`, this names the number puzzles that a run makes for itself."""
 
 SYSTEM_TEXT = (
     "A multimodal AI assistant is helping users with some activities. Below is their conversation, "
     "interleaved with the list of video frames received by the assistant."
 )
-"""The system text that the published Aha and MMDuet weights expect."""
+"""The published Aha and MMDuet weights expect this system text."""
 
 
 class Settings(BaseModel):
@@ -147,10 +147,10 @@ class Prompts(Settings):
 
 
 DEFAULT_WINDOW = 2048
-"""The window of published weights, in tokens. It is also the most that a model trained here gets by default."""
+"""Published weights have a window of this many tokens. A model trained here gets no more by default."""
 
 AHA_SCORE = {"alpha": 0.7, "beta": 1.0, "epsilon": -2.9, "tau": 0.3}
-"""The highlight score's weights in Aha's paper. They suit its published adapter, and no other weights."""
+"""These are the highlight score's weights in Aha's paper. They suit its published adapter, and no other weights."""
 
 
 class Fitted(Settings):
@@ -167,9 +167,9 @@ class Usage(Settings):
     layout: Layout = "shared"
     system: str = SYSTEM_TEXT
     instruction: str | None = None
-    """How to ask for narration, if the model did not learn the built-in ways."""
+    """This asks for narration, if the model did not learn the built-in ways."""
     heads: tuple[str, ...] = ()
-    """The heads that were trained. The others give no score."""
+    """These heads were trained. The others give no score."""
     trigger: Literal["threshold", "total"] = "threshold"
     trigger_heads: tuple[str, ...] = ("informative",)
     threshold: float = 0.5
@@ -177,9 +177,9 @@ class Usage(Settings):
     keep_replies: bool = False
     window: PositiveInt = DEFAULT_WINDOW
     silent_heads: tuple[str, ...] = ()
-    """Heads that never learned from a context with replies. If replies are kept, these read a second one without."""
+    """These never learned from a context with replies. If replies are kept, they read a second one without."""
     silent_window: PositiveInt = DEFAULT_WINDOW
-    """The window of that second context."""
+    """This is the window of that second context."""
     alpha: float = 0.0
     beta: float = 1.0
     epsilon: float = 0.0

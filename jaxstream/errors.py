@@ -10,7 +10,7 @@ class UserError(Exception):
     """Bad input or a bad setting. The message names the file, the place and the cause."""
 
     status = 1
-    """The exit status of a command that ends with this error."""
+    """A command that ends with this error exits with this status."""
 
     def __str__(self) -> str:
         """A path into a bucket can stand wherever a path can, so any message that names one says how to mount it."""

@@ -10,9 +10,9 @@ class Card(NamedTuple):
     platform: str
     memory: int
     peak_flops: float
-    """Its dense bf16 FLOPs a second, against which MFU is measured."""
+    """MFU is measured against this many dense bf16 FLOPs a second."""
     kinds: tuple[str, ...]
-    """Parts of the names that JAX gives this device."""
+    """These are parts of the names that JAX gives this device."""
 
 
 CARDS = {
@@ -26,7 +26,7 @@ CARDS = {
 }
 
 MEMORY_FRACTION = 0.92
-"""The fraction of a card's memory that JAX takes. The rest is for the driver, cuDNN and NCCL."""
+"""JAX takes this fraction of a card's memory. The rest is for the driver, cuDNN and NCCL."""
 
 
 def card_of(device_kind: str) -> Card | None:

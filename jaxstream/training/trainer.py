@@ -70,11 +70,13 @@ def _train(
     accumulate |= objective.compile_each(stepper.lower, other_buckets, execution)
     update = stepper.compile_update()
 
+    # Load the weights.
     frozen, state = _load_weights(job, stepper, saved)
     objective.start(source, execution, {**frozen, **state.trained})
     resources.enter_context(runtime.reusing_host_memory(layout.memory.step))
     sums = stepper.zero_sums()
 
+    # Start the logs and the saver, and catch stop signals from here on.
     monitor = resources.enter_context(closing(logging.Monitor(job, progress, peak)))
     saver = checkpoints.Saver(config.run_dir, config.checkpoint, saved.step if saved else None)
     dispatcher = Dispatcher(execution.mesh, 60 * config.checkpoint.every_minutes)
@@ -144,10 +146,7 @@ def _train(
         dispatcher.wait()
         progress = log_finished_steps(progress)
         save_checkpoint(state, progress)
-        name = signal.Signals(dispatcher.signal).name
-        error = UserError(f"stopped by {name} and saved at step {progress.step}; run the same command to go on")
-        error.status = 128 + dispatcher.signal
-        raise error from None
+        raise _interruption(dispatcher.signal, progress.step) from None
 
 
 def _open_run(config: Config, dtype: np.dtype) -> tuple[Job, Objective, Progress | None]:
@@ -204,6 +203,13 @@ def _advance(progress: Progress, result: StepResult) -> Progress:
         bad_steps_in_a_row=progress.bad_steps_in_a_row + 1 if is_bad else 0,
         failed_examples=progress.failed_examples + result.failed_examples,
     )
+
+
+def _interruption(number: int, step: int) -> UserError:
+    name = signal.Signals(number).name
+    error = UserError(f"stopped by {name} and saved at step {step}; run the same command to go on")
+    error.status = 128 + number
+    return error
 
 
 def _check_health(job: Job, progress: Progress, result: StepResult) -> None:
