@@ -1,7 +1,10 @@
 """The settings of a run, typed and frozen. docs/settings.md explains each one."""
 
+import functools
 import math
+import pkgutil
 import reprlib
+import runpy
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
@@ -296,3 +299,19 @@ class Config(Settings):
 
     def batch_rows(self, slots: int) -> int:
         return slots * self.rows_per_slot(slots)
+
+
+@functools.cache
+def load_function(reference: str, setting: str) -> Callable[..., Any]:
+    """Loads a `module:function` or `path/to/file.py:function` that a config names.
+
+    Only the user's own config reaches here. Nothing stored with a model names code to run.
+    """
+    place, _, name = reference.rpartition(":")
+    try:
+        function = runpy.run_path(place)[name] if place.endswith(".py") else pkgutil.resolve_name(reference)
+    except (OSError, ImportError, AttributeError, KeyError, ValueError) as error:
+        raise UserError(f"{setting}: cannot load {reference}: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise UserError(f"{setting}: {reference} is not a function")
+    return function

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxstream import cli, outputs
+from jaxstream import cli, files
 from jaxstream.errors import UserError, option, suggestion
 from jaxstream.files import local_path
 
@@ -73,7 +73,7 @@ def evaluate(
         if applies:
             raise UserError(message)
     if submission and not overwrite:
-        outputs.check_ours(local_path(submission), option("submission"), outputs.is_submission)
+        files.check_ours(local_path(submission), option("submission"), files.is_submission)
     options = ProtocolOptions(protocol, settings, validation, calibration, seed)
     verdicts = local_path(verdicts or file.with_name("verdicts.jsonl"))
     rater = Judge(judge, judge_model, verdicts) if judge and judge_model else None

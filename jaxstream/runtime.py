@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +17,7 @@ from jaxstream import console
 from jaxstream.config import Cluster, Precision
 from jaxstream.errors import UserError
 from jaxstream.files import cache_home
-from jaxstream.hardware import MEMORY_FRACTION, has_bfloat16
+from jaxstream.hardware import MEMORY_FRACTION, card_of, has_bfloat16
 
 _XLA_FLAGS = {
     # Overlap the exchange of weights and gradients with compute.
@@ -147,3 +148,19 @@ def reusing_host_memory(size: int) -> Iterator[None]:
         libc.mallopt(_M_MMAP_MAX, _MMAP_MAX)
         libc.mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD)
         libc.malloc_trim(0)
+
+
+def peak_flops(dtype: Any) -> float:
+    """Gives the FLOPs a second of all devices: the published peak, or else that of one large matmul here."""
+    device = jax.local_devices()[0]
+    if card := card_of(device.device_kind):
+        return card.peak_flops * jax.device_count()
+    side = 1536 if device.platform == "cpu" else 8192
+    x = jax.device_put(np.ones((side, side), dtype), device)
+    multiply, times = jax.jit(jnp.matmul), []
+    for _ in range(4):
+        began = time.perf_counter()
+        multiply(x, x).block_until_ready()
+        times.append(time.perf_counter() - began)
+    sharing_cores = jax.local_device_count() if device.platform == "cpu" else 1
+    return 2 * side**3 / min(times) * jax.device_count() / sharing_cores

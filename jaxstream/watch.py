@@ -14,9 +14,8 @@ from typing import IO, Any
 from jaxstream import cli, console
 from jaxstream.data.annotations.times import parse_time
 from jaxstream.errors import UserError, counted, option
-from jaxstream.files import local_path
+from jaxstream.files import is_plot, is_scores, local_path, writable
 from jaxstream.inference.settings import WatchSettings, check_queries, check_reel, describe
-from jaxstream.outputs import is_plot, is_scores, writable
 
 
 def watch(

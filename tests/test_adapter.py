@@ -28,7 +28,7 @@ from jaxstream.model.network import StreamingModel, encode_frames
 from jaxstream.model.weight_names import EMBEDDINGS, LM_HEAD
 from jaxstream.recipes import load_config
 from jaxstream.train import train
-from jaxstream.training.forward import Execution, hidden_states
+from jaxstream.training.step import Execution, hidden_states
 from jaxstream.weights import export
 from jaxstream.weights.load import open_model, open_start, resolve, with_new_parts
 from jaxstream.weights.tensors import LazyTensor, open_safetensors

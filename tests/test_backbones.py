@@ -76,7 +76,7 @@ def test_pixels_to_logits_agree_with_the_whole_forward_of_transformers(tmp_path)
     from jaxstream import sharding
     from jaxstream.model.layers import bind
     from jaxstream.model.network import StreamingModel, encode_frames
-    from jaxstream.training.forward import Execution, hidden_states
+    from jaxstream.training.step import Execution, hidden_states
     from tests import hf_models
 
     theirs, newline = hf_models.random_model(), 300

@@ -18,8 +18,8 @@ from jaxstream.model.attention import attention
 from jaxstream.model.kv_cache import Cursor, KVCache, Slots
 from jaxstream.model.layers import named_parameters
 from jaxstream.model.network import StreamingModel, described, parameter_shapes, tower_weights
-from jaxstream.training import dry_run, forward
-from jaxstream.training.flops import step_flops
+from jaxstream.training import dry_run
+from jaxstream.training.objective import step_flops
 from tests import full_size
 from tests.full_size import BF16, planner
 from tools.hlo import Program
@@ -65,7 +65,7 @@ def placed(job, count=1, card="h100", **changes):
 
     with pytest.MonkeyPatch.context() as patch:
         if not compiles_cudnn():
-            patch.setattr(forward, "attention", stand_in)
+            patch.setattr("jaxstream.training.step.attention", stand_in)
         placement = planner(job, card, count, **changes).place(dry_run.h100s(count))
     program = Program(placement.steps[job.buckets[-1]].as_text())
     print(

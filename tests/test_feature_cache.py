@@ -19,7 +19,7 @@ from jaxstream.data.video.transforms import FrameGeometry
 from jaxstream.demo.random_model import SHAPES
 from jaxstream.train import train
 from jaxstream.training.features import open_cache
-from jaxstream.training.forward import Execution
+from jaxstream.training.step import Execution
 from jaxstream.weights.hf import open_base
 from jaxstream.weights.tensors import LazyTensor
 from tests import small_runs

@@ -16,9 +16,8 @@ from jaxstream.errors import UserError
 from jaxstream.model.attention import attention
 from jaxstream.model.network import encode_frames, tower_weights
 from jaxstream.model.weight_names import TOWER
-from jaxstream.training.flops import step_flops
-from jaxstream.training.forward import Execution
-from jaxstream.training.step import Stepper
+from jaxstream.training.objective import step_flops
+from jaxstream.training.step import Execution, Stepper
 from jaxstream.training.supervised import SupervisedObjective
 from tests import full_size
 from tests.full_size import BF16, planner

@@ -18,10 +18,10 @@ from jaxstream.model.backbones.llava_onevision import LMMS
 from jaxstream.train import train
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.dry_run import dry_run
-from jaxstream.training.forward import Execution
 from jaxstream.training.grpo import rewards
-from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
+from jaxstream.training.grpo.objective import action_log_probabilities, policy_loss
 from jaxstream.training.grpo.rewards import Rollout
+from jaxstream.training.step import Execution
 from jaxstream.weights.load import open_model, with_new_parts
 from jaxstream.weights.tensors import LazyTensor, to_files
 from tests import small_runs

@@ -23,8 +23,8 @@ from jaxstream.model.weight_names import TOWER
 from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.batches import BatchSource
-from jaxstream.training.forward import Execution, hidden_states
 from jaxstream.training.job import prepare
+from jaxstream.training.step import Execution, hidden_states
 from jaxstream.training.supervised import SupervisedObjective
 from jaxstream.weights.hf import open_base
 from jaxstream.weights.tensors import LazyTensor, to_files

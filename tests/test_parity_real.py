@@ -18,7 +18,7 @@ from jaxstream.model.network import StreamingModel, encode_frames
 from jaxstream.model.siglip import SiglipSpec
 from jaxstream.model.spec import DecoderSpec
 from jaxstream.model.weight_names import TOWER
-from jaxstream.training.forward import Execution, hidden_states
+from jaxstream.training.step import Execution, hidden_states
 from jaxstream.weights.hf import open_base
 from jaxstream.weights.hub import local_folder
 from tests import hf_models

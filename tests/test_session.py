@@ -23,7 +23,7 @@ from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.layers import bind
 from jaxstream.model.network import StreamingModel, tower_weights
-from jaxstream.training.forward import Execution, hidden_states
+from jaxstream.training.step import Execution, hidden_states
 from jaxstream.weights.source import ModelSource
 from jaxstream.weights.tensors import LazyTensor
 from tests.test_kv_cache import plain_attention

@@ -17,8 +17,7 @@ from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.train import train
 from jaxstream.training import supervised
-from jaxstream.training.job import prepare
-from jaxstream.training.watch_defaults import usage_of
+from jaxstream.training.job import prepare, usage_of
 from jaxstream.weights.load import open_model
 from tests.small_runs import SYSTEM, config
 from tests.test_session import FRAMES, HEADS, QUERY, TALKATIVE, tiny_source, watched

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 
 from jaxstream.data.example import Message
-from jaxstream.outputs import PLOT_SOFTWARE
+from jaxstream.files import PLOT_SOFTWARE
 
 THUMBNAILS = 12
 """How many frames a strip shows."""

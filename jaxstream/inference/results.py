@@ -15,12 +15,11 @@ from jaxstream.data.example import Message
 from jaxstream.data.video.reel import is_reel, write_reel
 from jaxstream.data.video.transforms import letterbox
 from jaxstream.errors import counted
-from jaxstream.files import replacing
+from jaxstream.files import is_plot, replacing, writable
 from jaxstream.inference.dialogue import FrameResult
 from jaxstream.inference.moments import Moment, best_spans, find_moments
 from jaxstream.inference.policy import smooth
 from jaxstream.inference.settings import check_reel
-from jaxstream.outputs import is_plot, writable
 
 _THUMBNAIL_HEIGHT = 96
 _MOST_THUMBNAILS = 256

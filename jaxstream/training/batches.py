@@ -19,9 +19,8 @@ from jaxstream.data.loader import Loader, affordable_workers
 from jaxstream.data.plan import NO_EXAMPLE, Bucket
 from jaxstream.hardware import usable_cores
 from jaxstream.training.features import FeatureStage, feature_bits
-from jaxstream.training.forward import Execution
 from jaxstream.training.job import Job
-from jaxstream.training.step import Arrays
+from jaxstream.training.step import Arrays, Execution
 
 _MOST_WORKERS_A_DEVICE = 48
 """At 0.5 frames a second of 720p video, one H100 keeps about this many busy."""

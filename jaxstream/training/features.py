@@ -22,7 +22,7 @@ from jaxstream.data.feature_cache import FeatureCache
 from jaxstream.files import cache_home
 from jaxstream.model.network import encode_frames, frames_per_block, tower_weights
 from jaxstream.model.weight_names import TOWER
-from jaxstream.training.forward import Execution
+from jaxstream.training.step import Execution
 from jaxstream.weights.source import ModelSource
 
 _LEAST_CACHED_BLOCK = 16

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxstream.config import LossSettings
+from jaxstream.config import LossSettings, load_function
 from jaxstream.errors import UserError, suggestion
-from jaxstream.plugins import load_function
 
 
 class LossInputs(NamedTuple):

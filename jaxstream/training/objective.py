@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxstream import console, sharding
 from jaxstream.data.plan import Bucket
+from jaxstream.model.decoder import FUSED
 from jaxstream.model.layers import Weights
+from jaxstream.model.spec import ModelSpec
 from jaxstream.training.batches import Batch, BatchSource, row_count
 from jaxstream.training.dispatch import Dispatcher, Outcome
-from jaxstream.training.flops import step_flops
-from jaxstream.training.forward import Execution
 from jaxstream.training.job import Job
-from jaxstream.training.step import Arrays
+from jaxstream.training.step import Arrays, Execution
 
 
 class Summary(NamedTuple):
@@ -98,3 +98,21 @@ def means(pairs: Iterable[tuple[str, Any]]) -> dict[str, float]:
     for name, value in pairs:
         groups[name].append(float(value))
     return {name: sum(values) / len(values) for name, values in groups.items()}
+
+
+def step_flops(spec: ModelSpec, train: Collection[str], sizes: np.ndarray) -> np.ndarray:
+    """Counts the forward and backward pass, without remat, for rows of (tokens, frames, learned tokens).
+
+    After its attention, the last layer is needed only at each frame's last token and at the learned tokens.
+    """
+    tokens, frames, learned = sizes.astype(float).T
+    decoder, projections = spec.decoder, 0.0
+    for name, (inputs, outputs) in decoder.projections.items():
+        rank = spec.lora.rank if spec.lora and name in spec.lora.targets else 0
+        each = (6 if "decoder" in train else 4) * inputs * outputs + 6 * rank * (inputs + outputs)
+        in_last_layer = tokens if name in FUSED["qkv_proj"] else frames + learned
+        projections += each * ((decoder.num_layers - 1) * tokens + in_last_layer)
+    # Fused kernels compute half of the score matrix, in two matmuls forward and five back.
+    attention = 7 * decoder.num_layers * tokens**2 * decoder.num_heads * decoder.head_dim
+    logits = (6 if "lm_head" in train else 4) * decoder.hidden_size * decoder.vocab_size
+    return projections + attention + frames * spec.costs.projector_flops + learned * logits

@@ -21,10 +21,9 @@ from jaxstream.model.attention import backward_workspace, choose_kernel, platfor
 from jaxstream.model.network import frames_per_block
 from jaxstream.model.weight_names import TOWER
 from jaxstream.sharding import MeshShape
-from jaxstream.training.forward import TEXT_CHUNK, Execution, Remat
 from jaxstream.training.job import Job
 from jaxstream.training.objective import Objective
-from jaxstream.training.step import Stepper
+from jaxstream.training.step import TEXT_CHUNK, Execution, Remat, Stepper
 
 _BATCHES_IN_FLIGHT = 3
 _MOST_UNROLLED_CPU_LAYERS = 12

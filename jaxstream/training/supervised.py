@@ -26,11 +26,10 @@ from jaxstream.model.layers import Weights, bind
 from jaxstream.model.network import StreamingModel
 from jaxstream.training.batches import Batch, BatchSource
 from jaxstream.training.dispatch import Dispatcher, Outcome
-from jaxstream.training.forward import Execution, hidden_states, next_token_log_probabilities
 from jaxstream.training.job import Job
 from jaxstream.training.loss import TERMS, LossInputs, weighted_terms
 from jaxstream.training.objective import Objective, Summary, means
-from jaxstream.training.step import Arrays
+from jaxstream.training.step import Arrays, Execution, hidden_states, next_token_log_probabilities
 
 _CONTROL = "_shuffled_queries"
 _THUMBNAIL_SIZE = 96

@@ -19,14 +19,12 @@ from jaxstream.training import logging, run_folder
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.dispatch import Dispatcher, StepResult, Stopped
 from jaxstream.training.features import open_cache
-from jaxstream.training.flops import peak_flops
 from jaxstream.training.grpo.objective import GrpoObjective
-from jaxstream.training.job import Job, prepare
+from jaxstream.training.job import Job, prepare, usage_of
 from jaxstream.training.objective import Objective
 from jaxstream.training.planner import Devices, Planner
 from jaxstream.training.step import State, Stepper, learning_rate
 from jaxstream.training.supervised import SupervisedObjective
-from jaxstream.training.watch_defaults import usage_of
 from jaxstream.weights import checkpoints, runs
 from jaxstream.weights.checkpoints import Progress
 
@@ -64,7 +62,7 @@ def _train(
     execution = stepper.execution
     cache = open_cache(config.cache, job.source, execution)
     console.say(*logging.layout_lines(job, layout, devices, dtype), logging.cache_line(job, cache, dtype))
-    peak = peak_flops(dtype)
+    peak = runtime.peak_flops(dtype)
     source = resources.enter_context(closing(BatchSource(job, execution, cache, resumed_step, validate_first)))
     other_buckets = [bucket for bucket in source.steps.used_buckets() if bucket not in accumulate]
     accumulate |= objective.compile_each(stepper.lower, other_buckets, execution)

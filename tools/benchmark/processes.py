@@ -73,7 +73,7 @@ def _describe_machine() -> Machine:
     import jax
 
     from jaxstream import runtime
-    from jaxstream.training.flops import peak_flops
+    from jaxstream.runtime import peak_flops
 
     runtime.start()
     device, dtype, versions = jax.devices()[0], runtime.compute_dtype("auto"), {"python": platform.python_version()}

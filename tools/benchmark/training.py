@@ -21,8 +21,8 @@ from jaxstream.data.video import read_clip
 from jaxstream.demo.random_model import SHAPES
 from jaxstream.errors import UserError
 from jaxstream.recipes import load_config
-from jaxstream.training.flops import step_flops
 from jaxstream.training.job import Job, prepare
+from jaxstream.training.objective import step_flops
 from tools.benchmark import results
 from tools.benchmark.decoding import opencv_frames
 from tools.benchmark.processes import Machine, workbench

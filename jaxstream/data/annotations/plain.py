@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxstream.config import exact
+from jaxstream.config import exact, load_function
 from jaxstream.data.annotations.item import Item
 from jaxstream.data.annotations.labels import RELEVANCE, MarkedScores, Marks, Scores, Spans
 from jaxstream.data.annotations.plain_columns import ColumnReader, is_known
@@ -28,7 +28,6 @@ from jaxstream.data.annotations.source import DatasetSource
 from jaxstream.data.annotations.tables import Records, json_lines, json_records, read_csv, read_workbook, visible
 from jaxstream.data.example import Message
 from jaxstream.errors import UserError
-from jaxstream.plugins import load_function
 
 Mark = tuple[float, ...]
 Member = TypeVar("Member")

@@ -1,4 +1,4 @@
-"""GRPO as an objective: each micro-batch of prompts becomes one of rollouts for each member of the group."""
+"""GRPO's loss and its objective: each micro-batch of prompts becomes one of rollouts for each member of the group."""
 
 import functools
 import itertools
@@ -7,26 +7,58 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstream import sharding
+from jaxstream.config import GrpoSettings
 from jaxstream.data.plan import Bucket, round_up
 from jaxstream.errors import UserError
-from jaxstream.model.layers import Weights
+from jaxstream.model.layers import Weights, bind
+from jaxstream.model.network import StreamingModel
+from jaxstream.model.spec import ModelSpec
 from jaxstream.training.batches import Batch, BatchSource
 from jaxstream.training.dispatch import Dispatcher, Outcome
-from jaxstream.training.flops import step_flops
-from jaxstream.training.forward import Execution
-from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
 from jaxstream.training.grpo.rewards import Rewards, Rollout, advantages, reply_f1
 from jaxstream.training.grpo.rollouts import Episode, RolloutSampler, sampler_settings
-from jaxstream.training.job import Job
-from jaxstream.training.objective import Objective, Summary, means
-from jaxstream.training.step import Arrays
-from jaxstream.training.watch_defaults import usage_of
+from jaxstream.training.job import Job, usage_of
+from jaxstream.training.objective import Objective, Summary, means, step_flops
+from jaxstream.training.step import Arrays, Execution, hidden_states, next_token_log_probabilities
 
 _SAMPLES = 4
 _SAMPLES_EVERY_STEPS = 10
+
+
+def action_log_probabilities(
+    spec: ModelSpec, temperature: float, execution: Execution, weights: Weights, batch: Arrays
+) -> jax.Array:
+    """Gives [rows, actions], first for each frame's choice to speak and then for each reply token, with no dropout."""
+    model = bind(StreamingModel(spec), weights)
+    hidden = hidden_states(model, execution, batch["tokens"], batch.get("features"), batch["positions"])
+    frames = batch["speaks"].shape[1]
+    at_frames, at_tokens = jnp.split(hidden, [frames], axis=1)
+    positions = batch["positions"][:, frames:]
+    words = next_token_log_probabilities(model, execution, at_tokens / temperature, batch["tokens"], positions)
+    if not frames:
+        return words
+    log_odds = model.head_values(at_frames)["informative"]
+    return jnp.concatenate([jax.nn.log_sigmoid(jnp.where(batch["speaks"], log_odds, -log_odds)), words], axis=1)
+
+
+def policy_loss(settings: GrpoSettings, log_probabilities: jax.Array, batch: Arrays) -> tuple[jax.Array, Arrays]:
+    """Gives each rollout's mean over its actions of the clipped objective and the KL penalty."""
+    taken = batch["taken"]
+
+    def mean(x: jax.Array) -> jax.Array:
+        return jnp.sum(x * taken, axis=1) / jnp.maximum(taken.sum(axis=1), 1)
+
+    from_sampler = jnp.where(taken, log_probabilities - batch["sampled"], 0)
+    to_start = jnp.where(taken, batch["reference"] - log_probabilities, 0)
+    ratio, advantage = jnp.exp(from_sampler), batch["advantage"][:, None]
+    gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - settings.clip, 1 + settings.clip) * advantage)
+    # The estimate is weighted by the ratio, so that its gradient too is that of the true divergence.
+    kl = ratio * (jnp.expm1(to_start) - to_start)
+    return mean(settings.kl * kl - gain), {"kl": mean(kl), "sampler_gap": mean(jnp.abs(from_sampler))}
 
 
 class GrpoObjective(Objective):

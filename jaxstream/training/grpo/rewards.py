@@ -9,11 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxstream.config import GrpoSettings
+from jaxstream.config import GrpoSettings, load_function
 from jaxstream.data.example import Message
 from jaxstream.demo import countdown
 from jaxstream.errors import UserError, suggestion
-from jaxstream.plugins import load_function
 
 
 @dataclass(frozen=True)

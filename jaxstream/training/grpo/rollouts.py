@@ -19,9 +19,9 @@ from jaxstream.inference.scheduler import Request, Scheduler
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.model.layers import Weights
 from jaxstream.training.batches import Batch, row_count
-from jaxstream.training.forward import Execution
 from jaxstream.training.grpo.rewards import Rollout
 from jaxstream.training.job import Job
+from jaxstream.training.step import Execution
 
 _FRAMES_A_STEP = 4  # A chunk is read again from each reply, and a sampled policy replies often.
 
