@@ -59,7 +59,6 @@ _OTHER_NAMES = {
 _MEANT = {other: key for key, others in _OTHER_NAMES.items() for other in others.split()}
 
 _MAX_NAME_BYTES = 240  # File systems allow 255, and a hash may follow.
-_MAX_WORD = 30
 
 
 def is_free(key: str) -> bool:
@@ -183,31 +182,38 @@ def _run_name(recipe: str, config: Config, overrides: Mapping[str, Any]) -> str:
     """
     given = dict(flatten(overrides))
     chosen = {key: x for key, x in sorted(flatten(config.model_dump(mode="json"))) if key in given and not is_free(key)}
-    parts = [_name_part(key, value) for key, value in chosen.items()]
-    name = "-".join([recipe, *(text for text, _ in parts)])
-    if len(name.encode()) <= _MAX_NAME_BYTES and all(is_exact for _, is_exact in parts):
-        return name
+    for width in (64, 32, 16, 8):
+        parts = [_name_part(key, value, width) for key, value in chosen.items()]
+        name = "-".join([recipe, *(text for text, _ in parts)])
+        if len(name.encode()) <= _MAX_NAME_BYTES:
+            if all(is_exact for _, is_exact in parts):
+                return name
+            break
     digest = hashlib.sha256(json.dumps([recipe, chosen], sort_keys=True).encode()).hexdigest()[:8]
     return f"{name.encode()[:_MAX_NAME_BYTES].decode(errors='ignore')}-{digest}"
 
 
-def _name_part(key: str, value: Any) -> tuple[str, bool]:
-    """Returns `key=value` with its long texts cut, and whether that still says all."""
+def _name_part(key: str, value: Any, width: int) -> tuple[str, bool]:
+    """Returns `key=value` with its texts cut to `width`, and whether that still says all. Numbers are never cut."""
     members = value if isinstance(value, list) else [value]
     has_entries = any(isinstance(member, Mapping) for member in members)
     if has_entries:
         members = [leaf for entry in members for _, leaf in sorted(flatten(entry))]
     whole = [x if isinstance(x, str) else json.dumps(x).removesuffix(".0") for x in members]
-    words = [_shorten(Path(text).name if is_path(key) else text) for text in whole]
+    words = [
+        text if isinstance(x, int | float) else _shorten(Path(text).name if is_path(key) else text, width)
+        for x, text in zip(members, whole, strict=True)
+    ]
     short_key = re.sub(r"^(model|optimizer|prompts|loader|video)\.", "", key)  # The rest is unique without these.
-    is_exact = words == whole and all(words) and _shorten(short_key) == short_key and "-" not in key and not has_entries
-    return f"{_shorten(short_key)}={'+'.join(words)}", is_exact
+    shown_key = _shorten(short_key, width)
+    is_exact = words == whole and all(words) and shown_key == short_key and "-" not in key and not has_entries
+    return f"{shown_key}={'+'.join(words)}", is_exact
 
 
-def _shorten(text: str) -> str:
+def _shorten(text: str, width: int) -> str:
     """Keeps both ends of a long text, and only the characters that need no quotes in a shell."""
     word = re.sub(r"[^\w.-]+", "_", text)
-    return word if len(word) <= _MAX_WORD else f"{word[: _MAX_WORD // 2]}..{word[2 - _MAX_WORD // 2 :]}"
+    return word if len(word) <= width else f"{word[: width // 2]}..{word[2 - width // 2 :]}"
 
 
 def _released_run_name(recipe: str, arguments: Sequence[str], keywords: Mapping[str, Any]) -> str:

@@ -164,7 +164,7 @@ def test_names_that_lose_something_differ_by_their_hash_and_fit_a_file_system(tm
 
 def test_no_two_settings_share_a_short_name():
     keys = [key for key, _ in recipes.flatten(Config().model_dump()) if not recipes.is_free(key)]
-    assert len({recipes._name_part(key, 1) for key in keys}) == len(keys)
+    assert len({recipes._name_part(key, 1, 64) for key in keys}) == len(keys)
 
 
 def test_keywords_give_the_config_and_folder_of_the_same_command(tmp_path):
