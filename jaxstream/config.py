@@ -1,7 +1,10 @@
 """The settings of a run, typed and frozen. docs/settings.md explains each one."""
 
+import functools
 import math
+import pkgutil
 import reprlib
+import runpy
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
@@ -44,16 +47,16 @@ Precision = Literal["auto", "bfloat16", "float32"]
 Data = Path | tuple[dict[str, Any], ...] | None
 
 DEMO = "demo"
-"""As `data` or `model.base`: the set of moving shapes, or the tiny model, that a run makes for itself."""
+"""As `data` or `model.base`, this names the set of moving shapes, or the tiny model, that a run makes for itself."""
 
 COUNTDOWN = "countdown"
-"""As `data`: the number puzzles that a run makes for itself."""
+"""As `data`, this names the number puzzles that a run makes for itself."""
 
 SYSTEM_TEXT = (
     "A multimodal AI assistant is helping users with some activities. Below is their conversation, "
     "interleaved with the list of video frames received by the assistant."
 )
-"""The system text that the published Aha and MMDuet weights expect."""
+"""The published Aha and MMDuet weights expect this system text."""
 
 
 class Settings(BaseModel):
@@ -147,10 +150,10 @@ class Prompts(Settings):
 
 
 DEFAULT_WINDOW = 2048
-"""The window of published weights, in tokens. It is also the most that a model trained here gets by default."""
+"""Published weights have a window of this many tokens. A model trained here gets no more by default."""
 
 AHA_SCORE = {"alpha": 0.7, "beta": 1.0, "epsilon": -2.9, "tau": 0.3}
-"""The highlight score's weights in Aha's paper. They suit its published adapter, and no other weights."""
+"""These are the highlight score's weights in Aha's paper. They suit its published adapter, and no other weights."""
 
 
 class Fitted(Settings):
@@ -167,9 +170,9 @@ class Usage(Settings):
     layout: Layout = "shared"
     system: str = SYSTEM_TEXT
     instruction: str | None = None
-    """How to ask for narration, if the model did not learn the built-in ways."""
+    """This asks for narration, if the model did not learn the built-in ways."""
     heads: tuple[str, ...] = ()
-    """The heads that were trained. The others give no score."""
+    """These heads were trained. The others give no score."""
     trigger: Literal["threshold", "total"] = "threshold"
     trigger_heads: tuple[str, ...] = ("informative",)
     threshold: float = 0.5
@@ -177,9 +180,9 @@ class Usage(Settings):
     keep_replies: bool = False
     window: PositiveInt = DEFAULT_WINDOW
     silent_heads: tuple[str, ...] = ()
-    """Heads that never learned from a context with replies. If replies are kept, these read a second one without."""
+    """These never learned from a context with replies. If replies are kept, they read a second one without."""
     silent_window: PositiveInt = DEFAULT_WINDOW
-    """The window of that second context."""
+    """This is the window of that second context."""
     alpha: float = 0.0
     beta: float = 1.0
     epsilon: float = 0.0
@@ -195,11 +198,11 @@ class Usage(Settings):
     def without_replies(self) -> Self:
         """Turns replies off. One context then serves all heads, within the window that each was trained for."""
         window = min(self.window, self.silent_window) if self.silent_heads else self.window
-        return self.model_copy(update={"trigger_heads": (), "silent_heads": (), "window": window})
+        return self.replace(trigger_heads=(), silent_heads=(), window=window)
 
     def silent(self) -> Self:
         """Returns the settings of the second context, which the `silent_heads` read."""
-        return self.without_replies().model_copy(update={"window": self.silent_window, "keep_replies": False})
+        return self.without_replies().replace(window=self.silent_window, keep_replies=False)
 
     def with_plain_score(self) -> Self:
         """Makes the score relevance alone, or informative for a model without that head."""
@@ -208,8 +211,8 @@ class Usage(Settings):
 
     def uncalibrated(self) -> Self:
         """Keeps what still holds once the weights have changed. A running total gets YouCook2's threshold."""
-        reset = {"threshold": 2 if self.trigger == "total" else 0.5, "smoothing": 0, "fitted": ()}
-        return self.with_plain_score().model_copy(update=reset)
+        threshold = 2 if self.trigger == "total" else 0.5
+        return self.with_plain_score().replace(threshold=threshold, smoothing=0, fitted=())
 
 
 class ValidationSettings(Settings):
@@ -296,3 +299,19 @@ class Config(Settings):
 
     def batch_rows(self, slots: int) -> int:
         return slots * self.rows_per_slot(slots)
+
+
+@functools.cache
+def load_function(reference: str, setting: str) -> Callable[..., Any]:
+    """Loads a `module:function` or `path/to/file.py:function` that a config names.
+
+    Only the user's own config reaches here. Nothing stored with a model names code to run.
+    """
+    place, _, name = reference.rpartition(":")
+    try:
+        function = runpy.run_path(place)[name] if place.endswith(".py") else pkgutil.resolve_name(reference)
+    except (OSError, ImportError, AttributeError, KeyError, ValueError) as error:
+        raise UserError(f"{setting}: cannot load {reference}: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise UserError(f"{setting}: {reference} is not a function")
+    return function

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxstream import cli, console, outputs
+from jaxstream import cli, console, files
 from jaxstream.errors import UserError, option, suggestion
 from jaxstream.files import local_path, write_text
 
@@ -74,7 +74,7 @@ def evaluate(
         if applies:
             raise UserError(message)
     if submission and not overwrite:
-        outputs.check_ours(local_path(submission), option("submission"), outputs.is_submission)
+        files.check_ours(local_path(submission), option("submission"), files.is_submission)
     rules = BENCHMARKS[benchmark]
     if unused := [name for name in settings if name not in rules.settings]:
         raise UserError(f"{unused[0]} does not bear on {benchmark}; its settings are {', '.join(rules.settings)}")

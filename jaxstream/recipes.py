@@ -1,6 +1,7 @@
 """Makes a config from a recipe or YAML file and the settings that override it, and names its default run folder."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -81,7 +82,7 @@ def load_config(*arguments: str | os.PathLike[str], **keywords: Any) -> Config:
     is_named = bool(texts) and ("=" not in texts[0] or os.path.exists(texts[0]))  # noqa: PTH110 - Path's may raise
     recipe = texts.pop(0) if is_named else "default"
     keywords = _plain(keywords)
-    overrides = _combine([*map(_parse_setting, texts), keywords])
+    overrides: dict[str, Any] = functools.reduce(_merge, [*map(_parse_setting, texts), keywords], {})
     if not is_named and overrides.get("recipe") in names():
         console.say(
             f"recipe={overrides['recipe']} only labels the run; to use that recipe, give it as the first argument"
@@ -94,7 +95,7 @@ def load_config(*arguments: str | os.PathLike[str], **keywords: Any) -> Config:
         return config
     released = Path("runs", _released_run_name(stem, texts, keywords))
     run_dir = released if os.path.isdir(released) else Path("runs", _run_name(stem, config, overrides))  # noqa: PTH112
-    return config.model_copy(update={"run_dir": run_dir})
+    return config.replace(run_dir=run_dir)
 
 
 def _validate(values: Mapping[str, Any], recipe: str) -> Config:
@@ -139,18 +140,6 @@ def _parse_setting(argument: str) -> dict[str, Any]:
         raise UserError(f"{argument}: a setting looks like key=value, and only the first argument names a recipe")
     # Anything else stays text until its setting's type is known, so `run_dir=007` keeps its zeros.
     return {key: parse_yaml(text, argument, key) if _is_yaml(text) else text}
-
-
-def _combine(changes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """As with any command's options, the last value of a setting counts."""
-    overrides: dict[str, Any] = {}
-    for change in changes:
-        before = dict(flatten(overrides))
-        for key, value in flatten(change):
-            if before.get(key, value) != value:
-                console.say(f"{key} is given twice; the later value counts")
-        overrides = _merge(overrides, change)
-    return overrides
 
 
 def _is_yaml(text: str) -> bool:

@@ -1,5 +1,8 @@
 import json
+import os
 import signal
+import subprocess
+import sys
 from fractions import Fraction
 
 import jax
@@ -18,10 +21,10 @@ from jaxstream.model.backbones.llava_onevision import LMMS
 from jaxstream.train import train
 from jaxstream.training.batches import BatchSource
 from jaxstream.training.dry_run import dry_run
-from jaxstream.training.forward import Execution
 from jaxstream.training.grpo import rewards
-from jaxstream.training.grpo.loss import action_log_probabilities, policy_loss
+from jaxstream.training.grpo.objective import action_log_probabilities, policy_loss
 from jaxstream.training.grpo.rewards import Rollout
+from jaxstream.training.step import Execution
 from jaxstream.weights.load import open_model, with_new_parts
 from jaxstream.weights.tensors import LazyTensor, to_files
 from tests import small_runs
@@ -201,6 +204,19 @@ def test_the_policy_learns_to_do_what_pays(streams, tmp_path):
     ]
     assert replies[0][0, 1] == replies[1][0, 1]
     assert replies[0][-3:, 1].mean() > replies[1][-3:, 1].mean() + 0.5
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_sampling_compiles_once(streams, devices, tmp_path):
+    settings = [one for one in streams if not one.startswith("mesh.")]
+    code = f"""
+from jaxstream.inference import steps
+from jaxstream.train import train
+train(*{settings!r}, steps=2, run_dir={str(tmp_path)!r})
+print(steps.prefill._cache_size(), steps.decode._cache_size())
+"""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    assert subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True).stdout == b"1 1\n"
 
 
 def test_examples_with_no_reply_are_left_out_and_listed(finished):

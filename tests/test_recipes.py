@@ -99,11 +99,10 @@ def test_a_reader_may_take_an_infinite_option():
     assert entry == {"frame_fps": 1, "options": {"longest": math.inf, "least": -math.inf}}
 
 
-def test_repeated_arguments_merge_in_their_order(capsys):
+def test_repeated_arguments_merge_in_their_order():
     blocks = ["optimizer.clip_norm=2", "optimizer={clip_norm: 3, schedule: linear}", "optimizer={weight_decay: 1}"]
     optimizer = load_config(*blocks, "optimizer.clip_norm=4").optimizer
     assert (optimizer.clip_norm, optimizer.schedule, optimizer.weight_decay) == (4, "linear", 1)
-    assert "optimizer.clip_norm is given twice" in capsys.readouterr().err
 
 
 RELEASED_COMMANDS = [

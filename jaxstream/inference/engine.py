@@ -75,8 +75,8 @@ class Engine:
         shape = slots.shape(spec.decoder, sharding.all_rows(mesh, rows))
         placement = NamedSharding(mesh, steps.CACHE_PARTITION)
         self.cache = KVCache._make(jnp.zeros(shape, model.dtype, device=placement) for _ in KVCache._fields)
-        beside_features = sharding.replicated(mesh) if mesh.size == 1 else model.device
-        self._no_frame = jnp.zeros(spec.geometry.features, model.dtype, device=beside_features)
+        # It lies on one device as real features do, or each mix of the two would be compiled anew.
+        self._no_frame = jnp.zeros(spec.geometry.features, model.dtype, device=model.device)
         self._twins = Engine(replace(model, usage=usage.silent()), rows, self.chunk) if usage.silent_heads else None
 
     def on_any_host(self, condition: bool) -> bool:

@@ -65,7 +65,9 @@ class LoadedModel:
         rest = [name for name in shapes if not name.startswith((LAYERS, TOWER))]
         weights = source.load({name: jax.ShapeDtypeStruct(shapes[name], dtype, sharding=placement) for name in rest})
         weights |= _read_fused_layers(source, [name for name in shapes if name.startswith(LAYERS)], dtype, placement)
-        tower = source.load(tower_weights(source.spec, dtype, placement, device.platform))
+        tower = source.load(
+            tower_weights(source.spec, dtype, jax.sharding.SingleDeviceSharding(device), device.platform)
+        )
         return cls(source.spec, weights, tower, source.chat_template(usage.system), settings, usage, dtype, mesh)
 
     @property
