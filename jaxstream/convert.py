@@ -9,7 +9,7 @@ from typing import get_args
 
 from jaxstream import cli, console
 from jaxstream.config import AdapterNames, Target
-from jaxstream.errors import UserError, option
+from jaxstream.errors import UserError, option, suggestion
 from jaxstream.files import local_path
 
 
@@ -20,7 +20,7 @@ def convert(
     to: Target = "jaxstream",
     adapter: str | os.PathLike[str] | None = None,
     tower: str | os.PathLike[str] | None = None,
-    checkpoint: str = "last",
+    checkpoint: str | int = "last",
     dtype: str | None = None,
     names: AdapterNames | None = None,
     overwrite: bool = False,
@@ -28,9 +28,11 @@ def convert(
     public: bool = False,
 ) -> Path:
     """Converts as the command does, and returns the new folder."""
-    from jaxstream.weights import export, hub, load
+    from jaxstream.weights import destination, export, hub, load
 
     folder = local_path(os.fspath(dest))
+    if to not in get_args(Target):
+        raise UserError(f"{option('to', to)}: {suggestion(to, get_args(Target))}")
     if names and to != "peft":
         raise UserError(f"{option('names')} goes with {option('to', 'peft')}")
     if public and not upload:
@@ -38,16 +40,16 @@ def convert(
     if upload and to == "jaxstream":
         exports = f"{option('to', 'hf')} or {option('to', 'peft')}"
         raise UserError(f"{option('upload')} goes with {exports}, which jaxstream also opens by hub id")
-    export.check_free(folder, overwrite, [source, adapter, tower])
+    destination.check_free(folder, overwrite, [source, adapter, tower])
     if upload:
         hub.check_upload(upload, public=public, overwrite=overwrite)
-    with export.held(folder) as lease:
-        model = load.open_model(source, checkpoint, tower=tower, adapter=adapter)
+    with destination.held(folder) as lease:
+        model = load.open_model(source, str(checkpoint), tower=tower, adapter=adapter)
         needed = [model.origin.base, model.origin.tower, model.base_folder, *model.additions]
 
         def check() -> None:
             lease.check()
-            export.check_free(folder, overwrite, needed)
+            destination.check_free(folder, overwrite, needed)
 
         check()
         load.bind_calibration(folder)
@@ -58,7 +60,7 @@ def convert(
         if upload:
             if to == "peft" and not hub.is_hub_id(base := model.origin.base):
                 console.say(f"The adapter names a local base, {base}; its users must supply their own copy")
-            address = hub.upload(folder, export.Manifest.read(folder).files, upload, public=public)
+            address = hub.upload(folder, destination.Manifest.read(folder).files, upload, public=public)
             console.say(f"Uploaded to {address}")
     return folder
 

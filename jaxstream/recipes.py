@@ -39,7 +39,7 @@ _OTHER_NAMES = {
     "examples_per_device": "per_device_train_batch_size micro_batch_size",
     "recompute": "remat gradient_checkpointing",
     "video.fps": "fps frame_fps frame_rate",
-    "video.max_frames": "max_frames max_num_frames num_frames",
+    "video.max_frames": "max_frames max_num_frames num_frames window",
     "model.base": "model model_name model_id model_name_or_path",
     "model.dtype": "bf16 torch_dtype precision",
     "model.lora.rank": "r lora_r lora_rank",
@@ -80,8 +80,8 @@ def load_config(*arguments: str | os.PathLike[str], **keywords: Any) -> Config:
     texts = [os.fspath(argument) for argument in arguments]
     # A default run folder has "=" in its name, so the path of its config.yaml looks like a setting.
     is_named = bool(texts) and ("=" not in texts[0] or os.path.exists(texts[0]))  # noqa: PTH110 - Path's may raise
-    recipe = texts.pop(0) if is_named else "default"
     keywords = _plain(keywords)
+    recipe = texts.pop(0) if is_named else str(keywords.pop("recipe", "default"))
     overrides: dict[str, Any] = functools.reduce(_merge, [*map(_parse_setting, texts), keywords], {})
     if not is_named and overrides.get("recipe") in names():
         console.say(

@@ -77,6 +77,15 @@ def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P(ROWS))
 
 
+def simplified(mesh: Mesh, spec: P) -> NamedSharding:
+    """Spells a sharding as jit spells those of its results, so that passing a result back in compiles nothing."""
+    groups = [(group,) if isinstance(group, str) else group or () for group in spec]
+    axes = [tuple(axis for axis in group if mesh.shape[axis] > 1) or None for group in groups]
+    while axes and axes[-1] is None:
+        axes.pop()
+    return NamedSharding(mesh, P(*axes))
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P())
 

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.util.tensor_util import make_ndarray
 
-from jaxstream import files, recipes
+from jaxstream import files, lease, recipes
 from jaxstream.data.video.write import write_video
 from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.files import write_json
@@ -109,8 +109,8 @@ def launch(settings, log, devices=1):
 
 def lease_elsewhere(folder):
     """Writes the lease of process 1 on the host `elsewhere`, as filelock does."""
-    owner = filelock.OwnerRecord(1, "elsewhere", "lease", token="0" * 32, lease_duration=files.LEASE_SECONDS)
-    files.write_text(folder / files.LEASE_FILE, encode_marker(owner).decode())
+    owner = filelock.OwnerRecord(1, "elsewhere", "lease", token="0" * 32, lease_duration=lease.LEASE_SECONDS)
+    files.write_text(folder / lease.LEASE_FILE, encode_marker(owner).decode())
 
 
 def free_port():

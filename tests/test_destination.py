@@ -16,7 +16,7 @@ from jaxstream.config import ModelSettings
 from jaxstream.convert import convert
 from jaxstream.errors import UserError
 from jaxstream.files import write_json, write_text
-from jaxstream.weights import export
+from jaxstream.weights import destination, export
 from jaxstream.weights.load import open_model, with_new_parts
 from tests.small_runs import lease_elsewhere
 from tests.test_convert import api, base, bits, out  # noqa: F401
@@ -53,7 +53,7 @@ def without_manifest(folder):
     """Leaves the files of a conversion by version 0.1.0."""
     kind = json.loads((folder / "jaxstream.json").read_text())["kind"]
     later = [
-        export.Manifest.FILE,
+        destination.Manifest.FILE,
         "jaxstream-checksums.json",
         "training-videos.json",
         "chat_template.jinja",
@@ -104,14 +104,14 @@ def test_a_manifest_reaches_nothing_outside_its_folder(base, out):
     outside = base / "tokenizer.json"
     (out / "link").symlink_to(base)
     names = (str(outside), "../base/tokenizer.json", "link/tokenizer.json")
-    listed = export.Manifest.read(out).files | {name: [export.digest(outside)] for name in names}
-    export.Manifest(files=listed).write(out)
+    listed = destination.Manifest.read(out).files | {name: [destination.digest(outside)] for name in names}
+    destination.Manifest(files=listed).write(out)
     convert(base, out, overwrite=True)
     assert outside.exists()
 
 
 def test_the_users_files_are_not_uploaded(base, out, api):
-    written = names_in(convert(base, out, to="hf"))[0] - {export.Manifest.FILE}
+    written = names_in(convert(base, out, to="hf"))[0] - {destination.Manifest.FILE}
     write_text(out / "notes.txt", "private")
     convert(base, out, to="hf", overwrite=True, upload="me/model")
     assert set(api.upload_folder.call_args.kwargs["allow_patterns"]) == written
@@ -156,12 +156,12 @@ def test_a_folder_that_appears_meanwhile_is_not_replaced(base, out, tmp_path):
     assert names_in(out) == names_in(other)
 
 
-@pytest.mark.parametrize("at", ["hf.write_folder", "export.shutil.move"])
+@pytest.mark.parametrize("at", ["hf.write_folder", "destination.shutil.move"])
 def test_a_killed_conversion_loses_no_file_and_does_not_block_the_next(base, out, at):
     convert(base, out)
     write_text(out / "notes.txt", "mine")
     code = (
-        "import os, sys; from jaxstream.convert import main; from jaxstream.weights import export, hf; "
+        "import os, sys; from jaxstream.convert import main; from jaxstream.weights import destination, hf; "
         f"{at} = lambda *_, **k: os.kill(os.getpid(), {signal.SIGKILL:d}); main(sys.argv[1:])"
     )
     killed = subprocess.run([sys.executable, "-c", code, base, out, "--to", "hf", "--overwrite"], check=False)

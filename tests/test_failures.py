@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 
-from jaxstream import files
+from jaxstream import lease
 from jaxstream.errors import UserError
 from jaxstream.files import write_json
 from jaxstream.train import train
@@ -176,16 +176,16 @@ def test_a_folder_that_the_hosts_do_not_share_is_refused_at_the_start(small, tmp
 
 
 def test_a_folder_in_use_is_refused(small, tmp_path):
-    with files.Lease(tmp_path), pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
+    with lease.Lease(tmp_path), pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
         train(*small, f"run_dir={tmp_path}")
     assert not list(tmp_path.iterdir())
 
 
 def test_another_hosts_run_is_refused_only_while_it_lives(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "HEARTBEAT_SECONDS", 0.2)
-    monkeypatch.setattr(files, "LEASE_SECONDS", 2.0)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 2.0)
     small_runs.lease_elsewhere(tmp_path)
-    path, stopped = tmp_path / files.LEASE_FILE, threading.Event()
+    path, stopped = tmp_path / lease.LEASE_FILE, threading.Event()
 
     def beat():
         while not stopped.wait(0.1):
@@ -193,17 +193,28 @@ def test_another_hosts_run_is_refused_only_while_it_lives(tmp_path, monkeypatch)
 
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
-    with pytest.raises(UserError, match="process 1 on elsewhere"), files.Lease(tmp_path):
+    with pytest.raises(UserError, match="process 1 on elsewhere"), lease.Lease(tmp_path):
         pass
     stopped.set()
     heart.join()
-    with files.Lease(tmp_path):
+    with lease.Lease(tmp_path):
         assert "elsewhere" not in path.read_text()
+
+
+def test_a_lease_whose_file_was_lost_is_taken_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.02)
+    with lease.Lease(tmp_path) as held:
+        (tmp_path / lease.LEASE_FILE).unlink()
+        while not held._lock.compromise:
+            time.sleep(0.01)
+        held.check()
+        with pytest.raises(UserError, match="in use by"), lease.Lease(tmp_path):
+            pass
 
 
 HOLDER = """
 import pathlib, sys
-from jaxstream.files import Lease
+from jaxstream.lease import Lease
 with Lease(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()
@@ -217,7 +228,7 @@ def test_a_killed_run_on_this_host_makes_no_one_wait(tmp_path, state):
         holder.stdout.readline()
         holder.send_signal(signal.SIGSTOP)  # A run that is only suspended keeps its folder.
         try:
-            with pytest.raises(UserError, match=f"in use by process {holder.pid}"), files.Lease(tmp_path):
+            with pytest.raises(UserError, match=f"in use by process {holder.pid}"), lease.Lease(tmp_path):
                 pass
         finally:
             holder.kill()
@@ -225,11 +236,11 @@ def test_a_killed_run_on_this_host_makes_no_one_wait(tmp_path, state):
         if state != "zombie":
             holder.wait()
         if state == "cut off":
-            (tmp_path / files.LEASE_FILE).write_bytes(b"")
+            (tmp_path / lease.LEASE_FILE).write_bytes(b"")
         began = time.monotonic()
-        with files.Lease(tmp_path) as lease:
-            lease.check()
-            assert time.monotonic() - began < files.LEASE_SECONDS / 4
+        with lease.Lease(tmp_path) as held:
+            held.check()
+            assert time.monotonic() - began < lease.LEASE_SECONDS / 4
 
 
 def test_a_run_of_the_release_resumes_in_its_folder_and_shows_each_step_once(small, tmp_path, monkeypatch):

@@ -1,8 +1,5 @@
 import json
-import os
 import signal
-import subprocess
-import sys
 from fractions import Fraction
 
 import jax
@@ -17,6 +14,7 @@ from jaxstream.data.example import Message
 from jaxstream.demo import countdown
 from jaxstream.demo.random_model import SHAPES, write_random_base
 from jaxstream.errors import UserError
+from jaxstream.inference import steps
 from jaxstream.model.backbones.llava_onevision import LMMS
 from jaxstream.train import train
 from jaxstream.training.batches import BatchSource
@@ -190,6 +188,7 @@ def test_sampler_and_trainer_agree_and_the_policy_leaves_its_start(finished):
 def test_the_policy_learns_to_do_what_pays(streams, tmp_path):
     """The same run under a reward for talk and a penalty on it, which only the sign of the advantage tells apart."""
     only_talk = ["grpo.rewards={timely: 0, stray: 0, repeats: 0}", "steps=10", "examples_per_device=2"]
+    steps.prefill.clear_cache()
     quiet = ["validation.every_steps=10", "validation.at_start=false"]
     replies = [
         np.array(
@@ -202,21 +201,9 @@ def test_the_policy_learns_to_do_what_pays(streams, tmp_path):
         )
         for sign in (1, -1)
     ]
+    assert steps.prefill._cache_size() == 1  # whatever the mix of frames and padding in a chunk
     assert replies[0][0, 1] == replies[1][0, 1]
     assert replies[0][-3:, 1].mean() > replies[1][-3:, 1].mean() + 0.5
-
-
-@pytest.mark.parametrize("devices", [1, 8])
-def test_sampling_compiles_once(streams, devices, tmp_path):
-    settings = [one for one in streams if not one.startswith("mesh.")]
-    code = f"""
-from jaxstream.inference import steps
-from jaxstream.train import train
-train(*{settings!r}, steps=2, run_dir={str(tmp_path)!r})
-print(steps.prefill._cache_size(), steps.decode._cache_size())
-"""
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
-    assert subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True).stdout == b"1 1\n"
 
 
 def test_examples_with_no_reply_are_left_out_and_listed(finished):

@@ -15,7 +15,8 @@ from jaxstream.evaluation.metrics.frames import (
     top5_ap,
 )
 from jaxstream.evaluation.metrics.text import cider, meteor, same_words, tokenize
-from jaxstream.inference.policy import Trigger, highlight_score, smooth
+from jaxstream.inference.moments import highlight_score, smooth
+from jaxstream.inference.trigger import Trigger
 
 
 @pytest.mark.parametrize("levels", [3, 10**9])

@@ -21,10 +21,10 @@ from jaxstream.errors import UserError
 from jaxstream.evaluate import evaluate
 from jaxstream.evaluation import predicting
 from jaxstream.evaluation.cases import PREDICTIONS, SUMMARY
-from jaxstream.evaluation.journal import UNFINISHED
-from jaxstream.files import Lease
+from jaxstream.evaluation.prediction_folder import UNFINISHED
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings
+from jaxstream.lease import Lease
 from jaxstream.model.weight_names import EMBEDDINGS
 from jaxstream.train import Run
 from jaxstream.watch import watch

@@ -221,6 +221,10 @@ def test_a_name_from_elsewhere_points_to_its_key(typed, meant, capsys):
         train(**{typed: 2})
 
 
+def test_the_recipe_may_be_a_keyword_too():
+    assert load_config(recipe="small", data="clips.csv") == load_config("small", data="clips.csv")
+
+
 def test_a_hint_in_python_shows_the_keyword():
     with pytest.raises(UserError, match=re.escape('model={"lora": {"rank": ...}}')):
         train(lora_r=4)

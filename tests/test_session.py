@@ -18,9 +18,9 @@ from jaxstream.inference import steps
 from jaxstream.inference.batch import Ended, Seen, Task, run_tasks
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
-from jaxstream.inference.policy import Trigger
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings
+from jaxstream.inference.trigger import Trigger
 from jaxstream.model.layers import bind
 from jaxstream.model.network import StreamingModel, tower_weights
 from jaxstream.training.step import Execution, hidden_states

@@ -20,7 +20,7 @@ import yaml
 from jaxstream.data import loader
 from jaxstream.errors import UserError
 from jaxstream.train import Run, train
-from jaxstream.training import dry_run, supervised
+from jaxstream.training import dry_run, logging, supervised
 from jaxstream.training.job import prepare
 from jaxstream.training.step import Stepper
 from jaxstream.weights import checkpoints
@@ -308,3 +308,11 @@ print(train(*{small}, steps=2, loader=dict(workers=1), model=dict(adapter=first)
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True) == "2\n"
     assert json.loads((tmp_path / "second" / "model.json").read_text())["adapter"] == str(tmp_path / "first")
+
+
+def test_a_run_that_starts_over_shows_only_its_new_hyperparameters(small, tmp_path):
+    for rate in (0.125, 0.5):
+        config = small_runs.config(small, f"optimizer.learning_rate={rate}")
+        logging.TensorBoardWriter(tmp_path / logging.TENSORBOARD, 0, config).close()
+    (file,) = (tmp_path / logging.TENSORBOARD).iterdir()
+    assert b"learning_rate: 0.5" in file.read_bytes() and b"learning_rate: 0.125" not in file.read_bytes()

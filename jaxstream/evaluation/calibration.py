@@ -11,7 +11,7 @@ import numpy as np
 from jaxstream.console import progress
 from jaxstream.evaluation.cases import Case, ScoringSettings
 from jaxstream.evaluation.metrics.frames import average_precision, labelled_frames, positives
-from jaxstream.inference.policy import highlight_score, smooth
+from jaxstream.inference.moments import highlight_score, smooth
 from jaxstream.weights.calibration import Videos, anonymous, short_digest
 
 Grid = Mapping[str, Sequence[Any]]

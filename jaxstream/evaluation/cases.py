@@ -23,7 +23,8 @@ from jaxstream.data.example import Message
 from jaxstream.data.left_out import by_cause, overruns
 from jaxstream.errors import UserError, counted, listing
 from jaxstream.files import read_object
-from jaxstream.inference.policy import Trigger, highlights
+from jaxstream.inference.moments import highlights
+from jaxstream.inference.trigger import Trigger
 
 PREDICTIONS = "generated_predictions.jsonl"
 SUMMARY = "summary.json"

@@ -28,14 +28,15 @@ from jaxstream.data.video import probe, read_frames
 from jaxstream.data.video.transforms import degrade
 from jaxstream.errors import UserError, counted, listing, option
 from jaxstream.evaluation.cases import PREDICTIONS, SUMMARY
-from jaxstream.evaluation.journal import Journal, Line, stored_key
-from jaxstream.files import Lease, read_json, write_json
+from jaxstream.evaluation.prediction_folder import Journal, Line, stored_key
+from jaxstream.files import read_json, write_json
 from jaxstream.inference.batch import Failed, Seen, Task, run_tasks
 from jaxstream.inference.dialogue import FrameResult
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.settings import WatchSettings, check_can_score, describe
-from jaxstream.weights import checkpoints
+from jaxstream.lease import Lease
+from jaxstream.weights import runs
 from jaxstream.weights.load import open_model
 from jaxstream.weights.source import ModelSource
 
@@ -152,14 +153,12 @@ def _wait(condition: Callable[[], bool], seconds: float = math.inf) -> bool:
 
 def _provenance(source: ModelSource, settings: WatchSettings, items: Sequence[Item]) -> dict[str, Any]:
     """Returns what `evaluate` needs in order to tell whether a tested video has shaped the settings or the weights."""
-    given, fits, trained = settings.given(), source.usage.fitted, checkpoints.read_training_videos(source.history)
+    given, fits, trained = settings.given(), source.usage.fitted, runs.read_training_videos(source.history)
     videos = {(item.video, item.path) for item in items if trained}
     return {
         "chosen": sorted({*given, *(name for fit in fits for name in fit.settings)}),
         "fitted": [{"settings": [x for x in fit.settings if x not in given], "videos": fit.videos} for fit in fits],
-        "training_videos": sorted(
-            {str(name) for name, path in videos if path and checkpoints.video_digest(path) in trained}
-        ),
+        "training_videos": sorted({str(name) for name, path in videos if path and runs.video_digest(path) in trained}),
     }
 
 

@@ -200,9 +200,9 @@ def _untested_cases(validation: EvalSet, test: EvalSet) -> list[Case]:
 
 def calibration_saver(folder: Path, fitted_on: EvalSet) -> Callable[[Fit], None]:
     """Checks the model before anything is fitted. Only this step opens a model, and so needs JAX."""
-    from jaxstream.weights import checkpoints, load
+    from jaxstream.weights import load, runs
 
-    checkpoint = fitted_on.options.get("checkpoint", "last") if (folder / checkpoints.RECORD).exists() else "last"
+    checkpoint = fitted_on.options.get("checkpoint", "last") if (folder / runs.RECORD).exists() else "last"
     model = load.open_uncalibrated(folder, checkpoint)
     if fitted_on.summary.weights and not model.has_fingerprint(fitted_on.summary.weights):
         raise UserError(

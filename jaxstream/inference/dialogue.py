@@ -13,8 +13,9 @@ from jaxstream.config import DEFAULT_WINDOW, Usage
 from jaxstream.data.chat_template import After, ChatTemplate
 from jaxstream.data.example import Message
 from jaxstream.errors import UserError, option
-from jaxstream.inference.policy import TIME_ROUNDING, Trigger, has_highlight_score, highlight_score
+from jaxstream.inference.moments import has_highlight_score, highlight_score
 from jaxstream.inference.settings import WatchSettings
+from jaxstream.inference.trigger import TIME_ROUNDING, Trigger
 
 
 class Completion(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 
 from jaxstream import runtime, sharding
 from jaxstream.config import Usage
@@ -73,7 +72,7 @@ class Engine:
         slots = Slots(0, usage.window, round_up(usage.window + spare, 16) - usage.window)
         self._setup = steps.Setup(spec, slots, model.dtype, choose_kernel(model.device, model.dtype), mesh)
         shape = slots.shape(spec.decoder, sharding.all_rows(mesh, rows))
-        placement = NamedSharding(mesh, steps.CACHE_PARTITION)
+        placement = sharding.simplified(mesh, steps.CACHE_PARTITION)
         self.cache = KVCache._make(jnp.zeros(shape, model.dtype, device=placement) for _ in KVCache._fields)
         # It lies on one device as real features do, or each mix of the two would be compiled anew.
         self._no_frame = jnp.zeros(spec.geometry.features, model.dtype, device=model.device)

@@ -1,8 +1,48 @@
-"""Picks stretches of a video by their scores: the moments that match, the cuts of a reel, and the peaks."""
+"""The highlight score, and the stretches that scores pick: moments that match, a reel's cuts, and peaks."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+
+from jaxstream.config import Usage
+
+Values = float | np.ndarray
+
+
+def highlight_score(
+    scores: Mapping[str, Values], alpha: Values, beta: Values, epsilon: Values, tau: Values
+) -> np.ndarray:
+    """A head that gives no score adds nothing. Weights of shape [settings, 1] give a row for each setting."""
+    total = np.multiply(alpha, scores.get("informative", 0.0)) + beta * scores.get("relevance", 0.0)
+    if "uncertainty" in scores:
+        total = total - epsilon * np.maximum(scores["uncertainty"] - tau, 0)
+    return np.asarray(total)
+
+
+def smooth(values: np.ndarray, width: int) -> np.ndarray:
+    """Takes the mean of frames `i - width` to `i + width` along the last axis, cut at the ends."""
+    frames = values.shape[-1]
+    if not width or not frames:
+        return values
+    # This adds shifted copies, because the rounding of a running total would break ties between equal frames.
+    total, count = np.zeros(values.shape), np.zeros(frames)
+    reach = min(width, frames - 1)
+    for shift in range(-reach, reach + 1):
+        start, stop = max(-shift, 0), frames - max(shift, 0)
+        total[..., start:stop] += values[..., start + shift : stop + shift]
+        count[start:stop] += 1
+    return total / count
+
+
+def highlights(scores: Mapping[str, np.ndarray], usage: Usage) -> np.ndarray:
+    """Gives the smoothed highlight score of each frame."""
+    return smooth(highlight_score(scores, usage.alpha, usage.beta, usage.epsilon, usage.tau), usage.smoothing)
+
+
+def has_highlight_score(usage: Usage) -> bool:
+    return "informative" in usage.heads or "relevance" in usage.heads
+
 
 SHOT_SECONDS = 2
 """Only the stretch that fills a reel up may be shorter than this, since briefer cuts cannot be followed."""

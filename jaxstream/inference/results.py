@@ -17,8 +17,7 @@ from jaxstream.data.video.transforms import letterbox
 from jaxstream.errors import counted
 from jaxstream.files import is_plot, replacing, writable
 from jaxstream.inference.dialogue import FrameResult
-from jaxstream.inference.moments import Moment, best_spans, find_moments
-from jaxstream.inference.policy import smooth
+from jaxstream.inference.moments import Moment, best_spans, find_moments, smooth
 from jaxstream.inference.settings import check_reel
 
 _THUMBNAIL_HEIGHT = 96

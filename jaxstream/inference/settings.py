@@ -8,7 +8,7 @@ from pydantic import Field
 
 from jaxstream.config import DEFAULT_WINDOW, Layout, Precision, Settings, Usage, validated
 from jaxstream.errors import UserError, option, suggestion
-from jaxstream.inference.policy import has_highlight_score
+from jaxstream.inference.moments import has_highlight_score
 
 _WEIGHED_HEADS = {"alpha": "informative", "beta": "relevance", "epsilon": "uncertainty", "tau": "uncertainty"}
 
@@ -16,7 +16,9 @@ _WEIGHED_HEADS = {"alpha": "informative", "beta": "relevance", "epsilon": "uncer
 class WatchSettings(Settings):
     """A setting that `Usage` also has takes the model's own value when left at None."""
 
-    checkpoint: str = Field(default="last", description="of a run folder: last, best or a step")
+    checkpoint: str = Field(
+        default="last", coerce_numbers_to_str=True, description="of a run folder: last, best or a step"
+    )
     dtype: Precision = Field(default="auto", description="auto is bfloat16 on accelerators that have it")
     fps: float | None = Field(default=None, gt=0, le=1000, description="frames watched for each second of video")
     layout: Layout | None = Field(default=None, description="how frames are laid out in turns")

@@ -15,9 +15,8 @@ import pandas as pd
 
 from jaxstream.errors import UserError
 from jaxstream.inference.loading import LoadedModel
-from jaxstream.inference.moments import peaks
+from jaxstream.inference.moments import has_highlight_score, peaks
 from jaxstream.inference.plots import colour
-from jaxstream.inference.policy import has_highlight_score
 from jaxstream.inference.results import WatchResult
 from jaxstream.inference.session import Session
 from jaxstream.inference.watching import frame_results

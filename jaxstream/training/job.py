@@ -21,8 +21,8 @@ from jaxstream.model.layers import Shape
 from jaxstream.model.network import parameter_shapes
 from jaxstream.model.weight_names import TOWER, part_of
 from jaxstream.weights import load
-from jaxstream.weights.checkpoints import ModelRecord
 from jaxstream.weights.load import with_new_parts
+from jaxstream.weights.runs import ModelRecord
 from jaxstream.weights.source import ModelSource
 
 MAX_TOKENS = 131_072

@@ -26,7 +26,8 @@ from jaxstream.training.job import Job
 from jaxstream.training.objective import Summary
 from jaxstream.training.planner import Devices, Layout
 from jaxstream.training.step import learning_rate
-from jaxstream.weights.checkpoints import STATE, Progress
+from jaxstream.weights.checkpoints import Progress
+from jaxstream.weights.runs import STATE
 
 TENSORBOARD = "tensorboard"
 
@@ -43,7 +44,10 @@ class TensorBoardWriter(EventsWriter):
     """
 
     def __init__(self, folder: Path, purge_step: int, config: Config) -> None:
-        is_new = purge_step == 0 or not any(folder.glob("*tfevents*"))
+        if purge_step == 0:  # A purge would leave the hyperparameters of the abandoned start on show.
+            for path in folder.glob("*tfevents*"):
+                path.unlink()
+        is_new = not any(folder.glob("*tfevents*"))
         folder.mkdir(exist_ok=True)
         # Files are read in the order of their names, which would otherwise hold only whole seconds.
         super().__init__(str(folder.absolute() / "events"), f".{time.time_ns()}")

@@ -18,9 +18,10 @@ from jaxstream import console, recipes, runtime
 from jaxstream.config import DEMO, Cluster, Config, Usage
 from jaxstream.data.corpus import FIRST_VIDEOS_FORMAT, VIDEOS_FORMAT, how_to_continue
 from jaxstream.errors import UserError, listing
-from jaxstream.files import Lease, read_json, read_versioned, replacing, write_json, write_text
+from jaxstream.files import read_json, read_versioned, replacing, write_json, write_text
+from jaxstream.lease import Lease
 from jaxstream.training.job import Job
-from jaxstream.weights import checkpoints
+from jaxstream.weights import checkpoints, runs
 
 FORMAT = 2
 RECORD = "run.json"
@@ -59,7 +60,7 @@ def _claim(run_dir: Path) -> None:
     if (run_dir / RECORD).exists():
         read_versioned(run_dir / RECORD, FORMAT)
         return
-    for name in (checkpoints.CONFIG, PLAN, VIDEOS, checkpoints.STATE, checkpoints.RECORD, checkpoints.FOLDER):
+    for name in (runs.CONFIG, PLAN, VIDEOS, runs.STATE, runs.RECORD, checkpoints.FOLDER):
         if (run_dir / name).exists():
             raise UserError(
                 f"{run_dir} is not a jaxstream run, and its {name} would be overwritten; set another run_dir"
@@ -171,9 +172,9 @@ def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
     """Writes what the run is. `given` is its config with `demo` still unexpanded, which can be run again."""
     run_dir, model = job.config.run_dir, job.config.model
     base, tower, adapter = (
-        place and checkpoints.recorded_place(place, run_dir) for place in (model.base, model.tower, model.adapter)
+        place and runs.recorded_place(place, run_dir) for place in (model.base, model.tower, model.adapter)
     )
-    record = checkpoints.ModelRecord(
+    record = runs.ModelRecord(
         base=str(base),
         tower=tower,
         adapter=adapter,
@@ -183,15 +184,15 @@ def describe(job: Job, given: Config, dtype: object, usage: Usage) -> None:
         usage=usage,
         best_metric=job.config.checkpoint.best,
     )
-    write_json(run_dir / checkpoints.RECORD, record.model_dump(mode="json"))
-    write_text(run_dir / checkpoints.CONFIG, recipes.to_yaml(given.replace(cluster=Cluster())))
+    write_json(run_dir / runs.RECORD, record.model_dump(mode="json"))
+    write_text(run_dir / runs.CONFIG, recipes.to_yaml(given.replace(cluster=Cluster())))
     write_text(run_dir / VIDEOS, json.dumps(job.corpus.videos))
     write_text(run_dir / LEFT_OUT, "".join(json.dumps(item) + "\n" for item in job.corpus.left_out))
     if job.corpus.left_out:
         console.say(f"What was left out is listed in {run_dir / LEFT_OUT}")
     names = {(example.dataset, example.clip.name) for example in job.corpus.train if example.clip}
-    own_videos = checkpoints.video_digests(job.corpus.videos["train"], names)
-    checkpoints.write_training_videos(run_dir, own_videos | checkpoints.read_training_videos(job.start.history))
+    own_videos = runs.video_digests(job.corpus.videos["train"], names)
+    runs.write_training_videos(run_dir, own_videos | runs.read_training_videos(job.start.history))
     with replacing(run_dir / PLAN) as file:
         np.save(file, job.plan.order, allow_pickle=False)
     write_json(run_dir / RECORD, _identity(job, dtype) | {"plan": _checksum(job.plan.order)})

@@ -25,7 +25,7 @@ from jaxstream.training.objective import Objective
 from jaxstream.training.planner import Devices, Planner
 from jaxstream.training.step import State, Stepper, learning_rate
 from jaxstream.training.supervised import SupervisedObjective
-from jaxstream.weights import checkpoints
+from jaxstream.weights import checkpoints, runs
 from jaxstream.weights.checkpoints import Progress
 
 
@@ -157,7 +157,7 @@ def _open_run(config: Config, dtype: np.dtype) -> tuple[Job, Objective, Progress
         demo.make(config, run_dir / DEMO)
         saved, damaged = checkpoints.last_sound(run_dir)
     if (step := runtime.broadcast(saved.step if saved else -1)) >= 0:
-        job = prepare(config, run_dir / DEMO, run_folder.pinned_videos(run_dir), checkpoints.read_record(run_dir))
+        job = prepare(config, run_dir / DEMO, run_folder.pinned_videos(run_dir), runs.read_record(run_dir))
         job = run_folder.resumed(job, dtype)
         saved = checkpoints.read_progress(checkpoints.folder_of(run_dir, step))
     else:

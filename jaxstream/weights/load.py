@@ -14,7 +14,7 @@ from jaxstream.config import ModelSettings
 from jaxstream.errors import UserError, option
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import parameter_shapes
-from jaxstream.weights import checkpoints, hf, orbax, peft
+from jaxstream.weights import checkpoints, hf, orbax, peft, runs
 from jaxstream.weights.calibration import Calibration, Fit
 from jaxstream.weights.formats import ADAPTER_CONFIG, CONFIG
 from jaxstream.weights.hub import local_folder
@@ -44,7 +44,7 @@ def open_uncalibrated(
 ) -> ModelSource:
     named = os.fspath(adapter or model)
     folder = _adapter_folder(named) if adapter else local_folder(named, weights=False)
-    if checkpoint != "last" and not (folder / checkpoints.RECORD).exists():
+    if checkpoint != "last" and not (folder / runs.RECORD).exists():
         raise UserError(f"{named} is not a run folder, so it has no checkpoint {checkpoint}")
     if not adapter and _needs_base(folder):
         base, own_tower = _base_of(folder)
@@ -83,13 +83,11 @@ def open_start(
     if not adapter:
         return _open_base(base, tower, weights, whole, may_hold_adapter=not whole)
     folder = _adapter_folder(os.fspath(adapter))
-    if checkpoints.is_run(folder):
-        run_dir, step = checkpoints.choose_checkpoint(folder, checkpoint)
-        record = checkpoints.read_record(run_dir)
-        start = open_start(
-            base, tower, checkpoints.locate(record.adapter, run_dir), weights=weights, whole=record.whole
-        )
-        return checkpoints.with_checkpoint(start, record, run_dir, step)
+    if runs.is_run(folder):
+        run_dir, step = runs.choose_checkpoint(folder, checkpoint)
+        record = runs.read_record(run_dir)
+        start = open_start(base, tower, runs.locate(record.adapter, run_dir), weights=weights, whole=record.whole)
+        return runs.with_checkpoint(start, record, run_dir, step)
     peft.read_config(folder)  # This refuses what it can before a large base is fetched.
     start = _open_base(base, tower, weights, whole, may_hold_adapter=True)
     return peft.with_adapter(start, local_folder(os.fspath(adapter)), whole=whole)
@@ -108,28 +106,28 @@ def _open_base(base: str, tower: str | None, weights: bool, whole: bool, may_hol
             return hf.open_base(base, tower, weights=weights, whole=whole)
     if _needs_base(folder):
         raise UserError(f"{base} is an adapter or a run, not a base; give it as model.adapter or {option('adapter')}")
-    raise UserError(f"{base} holds no model: it has no {CONFIG}, {ADAPTER_CONFIG} or {checkpoints.RECORD}")
+    raise UserError(f"{base} holds no model: it has no {CONFIG}, {ADAPTER_CONFIG} or {runs.RECORD}")
 
 
 def _needs_base(folder: Path) -> bool:
-    return checkpoints.is_run(folder) or peft.is_adapter(folder)
+    return runs.is_run(folder) or peft.is_adapter(folder)
 
 
 def _adapter_folder(adapter: str) -> Path:
     if not _needs_base(folder := local_folder(adapter, weights=False)):
         raise UserError(
             f"{adapter} is neither a PEFT adapter (it has no {ADAPTER_CONFIG}) nor a run (it has no "
-            f"{checkpoints.RECORD}); a whole model goes in as the base"
+            f"{runs.RECORD}); a whole model goes in as the base"
         )
     return folder
 
 
 def _base_of(folder: Path) -> tuple[str, str | None]:
-    if not checkpoints.is_run(folder):
+    if not runs.is_run(folder):
         return peft.named_base(folder)
-    run_dir, _ = checkpoints.choose_checkpoint(folder)
-    record = checkpoints.read_record(run_dir)
-    return str(checkpoints.locate(record.base, run_dir)), checkpoints.locate(record.tower, run_dir)
+    run_dir, _ = runs.choose_checkpoint(folder)
+    record = runs.read_record(run_dir)
+    return str(runs.locate(record.base, run_dir)), runs.locate(record.tower, run_dir)
 
 
 def _calibration_for(source: ModelSource, folder: Path, quiet: bool = False) -> Calibration:

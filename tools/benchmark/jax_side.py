@@ -14,7 +14,7 @@ from jaxstream.recipes import load_config
 from jaxstream.train import train
 from jaxstream.training.dispatch import Dispatcher
 from jaxstream.training.logging import Monitor
-from jaxstream.weights.checkpoints import STATE
+from jaxstream.weights.runs import STATE
 from tools.benchmark.processes import peak_host_bytes
 from tools.benchmark.sides import Measurement, Task
 from tools.benchmark.weights import RandomBase

@@ -49,7 +49,7 @@ class Machine(Settings):
     def lines(self) -> list[str]:
         hardware = self.processor if self.platform == "cpu" else f"{self.device}, {self.processor}"
         return [
-            f"Hardware: {hardware}; its matmul peak is {self.peak_rate / 1e12:.3g} TFLOP/s.",
+            f"Hardware: {hardware}; its matmul peak is {self.peak_flops / 1e12:.3g} TFLOP/s.",
             f"Versions: {', '.join(f'{name} {version}' for name, version in self.versions.items())}.",
         ]
 

@@ -72,7 +72,7 @@ def table(results: Sequence[Result], workload: Workload, machine: Machine, *, co
             f"{result.rate:.2f}",
             _speed_up(result, "recipe", results),
             _speed_up(result, "tuned-cached" if side.first_pass else "tuned", results),
-            f"{result.flops / measured.frames * result.rate / machine.peak_rate:.0%}",
+            f"{result.flops / measured.frames * result.rate / machine.peak_flops:.0%}",
             f"{result.supply:.0f}" if result.supply else "",
             f"{result.padding:.1%}",
             f"{result.startup_seconds:.0f}",

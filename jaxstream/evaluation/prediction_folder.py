@@ -21,7 +21,7 @@ from jaxstream.errors import UserError, counted, listing, option
 from jaxstream.evaluation.cases import INPUTS, PREDICTIONS, SUMMARY
 from jaxstream.files import PARTIAL_SUFFIX, read_object, read_versioned, replacing, write_json
 from jaxstream.inference.engine import frame_tokens
-from jaxstream.inference.policy import highlight_score
+from jaxstream.inference.moments import highlight_score
 from jaxstream.weights.source import ModelSource
 
 FORMAT = 2
