@@ -23,6 +23,7 @@ _TYPES = {
     "Run": "train",
     "UserError": "errors",
 }
+_COMMANDS = ("train", "convert", "watch", "serve", "predict", "evaluate")
 
 
 def load(model: str | os.PathLike, *, device: Any = None, **options: Any) -> "Model":
@@ -37,6 +38,8 @@ def load(model: str | os.PathLike, *, device: Any = None, **options: Any) -> "Mo
 
 
 def __getattr__(name: str) -> Any:
+    if name in _COMMANDS:
+        return importlib.import_module(f"jaxstream.{name}")
     if name not in _TYPES:
         raise AttributeError(f"module 'jaxstream' has no attribute {name!r}")
     return getattr(importlib.import_module(f"jaxstream.{_TYPES[name]}"), name)

@@ -18,7 +18,7 @@ def add_settings(
     parser: argparse.ArgumentParser, settings: Any, title: str, prefix: str = ""
 ) -> Callable[[argparse.Namespace], dict[str, Any]]:
     """Adds an option for each field of a pydantic model. The result reads the given ones from the parsed arguments."""
-    from pydantic_settings import CliSettingsSource
+    from pydantic_settings import CliSettingsSource, SettingsError
 
     group = parser.add_argument_group(title)
 
@@ -43,7 +43,14 @@ def add_settings(
         cli_hide_none_type=True,
         cli_parse_none_str=_NONE,
     )
-    return lambda arguments: source(parsed_args=arguments)()
+
+    def read(arguments: argparse.Namespace) -> dict[str, Any]:
+        try:
+            return source(parsed_args=arguments)()
+        except SettingsError as error:
+            raise UserError(f"an option is not valid: {error}") from None
+
+    return read
 
 
 def run(command: Callable[[], int | None]) -> NoReturn:

@@ -38,7 +38,7 @@ def predict(
     """
     from jaxstream.data.annotations import read_items
 
-    settings = WatchSettings.from_options((settings.model_dump(exclude_unset=True) if settings else {}) | options)
+    settings = WatchSettings.from_options(options, settings)
     for name, count in {"max_frames": max_frames, "batch_size": batch_size, "devices": devices}.items():
         if count is not None and count < 1:
             raise UserError(f"{option(name, count)}: give 1 or more")

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxstream import cli, console
 from jaxstream.errors import UserError, option
@@ -17,7 +18,7 @@ from jaxstream.inference.settings import WatchSettings, describe
 HOST = "127.0.0.1"
 
 
-def serve(model: str | os.PathLike, settings: WatchSettings | None = None, port: int = 7860) -> None:
+def serve(model: str | os.PathLike, settings: WatchSettings | None = None, port: int = 7860, **options: Any) -> None:
     """Serves until it is interrupted, and then deletes all uploads and results. Port 0 is any free one."""
     if importlib.util.find_spec("gradio") is None:
         raise UserError("the page needs Gradio: in the checkout, run pip install '.[serve]'")
@@ -30,7 +31,7 @@ def serve(model: str | os.PathLike, settings: WatchSettings | None = None, port:
     from jaxstream.inference.loading import LoadedModel
     from jaxstream.inference.watching import open_to_watch
 
-    settings = settings or WatchSettings()
+    settings = WatchSettings.from_options(options, settings)
     loaded = LoadedModel.load(open_to_watch(model, settings), settings)
     console.say(*describe(loaded.usage, settings))
     with tempfile.TemporaryDirectory(prefix="jaxstream-page-") as folder:

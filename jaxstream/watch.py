@@ -30,16 +30,17 @@ def watch(
     reel_seconds: float = 30,
     reconnect_seconds: float = 60,
     overwrite: bool = False,
+    **options: Any,
 ) -> None:
     """Watches as the command does. For the scores as values, use `jaxstream.load(model).watch(video, query)`."""
     from jaxstream.data.video.reel import is_reel
     from jaxstream.inference.loading import LoadedModel
     from jaxstream.inference.results import Thumbnails, WatchResult
-    from jaxstream.inference.watching import frame_results, open_to_watch, open_video
+    from jaxstream.inference.watching import frame_results, note_late_messages, open_to_watch, open_video
 
     # All that could fail only after hours of watching is checked before the model's weights are read.
     check_queries(queries)
-    file, settings = open_video(video), settings or WatchSettings()
+    file, settings = open_video(video), WatchSettings.from_options(options, settings)
     plots = [writable(path, "plot", is_plot, overwrite, ".png", file) for path in _numbered(plot, len(queries))]
     reels = [writable(path, "reel", is_reel, overwrite, ".mp4", file) for path in _numbered(reel, len(queries))]
     lines = writable(out, "out", is_scores, overwrite, video=file) if out else None
@@ -57,9 +58,7 @@ def watch(
     frames = frame_results(loaded, file or str(video), queries, messages, thumbnails, reconnect_seconds)
     with closing(frames):
         reached, stop = _write_lines(frames, queries, results, lines)
-    for at, text in messages:
-        if at > reached:
-            console.say(f"The message at {at:g} s came after the last frame: {text}")
+    note_late_messages(messages, reached)
     for number, result in enumerate(results):
         if result and plot:
             console.say(f"Wrote {result.plot(plots[number], overwrite=overwrite)}")
@@ -76,7 +75,7 @@ def _numbered(place: str | Path | None, queries: int) -> list[Path]:
     if not place:
         return []
     path = local_path(place)
-    return [path.with_stem(f"{path.stem}-{n + 1}") for n in range(queries)] if queries > 1 else [path]
+    return [path.with_stem(f"{path.stem}-{n + 1}") for n in range(queries)] if queries > 1 and path.name else [path]
 
 
 def _write_lines(

@@ -1,5 +1,6 @@
 """`jaxstream.load` and the results that it gives."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def result(model, video):
 
 def test_a_result_holds_what_the_command_writes(folder, video, model, tmp_path):
     later = [(3, "now blue")]
-    watch(folder, video, QUERY, settings=WatchSettings(**OPTIONS), messages=later, out=tmp_path / "lines")
+    watch(folder, video, QUERY, messages=later, out=tmp_path / "lines", **OPTIONS)
     lines = [json.loads(line) for line in (tmp_path / "lines").read_text().splitlines()]
     result = model.watch(str(video), QUERY, messages=later)
     assert isinstance(result, jaxstream.WatchResult) and result.times.tolist() == [line["time"] for line in lines]
@@ -105,6 +106,23 @@ def test_bad_input(model, video, name, query, message):
         model.watch(video.with_name(name), query)
 
 
+@pytest.mark.parametrize("messages", [[("0:05", "hi")], (5, "hi"), [("hi", 5)], [(1, "hi", "assistant")]])
+def test_a_message_must_be_seconds_and_text(model, video, messages):
+    with pytest.raises(jaxstream.UserError, match=r"should be \(seconds, text\)"):
+        model.watch(video, QUERY, messages=messages)
+
+
+def test_natural_spellings_work(folder, model, video, result, capsys):
+    assert WatchSettings.from_options({"checkpoint": 60, "trigger_heads": "a"}) == WatchSettings(
+        checkpoint="60", trigger_heads=("a",)
+    )
+    assert jaxstream.load(folder, device="cpu").device.platform == "cpu"
+    assert len(model.session(["blue", QUERY]).push(np.zeros((8, 8, 3), np.uint8))) == 2
+    assert copy.deepcopy(result).moments == result.moments
+    model.watch(video, QUERY, messages=[(np.float32(99), "too late")])
+    assert "after the last frame: too late" in capsys.readouterr().err
+
+
 def test_importing_the_package_loads_no_jax_and_no_module_changes_anything_global():
     code = """
 import importlib, logging, os, pkgutil, sys, warnings
@@ -122,6 +140,6 @@ for module in pkgutil.walk_packages(jaxstream.__path__, "jaxstream."):
     if "server" not in module.name:
         importlib.import_module(module.name)
 assert state() == before
-assert all(getattr(jaxstream, name) for name in ("Model", "Moment", "Session", "Message", "Run"))
+assert all(getattr(jaxstream, name) for name in ("Model", "Moment", "Session", "Message", "Run", "train"))
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -169,6 +169,8 @@ def test_ctrl_c_keeps_its_output(model, video, tmp_path):
         (["VIDEO", "--query", "long " * 999, "--out", "notes.txt", "--overwrite"], "and the KV cache holds 2,048"),
         (["VIDEO", "--say", "3:" + "long " * 50], "and the KV cache holds 32"),
         (["VIDEO", "--query", " "], "not empty"),
+        (["VIDEO", "--query", "b", "--plot", "."], "must end in .png"),
+        (["VIDEO", "--trigger-heads", "[a"], "an option is not valid"),
         (["VIDEO", "--fps", "0"], "--fps is '0': Input should be greater than 0"),
         (["VIDEO", "--trigger-heads", "motion"], "--trigger-heads needs a trained motion head"),
         (["VIDEO", "--reel", "VIDEO"], "would overwrite the video"),

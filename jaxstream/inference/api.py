@@ -9,7 +9,7 @@ from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.results import Thumbnails, WatchResult
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import check_queries, describe
-from jaxstream.inference.watching import Messages, frame_results, open_video
+from jaxstream.inference.watching import Messages, frame_results, note_late_messages, open_video
 
 
 class Model(LoadedModel):
@@ -28,6 +28,7 @@ class Model(LoadedModel):
         says later, each as (seconds, text).
         """
         queries = check_queries([query] if isinstance(query, str) else query)
+        self.dialogue(messages)  # This checks them before any video is opened.
         file, thumbnails = open_video(video), Thumbnails()
         results = [WatchResult(one, self.usage, file, thumbnails) for one in queries]
         try:
@@ -37,11 +38,12 @@ class Model(LoadedModel):
         except KeyboardInterrupt:
             if file or not all(results):
                 raise
+        note_late_messages(messages, results[0].times[-1])
         return results[0] if isinstance(query, str) else results
 
-    def session(self, *queries: str) -> Session:
-        """Starts a live stream whose frames you push yourself."""
-        return Session(self, *queries)
+    def session(self, query: str | Sequence[str]) -> Session:
+        """Starts a live stream whose frames you push yourself, for one query or a list of them."""
+        return Session(self, *check_queries([query] if isinstance(query, str) else query))
 
     def __repr__(self) -> str:
         return "\n  ".join([f"jaxstream.Model on {self.device}, in {self.dtype}", *describe(self.usage, self.settings)])

@@ -1,8 +1,10 @@
 """Puts a model on its devices, with the settings that it watches by."""
 
 import functools
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from os import PathLike, fspath
 from typing import Any, Self
 
@@ -17,7 +19,7 @@ from jaxstream.config import Usage
 from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.example import Message
 from jaxstream.data.video.transforms import FrameGeometry
-from jaxstream.errors import UserError
+from jaxstream.errors import UserError, option
 from jaxstream.inference import steps
 from jaxstream.inference.dialogue import Dialogue
 from jaxstream.inference.settings import WatchSettings
@@ -58,7 +60,8 @@ class LoadedModel:
         usage, shapes = settings.applied_to(source.usage), parameter_shapes(source.spec)
         if missing := [name for name in shapes if name not in source.tensors]:
             raise UserError(f"this model has no {missing[0]}; train it first")
-        device = device or jax.local_devices()[0]
+        if device is None or isinstance(device, str):
+            device = _first_device(device)
         dtype = runtime.compute_dtype(settings.dtype, device)
         mesh = sharding.make_mesh(sharding.MeshShape(1, 1, 1), [device])
         placement = sharding.replicated(mesh)
@@ -87,8 +90,7 @@ class LoadedModel:
 
     def dialogue(self, messages: Iterable[Message | tuple[float, str]]) -> Dialogue:
         """Starts a dialogue. A user's message may be given as (seconds, text)."""
-        timed = [one if isinstance(one, Message) else Message("user", one[1], one[0]) for one in messages]
-        return Dialogue(self.template, self.usage, self.settings, timed)
+        return Dialogue(self.template, self.usage, self.settings, map(_as_message, messages))
 
     @functools.cached_property
     def _longest_block(self) -> int:
@@ -104,6 +106,22 @@ class LoadedModel:
             pixels = np.stack(some + some[-1:] * (block - len(some)))
             features += steps.encode(self.spec, kernel, self.tower, pixels)[: len(some)]
         return features
+
+
+def _first_device(platform: str | None) -> Any:
+    try:
+        return jax.local_devices(backend=platform)[0]
+    except RuntimeError as error:
+        raise UserError(f"{option('device', platform)}: {error}") from None
+
+
+def _as_message(given: Any) -> Message:
+    match given:
+        case Message():
+            return given
+        case (Real() as seconds, str(text)):
+            return Message("user", text, float(seconds))
+    raise UserError(f"a message should be (seconds, text), and {reprlib.repr(given)} is not")
 
 
 def _read_fused_layers(source: ModelSource, names: Sequence[str], dtype: np.dtype, placement: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import base64
 import html
 from array import array
-from collections import defaultdict
 from os import PathLike
 from pathlib import Path
 
@@ -62,14 +61,14 @@ class WatchResult:
         """Each has its `time` and its `text`."""
         self._usage, self._thumbnails = usage, thumbnails
         self._times = array("d")
-        self._scores: dict[str, array] = defaultdict(lambda: array("d"))
+        self._scores: dict[str, array] = {}
 
     def __len__(self) -> int:
         return len(self._times)
 
     def add(self, frame: FrameResult) -> None:
         for name, value in frame.scores.items():
-            self._scores[name].append(value)
+            self._scores.setdefault(name, array("d")).append(value)
         self._times.append(frame.time)
         if frame.reply:
             self.replies.append(Message("assistant", frame.reply.text, frame.time))

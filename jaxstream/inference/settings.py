@@ -50,12 +50,15 @@ class WatchSettings(Settings):
     smoothing: int | None = Field(default=None, ge=0, description="frames averaged on each side, in plots and reels")
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> Self:
-        """Gives a clear error for each option that is unknown or has a bad value."""
+    def from_options(cls, options: Mapping[str, Any], base: Self | None = None) -> Self:
+        """Gives `base` with these options, and a clear error for each that is unknown or has a bad value."""
         for name in options:
             if name not in cls.model_fields:
                 raise UserError(f"there is no option called {name}; {suggestion(name, cls.model_fields)}")
-        return validated(cls, options, "an option", option)
+        given = {**(base.model_dump(exclude_unset=True) if base else {}), **options}
+        if isinstance(heads := given.get("trigger_heads"), str):
+            given["trigger_heads"] = heads.split(",")
+        return validated(cls, given, "an option", option)
 
     def given(self) -> dict[str, Any]:
         """Gives the settings that take the place of the model's own."""

@@ -23,6 +23,7 @@ from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.results import Thumbnails, thumbnail
 from jaxstream.inference.session import Session
 from jaxstream.inference.settings import WatchSettings, check_can_score
+from jaxstream.inference.trigger import TIME_ROUNDING
 from jaxstream.weights.load import open_model
 from jaxstream.weights.source import ModelSource
 
@@ -62,6 +63,12 @@ def frame_results(
         return _watch_file(model, video, queries, messages, thumbnails)
     source = LiveSource(video, model.usage.frame_rate, reconnect_seconds, console.say)
     return _watch_live(model, source, queries, messages, thumbnails)
+
+
+def note_late_messages(messages: Messages, reached: float) -> None:
+    for at, text in messages:
+        if at > reached + TIME_ROUNDING:
+            console.say(f"The message at {at:g} s came after the last frame: {text}")
 
 
 def _watch_file(

@@ -15,7 +15,7 @@ from jaxstream.data.corpus import VIDEOS_FORMAT
 from jaxstream.errors import UserError
 from jaxstream.files import expanded, read_text, read_versioned
 from jaxstream.model.backbones import StoredSpec
-from jaxstream.weights import formats, orbax, upgrade
+from jaxstream.weights import checkpoints, formats, orbax, upgrade
 from jaxstream.weights.calibration import Calibration, Fit
 from jaxstream.weights.checkpoints import Progress
 from jaxstream.weights.formats import Damaged, StoredFile

@@ -22,7 +22,10 @@ def _import_files() -> None:
 
 def backbones() -> dict[str, type[ModelSpec]]:
     _import_files()
-    return {backbone.model_fields["family"].default: backbone for backbone in ModelSpec.__subclasses__()}
+    found = ModelSpec.__subclasses__()
+    for backbone in found:  # One family may extend another, so the list grows as it is read.
+        found += backbone.__subclasses__()
+    return {backbone.model_fields["family"].default: backbone for backbone in found}
 
 
 def backbone_for(config: HubConfig, origin: object, *, strict: bool = True) -> type[ModelSpec]:
