@@ -128,7 +128,7 @@ def test_importing_the_package_loads_no_jax_and_no_module_changes_anything_globa
 import importlib, logging, os, pkgutil, sys, warnings
 import jaxstream
 assert "jax" not in sys.modules
-import av, cv2, flax.nnx, grain, jax, optax, orbax.checkpoint
+import av, cv2, flax.nnx, grain, jax, optax, orbax.checkpoint, tensorboardX
 
 def state():
     loggers = [logging.getLogger(name) for name in ("", "absl", "asyncio", "jax")]
