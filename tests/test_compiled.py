@@ -60,7 +60,7 @@ def needs_cudnn():
 def placed(job, count=1, card="h100", **changes):
     """Where cuDNN cannot be compiled, an elementwise stand-in takes the place of attention."""
 
-    def stand_in(q, k, v, **_):
+    def stand_in(q, k, v, segments, **_):
         return jax.lax.optimization_barrier(q * jnp.repeat(k * v, q.shape[2] // k.shape[2], axis=2))
 
     with pytest.MonkeyPatch.context() as patch:
@@ -265,6 +265,8 @@ def bytes_on_a_device(arrays):
 @pytest.mark.parametrize("step", ["prefill", "decode"])
 @pytest.mark.parametrize(("shape", "layers"), [((8, 1, 1), LAYERS), ((1, 4, 2), 28)], ids=["data", "fsdp-tensor"])
 def test_rollouts_on_a_mesh_copy_no_weights_and_never_gather_the_kv_cache(job, step, shape, layers):
+    if step == "prefill":
+        needs_cudnn()  # Without it, the scores of plain attention outweigh all that is measured here.
     compiled, frozen, cache = rollout_step(job, step, sharding.MeshShape(*shape), layers)
     memory, program = compiled.memory_analysis(), Program(compiled.as_text())
     exchanged = program.of_kind("collective")

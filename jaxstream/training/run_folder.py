@@ -5,7 +5,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,16 +40,15 @@ def held(run_dir: Path) -> Iterator[Callable[[], None]]:
 
     A run whose data or model is refused leaves no new folder behind.
     """
-    if not runtime.is_first_host():
-        _check_shared(run_dir)
-        yield lambda: None
-        return
-    is_new = not run_dir.exists()
+    is_first_host = runtime.is_first_host()
+    is_new = is_first_host and not run_dir.exists()
     try:
-        with Lease(run_dir) as lease:
-            _claim(run_dir)
+        with Lease(run_dir) if is_first_host else nullcontext() as lease:
+            if lease:
+                _claim(run_dir)
+            # In JAX 0.12.1, CPU hosts that reach a collective from different lines wait on each other for ever.
             _check_shared(run_dir)
-            yield lease.check
+            yield lease.check if lease else lambda: None
     finally:
         if is_new and {path.name for path in run_dir.glob("*")} - {DEMO} == {RECORD}:
             shutil.rmtree(run_dir)
