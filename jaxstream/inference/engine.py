@@ -61,6 +61,7 @@ class Engine:
     def __init__(self, model: LoadedModel, rows: int = 1, chunk: int | None = None, *, sampling: bool = False) -> None:
         self.model, self.rows, self._sampling = model, rows, sampling
         spec, usage, settings, mesh = model.spec, model.usage, model.settings, model.mesh
+        self._spans_hosts, self._is_split = mesh.is_multi_process, mesh.size > 1
         self.chunk = 0
         if spec.tower:
             fitting = _TOKENS_A_STEP // (rows * frame_tokens(model.template, usage))
@@ -80,7 +81,7 @@ class Engine:
 
     def on_any_host(self, condition: bool) -> bool:
         """A step runs on all the mesh's hosts or on none."""
-        return bool(runtime.all_gather(np.array(condition)).any()) if self.model.mesh.is_multi_process else condition
+        return bool(runtime.all_gather(np.array(condition)).any()) if self._spans_hosts else condition
 
     def compile(self, rows: Rows) -> None:
         """Runs each step on nothing, so that a live stream does not wait at its first frame or reply."""
@@ -127,15 +128,15 @@ class Engine:
         ]
         if not self.on_any_host(any(chunk.ids for chunk in chunks)):
             return []
-        results, spoiled, names = [], np.zeros(self.rows, bool), [name for name, _ in self.model.spec.heads]
+        results, spoiled, names = [], [False] * self.rows, [name for name, _ in self.model.spec.heads]
         for place, (row, chunk, scores) in enumerate(zip(rows, chunks, self._prefill(rows, chunks), strict=True)):
             if row and chunk.ids:
                 named = ({n: x for n, x in zip(names, frame, strict=True) if n in trained} for frame in scores)
                 results += [(place, result) for result in row.accept(chunk, named)]
                 spoiled[place] = row.error is not None
-        if self.on_any_host(bool(spoiled.any())):
+        if self.on_any_host(any(spoiled)):
             # A masked value is multiplied by 0, so a NaN would spoil the row's next dialogue too.
-            mask = self._to_devices(spoiled)[:, None, None, None]
+            mask = self._to_devices(np.array(spoiled))[:, None, None, None]
             self.cache = KVCache._make(jnp.where(mask, 0, x) for x in self.cache)
         return results
 
@@ -154,7 +155,7 @@ class Engine:
         tokens = self._tokens(rows, [chunk.ids for chunk in chunks], self._room.prefill)
         padding = [self._no_frame] * self.chunk
         features: Any = [x for chunk in chunks for x in (*chunk.features, *padding)[: self.chunk]]
-        if features and self.model.mesh.size > 1:
+        if features and self._is_split:
             features = sharding.stack_rows(self.model.mesh, features)
         ends = self._to_devices(_padded([chunk.frame_ends for chunk in chunks], max(1, self.chunk)))
         self.cache, scores = steps.prefill(self._setup, self.model.weights, self.cache, tokens, features, ends)
@@ -185,7 +186,7 @@ class Engine:
 
     def _to_devices(self, arrays: Any) -> Any:
         """On one device, a compiled step takes NumPy arrays faster by itself."""
-        return arrays if self.model.mesh.size == 1 else sharding.spread_rows(self.model.mesh, arrays)
+        return sharding.spread_rows(self.model.mesh, arrays) if self._is_split else arrays
 
     def _make_room(self, sink: int, length: int) -> None:
         """The KV cache changes size only for a new query longer than any before, or if it is unbounded."""

@@ -23,7 +23,7 @@ from jaxstream.errors import UserError, option
 from jaxstream.inference import steps
 from jaxstream.inference.dialogue import Dialogue
 from jaxstream.inference.settings import WatchSettings
-from jaxstream.model.attention import choose_kernel
+from jaxstream.model.attention import Kernel, choose_kernel
 from jaxstream.model.decoder import FUSED
 from jaxstream.model.layers import Weights
 from jaxstream.model.lora import merge
@@ -96,15 +96,19 @@ class LoadedModel:
     def _longest_block(self) -> int:
         return frames_per_block(self.spec, self.device.platform)
 
+    @functools.cached_property
+    def _kernel(self) -> Kernel:
+        return choose_kernel(self.device, self.dtype)
+
     def features(self, frames: Sequence[np.ndarray], most: int) -> list[jax.Array]:
         """Starts the tower on preprocessed frames, and does not wait. Its blocks are sized for `most` at a time."""
         blocks = -(-most // self._longest_block)
-        block, kernel = -(-most // blocks), choose_kernel(self.device, self.dtype)
+        block = -(-most // blocks)
         features: list[jax.Array] = []
         for first in range(0, len(frames), block):
             some = list(frames[first : first + block])
             pixels = np.stack(some + some[-1:] * (block - len(some)))
-            features += steps.encode(self.spec, kernel, self.tower, pixels)[: len(some)]
+            features += steps.encode(self.spec, self._kernel, self.tower, pixels)[: len(some)]
         return features
 
 

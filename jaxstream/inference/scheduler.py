@@ -47,8 +47,10 @@ class Request:
         """A recording gives a chunk for each of its rows, so that the tower's blocks are full when the rows are."""
         while self.pushed:
             yield self.pushed.popleft()
+        if self.recording is None:
+            return
         held, batch = [len(dialogue.frames) for dialogue in self.active], chunk * len(self.rows)
-        if self.recording is None or min(held, default=chunk) >= chunk or max(held) >= _MOST_CHUNKS_AHEAD * batch:
+        if min(held, default=chunk) >= chunk or max(held) >= _MOST_CHUNKS_AHEAD * batch:
             return
         try:
             for _ in range(batch):
@@ -114,7 +116,8 @@ class Scheduler:
         while self.engine.on_any_host(any(request.is_busy for request in self.requests)):
             between_steps()
             outputs += self.step()
-        for dialogue in self._rows():
-            if dialogue and dialogue.error:
-                raise dialogue.error
+        for request in self.requests:
+            for dialogue in request.dialogues:
+                if dialogue.error:
+                    raise dialogue.error
         return outputs
