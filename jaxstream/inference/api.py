@@ -27,7 +27,7 @@ class Model(LoadedModel):
         A list of queries shares one pass over the video, and gives a list of results. `messages` are what the user
         says later, each as (seconds, text).
         """
-        queries = check_queries([query] if isinstance(query, str) else query)
+        queries = check_queries(query)
         self.dialogue(messages)  # This checks them before any video is opened.
         file, thumbnails = open_video(video), Thumbnails()
         results = [WatchResult(one, self.usage, file, thumbnails) for one in queries]
@@ -43,7 +43,7 @@ class Model(LoadedModel):
 
     def session(self, query: str | Sequence[str]) -> Session:
         """Starts a live stream whose frames you push yourself, for one query or a list of them."""
-        return Session(self, *check_queries([query] if isinstance(query, str) else query))
+        return Session(self, *check_queries(query))
 
     def __repr__(self) -> str:
         return "\n  ".join([f"jaxstream.Model on {self.device}, in {self.dtype}", *describe(self.usage, self.settings)])

@@ -119,8 +119,10 @@ def describe(usage: Usage, settings: WatchSettings) -> list[str]:
     ]
 
 
-def check_queries(queries: Sequence[str]) -> Sequence[str]:
-    if not queries or not all(isinstance(query, str) and query.strip() for query in queries):
+def check_queries(query: str | Sequence[str]) -> Sequence[str]:
+    """Checks one query or several, and gives them as a sequence."""
+    queries = [query] if isinstance(query, str) else query
+    if not queries or not all(isinstance(one, str) and one.strip() for one in queries):
         raise UserError("give a query that is not empty")
     return queries
 
