@@ -105,6 +105,7 @@ class ModelSettings(Settings):
     dtype: Precision = "auto"
     pooling: Literal["auto", Pooling] = "auto"
     pool_stride: PositiveInt = 4
+    tokens_per_frame: Annotated[int, Field(ge=4, le=1024)] | None = None
     heads: dict[str, HeadKind | None] = Field(
         default={"informative": "softmax", "relevance": "sigmoid", "uncertainty": "log_variance"}
     )

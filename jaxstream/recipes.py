@@ -75,6 +75,11 @@ def names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.yaml"))
 
 
+def towers() -> set[str]:
+    """Gives the vision models that the shipped recipes add to a text-only base."""
+    return {tower for name in names() if (tower := _read(name, Path(), ()).get("model", {}).get("tower"))}
+
+
 def load_config(*arguments: str | os.PathLike[str], **keywords: Any) -> Config:
     """`arguments` are an optional recipe or YAML file, then `key=value` settings. `keywords` are settings too."""
     texts = [os.fspath(argument) for argument in arguments]
@@ -89,7 +94,7 @@ def load_config(*arguments: str | os.PathLike[str], **keywords: Any) -> Config:
         )
 
     values = _merge(_read(recipe, Path(), ()), overrides)
-    stem = Path(recipe).stem
+    stem = recipe if recipe in names() else Path(recipe).stem  # A shipped name may have a dot.
     config = _validate({"recipe": stem} | values, recipe)
     if "run_dir" in values:
         return config
@@ -148,7 +153,7 @@ def _is_yaml(text: str) -> bool:
 
 def _read(recipe: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     path = FOLDER / f"{recipe}.yaml" if recipe in names() else beside / recipe
-    if not path.exists() and not path.suffix:
+    if not path.exists() and not re.fullmatch(r"\.\w+", path.suffix):
         raise UserError(f"there is no recipe or file called {recipe}; {suggestion(recipe, names())}")
     if path.is_dir():
         raise UserError(f"{path} is a folder; to resume a run, give its first command again, or its config.yaml")

@@ -60,10 +60,13 @@ def test_it_learns_from_rewards(settings, run, tmp_path):
 def test_only_the_backbone_and_the_demo_know_the_family():
     root = Path(jaxstream.__file__).parent
     knowing = re.compile(
-        r"LlavaOnevision|llava_onevision import|im_start|mm_projector\.\d|\.pool_stride|isinstance\(\S*spec,"
+        r"LlavaOnevision|SmolVlm|Qwen\d*Vl|backbones\.\w+ import|mm_projector\.\d|spec\.pool_|isinstance\(\S*spec,"
     )
     found = {path.relative_to(root).as_posix() for path in root.rglob("*.py") if knowing.search(path.read_text())}
-    assert found == {"model/backbones/llava_onevision.py", "demo/random_model.py"}
+    assert {path for path in found if not path.startswith("model/backbones/")} == {
+        "model/qwen_vl.py",
+        "demo/random_model.py",
+    }
 
 
 def test_pixels_to_logits_agree_with_the_whole_forward_of_transformers(tmp_path):

@@ -9,14 +9,18 @@ import pytest
 import tokenizers
 
 from jaxstream.config import SYSTEM_TEXT
-from jaxstream.data.chat_template import FRAME, PLACEHOLDER
+from jaxstream.data.chat_template import PLACEHOLDER, ChatML
 from jaxstream.data.example import Example, Message, StreamTurn
+from jaxstream.data.geometry import FRAME, FrameGeometry
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.errors import UserError
-from jaxstream.model.backbones.llava_onevision import ChatML
 from tests.annotations import CAPTIONS, QA, assistant, caption, folder, load, user  # noqa: F401
 
 START, END = "<|im_start|>", "<|im_end|>"
+
+
+def square(tokens):
+    return FrameGeometry(((8, 8),), tokens)
 
 
 def byte_backend(markers=(START, END)):
@@ -51,7 +55,7 @@ def reply_ranges(template, conversation):
 
 
 def test_qwen_ids(qwen):
-    template = ChatML(qwen, "", 49)
+    template = ChatML(qwen, "", square(49))
     assert (template.end, qwen.encode("Hello world")) == (151645, [9707, 1879])
     assert template.before_frame("turn", per_frame=False) == [198, 151644, 4027, 198]
 
@@ -77,7 +81,7 @@ def test_bad_tokenizers(tmp_path):
     with pytest.raises(UserError, match="cannot be read"):
         Tokenizer.load(tmp_path)
     with pytest.raises(UserError, match=r"no <\|im_end\|> token"):
-        ChatML(Tokenizer(byte_backend([START])), "", 1)
+        ChatML(Tokenizer(byte_backend([START])), "", square(1))
 
 
 def whole_text(system, example, tokens_per_frame):
@@ -103,7 +107,7 @@ def test_ids_equal_those_of_the_whole_text(tokenizer, tmp_path):
         text = "".join(rng.choices(["\n", "\n\n", " ", "cat", "'s", "12", ".", "猫", "\t"], k=rng.randint(0, 5)))
         return Message(rng.choice(["user", "assistant"]), text, learn=rng.random() < 0.8)
 
-    template = ChatML(tokenizer, "\nBe brief.\n", 3)
+    template = ChatML(tokenizer, "\nBe brief.\n", square(3))
     conversations = [Example("", "", None, tuple(turn() for _ in range(n % 8))) for n in range(200)]
     for conversation, size in zip(conversations, template.sizes(conversations), strict=True):
         text = whole_text(template.system, conversation, 3)
@@ -146,7 +150,7 @@ def test_known_answers_from_annotations(shared, qwen, folder, index):
     known = json.loads((shared / "known-answers/reference-run.json").read_text())["examples"][index]
     entry, question = annotations_behind(known, folder)
     (example,) = load(entry, prompts={"instructions": [question], "query_wordings": ["{query}"]}).train
-    template = ChatML(qwen, SYSTEM_TEXT, 49)
+    template = ChatML(qwen, SYSTEM_TEXT, square(49))
     text = template.render(example)
     assert len(text) == known["rendered_length"]
     assert hashlib.sha256(text.encode()).hexdigest() == known["rendered_sha256"]

@@ -185,7 +185,11 @@ def watching(job, rows, length):
         for name, parameter in named_parameters(StreamingModel(spec, fused=True)).items()
     }
     slots, row = Slots(sink=64, window=2048, spare=800), like(rows, dtype=jnp.int32)
-    tokens = steps.Tokens(like(rows, length, dtype=jnp.int32), row, Cursor(row, like(rows, dtype=jnp.uint32), row))
+    tokens = steps.Tokens(
+        like(rows, length, dtype=jnp.int32),
+        row,
+        Cursor(row, like(rows, dtype=jnp.uint32), row, like(rows, 3, dtype=jnp.uint32)),
+    )
     cache = KVCache(*[like(*slots.shape(spec.decoder, rows))] * 2)
     mesh = sharding.make_mesh(sharding.MeshShape(1, 1, 1), [*on_one_card().device_set])
     return steps.Setup(spec, slots, BF16, "cudnn", mesh), weights, cache, tokens
@@ -246,7 +250,7 @@ def rollout_step(job, step, shape, layers):
     weights = stepper.frozen | {name: x.update(dtype=BF16) for name, x in stepper.trained.items()}
     placement = NamedSharding(mesh, steps.CACHE_PARTITION)
     cache = KVCache(*[jax.ShapeDtypeStruct(slots.shape(spec.decoder, rows), BF16, sharding=placement)] * 2)
-    cursor = Cursor(by_rows(rows), by_rows(rows, dtype=jnp.uint32), by_rows(rows))
+    cursor = Cursor(by_rows(rows), by_rows(rows, dtype=jnp.uint32), by_rows(rows), by_rows(rows, 3, dtype=jnp.uint32))
     tokens = steps.Tokens(by_rows(rows, 200 if step == "prefill" else 5), by_rows(rows), cursor)
     setup = steps.Setup(spec, slots, BF16, "cudnn" if compiles_cudnn() else "batched", mesh)
     if step == "prefill":

@@ -14,8 +14,8 @@ from jaxstream.config import CacheSettings
 from jaxstream.data import feature_cache
 from jaxstream.data.example import Clip, Degradation
 from jaxstream.data.feature_cache import FeatureCache
+from jaxstream.data.geometry import FrameGeometry
 from jaxstream.data.loader import ClipReader
-from jaxstream.data.video.transforms import FrameGeometry
 from jaxstream.demo.random_model import SHAPES
 from jaxstream.train import train
 from jaxstream.training.features import open_cache
@@ -177,7 +177,9 @@ def write_format_1(folder, path, features):
 
 
 def row_of(folder, clip, bits):
-    return ClipReader([clip], FrameGeometry((8, 8), 1, bits.shape[1:]), bits.dtype, FeatureCache(folder, 1, "tower"))(0)
+    return ClipReader(
+        [clip], FrameGeometry(((8, 8),), 1, bits.shape[1:]), bits.dtype, FeatureCache(folder, 1, "tower")
+    )(0)
 
 
 def normal_bits(dtype, frames=2):

@@ -40,8 +40,9 @@ def plain_attention(q, k, v, sink, window):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def attend(slots, kernel, cursor, counts, q, k, v, cache):
     offsets = jnp.arange(q.shape[1], dtype=jnp.uint32)
-    rope, segments = Rope.at(SPEC, cursor.clock[:, None] + offsets), offsets < counts[:, None]
-    return attend_with_cache(SPEC, slots, kernel, cursor, rope(q), rope(k), v, segments, None, jnp.int32(0), cache)
+    positions, segments = (cursor.clock[:, None] + offsets)[..., None], offsets < counts[:, None]
+    q, k = map(Rope.at(SPEC, positions), (q, k))
+    return attend_with_cache(SPEC, slots, kernel, cursor, positions, q, k, v, segments, None, jnp.int32(0), cache)
 
 
 def check(slots, sinks, length, kernel="blocked", skipped=0):
@@ -59,7 +60,8 @@ def check(slots, sinks, length, kernel="blocked", skipped=0):
         for row in range(rows):
             for chunk, stream in zip(chunks, streams, strict=True):
                 chunk[row, : kept[row]] = stream[row, done[row] : done[row] + kept[row]]
-        cursor = Cursor.at(done + skipped * (done >= sinks), sinks, slots)
+        lengths = done + skipped * (done >= sinks)
+        cursor = Cursor.at(lengths, lengths, sinks, [[sink + slots.window - 1] * 3 for sink in sinks], slots)
         out, cache = attend(slots, kernel, cursor, counts.astype(np.int32), *chunks, cache)
         for row in range(rows):
             found[row, done[row] : done[row] + kept[row]] = np.asarray(out)[row, : kept[row]]

@@ -173,8 +173,8 @@ def test_past_the_window_scores_equal_a_plain_cache(memory):
     @jax.jit
     def forward(weights, features):
         network = bind(StreamingModel(model.spec), weights)
-        inputs = network.embed(encoded.tokens[None], features, jnp.float32)
-        return network.decoder(inputs, jnp.zeros((1, 1)), None, attend)[0]  # the rule itself rotates
+        (inputs,) = network.embed(encoded.tokens[None], features, jnp.float32)
+        return network.decoder(inputs, jnp.zeros((1, 1, 1)), None, attend)[0]  # the rule itself rotates
 
     hidden = forward(stacked(), jnp.stack(model.features(FRAMES, 4))[None])[0, encoded.frame_ends]
     wanted = scores_of(bind(StreamingModel(model.spec), stacked()), hidden)

@@ -39,7 +39,7 @@ def continuing(job, **usage):
 
 
 def test_the_window_is_the_context_that_every_head_was_trained_for(job):
-    tokens = len(job.template.frame)
+    tokens = job.template.frame_length()
     assert usage_of(job, set(HEADS)).window == 6 * tokens  # the longest videos have six frames
     short = [x for x in job.corpus.train if "relevance" not in x.labels or x.clip.count <= 4]
     assert usage_of(replace(job, corpus=replace(job.corpus, train=short)), set(HEADS)).window == 4 * tokens

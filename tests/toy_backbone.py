@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxstream.data.chat_template import ChatTemplate
-from jaxstream.data.video.transforms import FrameGeometry
+from jaxstream.data.geometry import FrameGeometry
 from jaxstream.model.layers import Linear
 from jaxstream.model.spec import FileMap, FrameCosts, ModelSpec, TransformerSpec
 from jaxstream.model.weight_names import WeightNames
 
 WIDTH, HEIGHT, STRIPS = 12, 4, 3
 STRIP_VALUES = 3 * HEIGHT * WIDTH // STRIPS
-NAMES = WeightNames("transformers", "text.", "output.", {"tower.": "eye.", "projector.": "bridge."})
+NAMES = WeightNames("transformers", "text.", "output.", {"tower.": "eye.", "projector.": "bridge."}, "bridge")
 
 
 class Markup(ChatTemplate):
-    start_of_turn = "<turn>"
+    start_of_turn = ("<turn>",)
     header = "{role}: "
     end_of_turn = "<end>"
     between_turns = " "
@@ -63,10 +63,9 @@ class Toy(ModelSpec):
 
     @property
     def geometry(self):
-        return FrameGeometry((WIDTH, HEIGHT), STRIPS, (STRIPS, self.tower.hidden_size), cv2.resize)
+        return FrameGeometry(((WIDTH, HEIGHT),), STRIPS, (STRIPS, self.tower.hidden_size), cv2.resize)
 
-    @property
-    def costs(self):
+    def costs_at(self, size):
         return FrameCosts(patches=STRIPS, tower_flops=2 * STRIPS * STRIP_VALUES * self.tower.hidden_size)
 
     @classmethod

@@ -42,6 +42,8 @@ class Corpus:
     """The names in `fingerprints` whose examples come from the plain format."""
     max_frames_keys: dict[str, str] = field(default_factory=dict)
     """The key that changes each data set's frame limit: `video.max_frames`, or its entry's own `max_num_frames`."""
+    knows_stretch: bool = True
+    """Whether every probe says if its video's pixels are square."""
 
 
 @contextmanager
@@ -57,13 +59,14 @@ def _without_cycle_collection() -> Iterator[None]:
 
 
 @_without_cycle_collection()
-def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None) -> Corpus:
+def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None, *, need_stretch: bool = False) -> Corpus:
     """Reads and checks all annotations, probes their videos, and sets validation examples aside.
 
     With `pinned`, videos count as what they were when the run began, so the examples stay the same.
+    With `need_stretch`, a video is probed again if its cached probe does not say whether its pixels are square.
     """
     version = pinned["format"] if pinned else VIDEOS_FORMAT
-    sets, validation_sets = _load_datasets(config, pinned)
+    sets, validation_sets = _load_datasets(config, pinned, need_stretch)
     train = everything = [example for dataset in sets for example in dataset.examples]
     pool = [example for dataset in validation_sets for example in dataset.examples]
     labelled = targets(pool or everything)
@@ -110,6 +113,9 @@ def load_corpus(config: Config, pinned: Mapping[str, Any] | None = None) -> Corp
         },
         summary=tuple(summary),
         max_frames_keys={dataset.name: dataset.max_frames_key for dataset in validation_sets + sets},
+        knows_stretch=all(
+            isinstance(video, str) or video.stretch for one in sets + validation_sets for video in one.videos.values()
+        ),
         plain=frozenset(
             [dataset.name for dataset in sets if dataset.format.is_plain]
             + [VALIDATION for dataset in validation_sets or sets if dataset.format.is_plain]
@@ -132,7 +138,9 @@ def how_to_continue(run_dir: Path) -> str:
     return f"To continue from its weights, in a new run with the right labels:\n  {command}"
 
 
-def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[list[Dataset], list[Dataset]]:
+def _load_datasets(
+    config: Config, pinned: Mapping[str, Any] | None, need_stretch: bool
+) -> tuple[list[Dataset], list[Dataset]]:
     if config.data is None:
         raise UserError("there is no data to train on; set data=FILE to a .csv, a .jsonl or a JSON list")
     if config.video.fps and not MIN_FPS <= config.video.fps <= MAX_FPS:
@@ -155,8 +163,10 @@ def _load_datasets(config: Config, pinned: Mapping[str, Any] | None) -> tuple[li
             ) from None
         raise
     pinned = pinned or {}
-    train = [Dataset(one, config, pinned.get("train", {}).get(one.source.name, {})) for one in for_training]
-    validation = [Dataset(one, config, pinned.get("val", {}).get(one.source.name, {})) for one in for_validation]
+    train, validation = (
+        [Dataset(one, config, pinned.get(split, {}).get(one.source.name, {}), need_stretch) for one in found]
+        for split, found in (("train", for_training), ("val", for_validation))
+    )
     if problems := [problem for dataset in train + validation if (problem := dataset.problem(resuming=bool(pinned)))]:
         raise UserError("\n".join(problems))
     return train, validation

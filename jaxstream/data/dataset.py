@@ -25,7 +25,7 @@ MIN_SAMPLE = 256
 
 
 class Dataset:
-    def __init__(self, annotations: Annotations, config: Config, pinned: Mapping[str, Any]):
+    def __init__(self, annotations: Annotations, config: Config, pinned: Mapping[str, Any], need_stretch: bool):
         source, self.format, self._items = annotations
         self.name = source.name
         self.entry = source.entry
@@ -41,10 +41,10 @@ class Dataset:
         self._rows_of_missing: dict[str, list[str]] = defaultdict(list)
         self._skipped = Counter(source.skipped)
         self._truncations: list[tuple[int, int, int]] = []
-        self._built = self._build(pinned)
+        self._built = self._build(pinned, need_stretch)
         self.examples = [example for item in self._items for example in self._built.get(item, ())]
 
-    def _build(self, pinned: Mapping[str, Any]) -> dict[Item, list[Example]]:
+    def _build(self, pinned: Mapping[str, Any], need_stretch: bool) -> dict[Item, list[Example]]:
         waiting = self._items
         wanted = self.entry.max_examples or len(waiting)
         if wanted < len(waiting):
@@ -54,7 +54,8 @@ class Dataset:
         while waiting and len(built) < wanted:
             count = max(wanted - len(built), MIN_SAMPLE, len(self.videos) // 4)
             batch, waiting = waiting[:count], waiting[count:]
-            self.videos |= probe_videos(self.entry.video_root, [item.video for item in batch if item.video], pinned)
+            names = [item.video for item in batch if item.video]
+            self.videos |= probe_videos(self.entry.video_root, names, pinned, need_stretch)
             for item in batch:
                 if len(built) < wanted and (examples := self._examples(item)):
                     built[item] = examples
@@ -105,7 +106,7 @@ class Dataset:
         examples = []
         for frames, turns, labels in windows:
             suffix = f"@{frames.start}" if len(windows) > 1 else ""
-            clip = Clip(path, name, self._fps, frames.start, len(frames), item.degradations, image_rate)
+            clip = Clip(path, name, self._fps, frames.start, len(frames), item.degradations, image_rate, video.aspect)
             id, rng_key = f"{item.id}{suffix}", item.rng_key + suffix
             examples.append(Example(id, self.name, clip, turns, labels, builder.query, rng_key=rng_key))
         return examples
@@ -179,8 +180,9 @@ class Dataset:
                 else:
                     facts.append((turn.role, turn.text, turn.learn, turn.span))
             if clip := example.clip:
-                video = tuple(self.videos[clip.name])
-                facts += [clip.name, video, str(clip.fps), clip.first, clip.count, clip.degradations]
+                video = self.videos[clip.name]
+                assert not isinstance(video, str)
+                facts += [clip.name, video.identity, str(clip.fps), clip.first, clip.count, clip.degradations]
                 if clip.source_fps:
                     facts.append(str(clip.source_fps))
             digest.update(ascii(facts).encode())

@@ -32,6 +32,8 @@ class Clip:
     degradations: tuple[Degradation, ...] = ()
     source_fps: Fraction | None = None
     """The frame rate of a video that is a folder of images."""
+    aspect: float = 1
+    """The picture's width over its height, as a player shows it."""
 
     @property
     def indices(self) -> range:

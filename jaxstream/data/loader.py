@@ -30,9 +30,9 @@ from absl import flags
 from jaxstream import console
 from jaxstream.data.example import Clip
 from jaxstream.data.feature_cache import FeatureCache
+from jaxstream.data.geometry import FrameGeometry
 from jaxstream.data.video import Prefetcher, read_clip
 from jaxstream.data.video.container import VideoError
-from jaxstream.data.video.transforms import FrameGeometry
 from jaxstream.errors import UserError
 
 _CLIP = pydantic.TypeAdapter[Clip | None](Clip | None)
@@ -125,9 +125,10 @@ class ClipReader:
             missing = missing[~found]
         if not len(missing):
             return row
-        frames = np.empty((len(missing), *self.geometry.pixels), np.uint8)
+        width, height = size = self.geometry.size_for(clip.aspect)
+        frames = np.empty((len(missing), height, width, 3), np.uint8)
         indices = (clip.first + missing).tolist()
-        for place, frame in enumerate(read_clip(clip, self.geometry.size, indices, self.geometry.resize)):
+        for place, frame in enumerate(read_clip(clip, size, indices, self.geometry.resize, self.geometry.longest_side)):
             frames[place] = frame
         return row._replace(missing=missing, frames=frames, first=clip.first)
 

@@ -35,6 +35,17 @@ class ProbedVideo(NamedTuple):
     height: int
     size: int
     """The file's bytes. It is 0 for a folder of images, which is probed at one image a second whatever its rate."""
+    stretch: float | None = None
+    """This is `VideoInfo.stretch`. Stored probes may lack it, and are made again only for a model that needs it."""
+
+    @property
+    def identity(self) -> tuple[int, ...]:
+        """A video counts as unchanged while these are."""
+        return self.numerator, self.denominator, self.width, self.height, self.size
+
+    @property
+    def aspect(self) -> float:
+        return self.width / self.height * (self.stretch or 1)
 
     @property
     def duration(self) -> Fraction:
@@ -51,15 +62,18 @@ _CACHE = TypeAdapter(dict[str, tuple[int, ProbedVideo]])
 """Maps each name in a folder to the file's modification time and to what the probe found then."""
 
 
-def probe_videos(root: Path, names: Iterable[str], pinned: Mapping[str, Any]) -> dict[str, ProbeResult]:
+def probe_videos(
+    root: Path, names: Iterable[str], pinned: Mapping[str, Any], need_stretch: bool = False
+) -> dict[str, ProbeResult]:
     """Probes each name under `root`. The results in `pinned`, from an earlier start of the run, take precedence."""
     names = list(dict.fromkeys(names))
-    results = _cached_or_probed(root, [name for name in names if not isinstance(pinned.get(name), str)])
+    results = _cached_or_probed(root, [name for name in names if not isinstance(pinned.get(name), str)], need_stretch)
     replaced = []
     for name in filter(pinned.__contains__, names):
         before = pinned[name] if isinstance(pinned[name], str) else ProbedVideo(*pinned[name])
-        if isinstance(results.get(name), ProbedVideo) and results[name] != before:
-            replaced.append(f"{root / name}: was {before}; is {results[name]}")
+        now = results.get(name)
+        if isinstance(now, ProbedVideo) and isinstance(before, ProbedVideo) and now.identity != before.identity:
+            replaced.append(f"{root / name}: was {before}; is {now}")
         results[name] = before
     if replaced:
         title = "These videos have changed since the run began. Put them back, or start a new run_dir:"
@@ -72,11 +86,11 @@ def to_json(results: Mapping[str, ProbeResult]) -> dict[str, Any]:
     return {name: found if isinstance(found, str) else list(found) for name, found in results.items()}
 
 
-def _cached_or_probed(root: Path, names: Sequence[str]) -> dict[str, ProbeResult]:
+def _cached_or_probed(root: Path, names: Sequence[str], need_stretch: bool) -> dict[str, ProbeResult]:
     """Takes each result from the cache if its file is unchanged, and probes the rest."""
     key = hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:32]
     cache_path = cache_home() / f"probes-v{CACHE_VERSION}" / f"{key}.json"
-    cache = _read_cache(cache_path)
+    cache = {name: entry for name, entry in _read_cache(cache_path).items() if entry[1].stretch or not need_stretch}
     results: dict[str, ProbeResult] = {}
     unknown: dict[str, tuple[int, int]] = {}
     fresh = {}
@@ -134,7 +148,7 @@ def _probe(root: Path, name: str, size: int) -> ProbeResult:
         info = probe(path) if size else probe(path, Fraction(1))
     except VideoError as error:
         return "broken: " + str(error).replace(f"{path}: ", "").replace(str(path), name)
-    return ProbedVideo(*info.duration.as_integer_ratio(), info.width, info.height, size)
+    return ProbedVideo(*info.duration.as_integer_ratio(), info.width, info.height, size, float(info.stretch))
 
 
 def _read_cache(path: Path) -> dict[str, tuple[int, ProbedVideo]]:

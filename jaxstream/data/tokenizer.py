@@ -130,16 +130,22 @@ class Tokenizer:
         self.settings = dict(settings or {})
         """These come from tokenizer_config.json, and exports pass them on."""
         self.size: int = backend.get_vocab_size(with_added_tokens=True)
+        """The model needs this many embeddings. It needs none for placeholders at the end, which exports may add."""
+        while backend.id_to_token(self.size - 1) in ("<image>", "<video>"):
+            self.size -= 1
         # This is the same model with only those added tokens that are words, so that no text can spell markup.
         self._plain = tokenizers.Tokenizer(backend.model)
         self._plain.normalizer = backend.normalizer
         self._plain.pre_tokenizer = backend.pre_tokenizer
         special = _special_texts(self.settings)
+        added = backend.get_added_tokens_decoder()
         words = {
             id: token
-            for id, token in backend.get_added_tokens_decoder().items()
+            for id, token in added.items()
             if not (token.special or token.content in special or id in self.stops or _MARKUP.fullmatch(token.content))
         }
+        self.markup = [token.content for id, token in added.items() if id not in words and not token.special]
+        """These tokens are markup although tokenizer.json does not call them special."""
         self._plain.add_tokens(list(words.values()))
         self._word_ids = {self._plain.token_to_id(token.content): id for id, token in words.items()}
 
@@ -171,6 +177,14 @@ class Tokenizer:
                 backend.add_tokens([token])
         stops = [stop for stop in self.stops if backend.id_to_token(stop) == self._backend.id_to_token(stop)]
         return type(self)(backend, stops + _read_stops(folder, backend), self.settings | _read_settings(folder))
+
+    def with_markers(self, markers: Iterable[str]) -> Self:
+        """Gives a tokenizer that also has these special tokens. Those that are new follow all others."""
+        if not (new := [marker for marker in markers if self._backend.token_to_id(marker) is None]):
+            return self
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.add_special_tokens(new)
+        return type(self)(backend, self.stops, self.settings)
 
     def save(self, folder: Path) -> None:
         write_text(folder / FILE, self._backend.to_str())

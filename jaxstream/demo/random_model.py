@@ -8,7 +8,6 @@ import numpy as np
 import tokenizers
 from numpy.typing import DTypeLike
 
-from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.files import write_json
 from jaxstream.model.backbones.llava_onevision import LlavaOnevision
@@ -89,16 +88,15 @@ def random_tensors(spec: ModelSpec, dtype: DTypeLike = np.float32, seed: int = 0
     }
 
 
-def learn_tokenizer(
-    texts: Iterable[str], size: int, template: type[ChatTemplate] = LlavaOnevision.template
-) -> Tokenizer:
-    """Trains a byte-level BPE with the chat markers, for a random base."""
+def learn_tokenizer(texts: Iterable[str], size: int, backbone: type[ModelSpec] = LlavaOnevision) -> Tokenizer:
+    """Trains a byte-level BPE with the family's markers, for a random base. LLaVA's has no placeholders, as Qwen2's."""
+    placeholders = () if issubclass(backbone, LlavaOnevision) else backbone.config_tokens.values()
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size,
-        special_tokens=[template.start_of_turn, template.end_of_turn],
+        special_tokens=list(dict.fromkeys([*backbone.template.markers(), *placeholders])),
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -110,7 +108,7 @@ def write_random_base(folder: Path, spec: ModelSpec, texts: Iterable[str], dtype
     """Writes a random model as transformers lays it out. config.json comes last, and marks it whole."""
     folder.mkdir(parents=True, exist_ok=True)
     tensors = random_tensors(spec, dtype)
-    learn_tokenizer(texts, spec.decoder.vocab_size, spec.template).save(folder)
+    learn_tokenizer(texts, spec.decoder.vocab_size, type(spec)).save(folder)
     stand_ins = {name: LazyTensor.of(values.astype(dtype)) for name, values in spec.stand_ins().items()}
     write_folder(folder, to_files(tensors, spec.export_names) | stand_ins)
     write_json(folder / "config.json", spec.to_config({}, ()))

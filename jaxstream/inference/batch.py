@@ -26,6 +26,8 @@ class Task:
     """A user's message may be given as (seconds, text). There may be no more conversations than the engine has rows."""
     key: Any = None
     """This is the caller's name for the task."""
+    is_preprocessed: bool = False
+    """Whether the frames have already been through the model's `geometry.preprocess`."""
 
 
 class Seen(NamedTuple):
@@ -94,8 +96,9 @@ class _RunningTask:
             return
         frames, fps, geometry = task.video, model.usage.frame_rate, model.geometry
         if isinstance(frames, str | Path):
-            frames = read_frames(frames, fps, published=model.reads_published_frames, fit=max(geometry.size))
-        self._decoded = Prefetcher(frames, geometry.preprocess, 2 * engine.chunk * len(task.conversations))
+            frames = read_frames(frames, fps, published=model.reads_published_frames, fit=geometry.longest_side)
+        prepare = np.asarray if task.is_preprocessed else geometry.preprocess
+        self._decoded = Prefetcher(frames, prepare, 2 * engine.chunk * len(task.conversations))
         self.request.recording = zip((float(index / fps) for index in itertools.count()), self._decoded, strict=False)
 
     def new_failures(self) -> Iterator[Failed]:

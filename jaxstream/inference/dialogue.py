@@ -12,7 +12,9 @@ import numpy as np
 from jaxstream.config import DEFAULT_WINDOW, Usage
 from jaxstream.data.chat_template import After, ChatTemplate
 from jaxstream.data.example import Message
+from jaxstream.data.geometry import Size
 from jaxstream.errors import UserError, option
+from jaxstream.inference.clock import Clock
 from jaxstream.inference.moments import has_highlight_score, highlight_score
 from jaxstream.inference.settings import WatchSettings
 from jaxstream.inference.trigger import TIME_ROUNDING, Trigger
@@ -41,6 +43,13 @@ class FrameResult:
         return {"time": self.time, **self.scores} | ({"reply": self.reply.text} if self.reply else {})
 
 
+class EncodedFrame(NamedTuple):
+    time: float
+    features: Any
+    size: Size
+    """The tower saw the frame at this size."""
+
+
 class Chunk(NamedTuple):
     """The tokens that a dialogue would read in one prefill."""
 
@@ -55,17 +64,17 @@ class Dialogue:
     def __init__(self, template: ChatTemplate, usage: Usage, settings: WatchSettings, messages: Iterable[Message]):
         self._template, self._usage, self._settings = template, usage, settings
         self.trigger: Callable[[float, Mapping[str, float]], object] = Trigger(usage)
-        self.frames: deque[tuple[float, Any]] = deque()
-        """The time and the features of each frame that is still to be read."""
-        self.length = self.sink = 0
-        """How many tokens are in the KV cache, and how many of them form its sink."""
+        self.frames: deque[EncodedFrame] = deque()
+        """These are still to be read."""
+        self.sink, self.clock = 0, Clock.start(0, usage.window)
+        """The clock counts the tokens in the KV cache, of which the first `sink` stay for good."""
         self.spoken: set[int] = set()
         self.temperature, self.key = 0.0, np.zeros(2, np.uint32)
         """An engine that samples draws the next reply with these."""
         self.error: UserError | None = None
         """With an error, the dialogue has stopped for good."""
         self._text = [] if usage.layout == "published" else list(template.system_turn)
-        self._after: After = "turn"
+        self._after: After = "turn" if usage.layout == "published" else template.after_system
         self._messages: list[tuple[float, list[int]]] = []
         self._started = False
         self._replying: FrameResult | None = None
@@ -77,18 +86,23 @@ class Dialogue:
             self.say(message)
         self._check_fits(self.opening_length(), is_opening=True)
 
+    @property
+    def length(self) -> int:
+        return self.clock.length
+
     def opening_length(self) -> int:
-        """Counts the tokens before a first frame at time 0."""
-        markup = self._template.system_turn + self._template.before_frame("turn", per_frame=False)
-        return len(markup) + sum(len(ids) for time, ids in self._messages if time <= 0)
+        """Counts the most tokens that come before a first frame at time 0."""
+        template = self._template
+        markup = template.system_turn + template.before_frame("turn", per_frame=False)
+        return len(markup) + sum(len(template.separator("turn") + ids) for time, ids in self._messages if time <= 0)
 
     def say(self, message: Message) -> None:
         try:
             message.text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"character {error.start} of the query is not valid text") from None
-        time, ids = message.time or 0, self._template.message(message)
-        self._check_fits(len(ids), is_opening=time <= 0 and not self._started)
+        time, ids = message.time or 0, self._template.message(message, "start")
+        self._check_fits(len(self._template.separator("turn") + ids), is_opening=time <= 0 and not self._started)
         if self.twin:
             self.twin.say(message)
         bisect.insort(self._messages, (time, ids), key=lambda waiting: waiting[0])
@@ -114,12 +128,13 @@ class Dialogue:
 
     def _admit_messages(self, time: float) -> None:
         while self._is_message_due(time):
-            self._text += self._template.close_stream(self._after) + self._messages.pop(0)[1]
+            self._text += self._template.separator(self._after) + self._messages.pop(0)[1]
             self._after = "turn"
 
     def _start(self) -> None:
         if not self._started and self._settings.memory == "sink":
             self.sink = len(self._text)
+            self.clock = Clock.start(self.sink, self._usage.window)
         self._started = True
 
     @property
@@ -131,16 +146,20 @@ class Dialogue:
         if self._replying or not self.is_busy:
             return Chunk(self._text[:room] if self._replying else ())
         template, per_frame = self._template, self._usage.layout == "per-frame"
-        self._admit_messages(self.frames[0][0])
-        self._text += template.before_frame(self._after, per_frame)
-        self._after = "stream_header"
-        if not self._started and self._usage.layout == "published" and self._usage.system:
-            self._text += template.system_turn  # The papers' evaluation puts it inside the first stream turn.
-        self._start()
+        self._admit_messages(self.frames[0].time)
+        if self._after != "stream_header":
+            self._text += template.before_frame(self._after, per_frame)
+            if not self._started and self._usage.layout == "published" and self._usage.system:
+                self._text += template.system_turn  # The papers' evaluation puts it inside the first stream turn.
+            self._start()
+            self._text += template.stamp(self.frames[0].time)
+            self._after = "stream_header"
         ids, features, ends = self._text[:room], [], []
         for number in range(min(most_frames, len(self.frames))):
-            time, feature = self.frames[number]
-            frame = template.before_frame("frame" if number else self._after, per_frame) + template.frame
+            time, feature, size = self.frames[number]
+            frame = (
+                template.before_frame("frame", per_frame) + template.stamp(time) if number else []
+            ) + template.frame(size)
             if self._is_message_due(time) or len(ids) + len(frame) > room:
                 break
             ids += frame
@@ -152,7 +171,7 @@ class Dialogue:
         """Keeps what was read up to the first frame that triggers a reply. `finish` gives that frame's result."""
         usage, results, kept = self._usage, [], len(chunk.ids)
         for end, scores in zip(chunk.frame_ends, head_scores, strict=False):
-            time = self.frames.popleft()[0]
+            time = self.frames.popleft().time
             if self.twin:
                 twins = self.twin_scores.popleft()
                 scores |= {head: twins[head] for head in usage.silent_heads}
@@ -166,7 +185,7 @@ class Dialogue:
                 self._replying, kept = FrameResult(time, scores), end + 1
                 break
             results.append(FrameResult(time, scores))
-        self.length += kept
+        self.clock = self.clock.after(chunk.ids[:kept], self._template.geometry)
         del self._text[:kept]
         return results
 
@@ -181,10 +200,10 @@ class Dialogue:
         result, self._replying = self._replying, None
         assert result is not None
         body = tokens[:-1] if tokens[-1] in self._template.stops else tokens
-        result.reply = Completion(self._template.tokenizer.decode(body), tuple(tokens), tuple(log_probabilities))
+        result.reply = Completion(self._template.reply_text(body), tuple(tokens), tuple(log_probabilities))
         self.spoken.update(body)
         if self._usage.keep_replies:
-            self.length += len(prompt) + len(tokens) - 1
+            self.clock = self.clock.after([*prompt, *tokens[:-1]], self._template.geometry)
             self._text = [*body, self._template.end][len(tokens) - 1 :]
             self._after = "turn"
         return result

@@ -15,6 +15,7 @@ from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.plan import round_up
 from jaxstream.errors import UserError, option
 from jaxstream.inference import steps
+from jaxstream.inference.clock import Clock
 from jaxstream.inference.dialogue import Chunk, Dialogue, FrameResult
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.model.attention import choose_kernel
@@ -25,6 +26,9 @@ _TOKENS_A_STEP = 800
 _MOST_FRAMES_A_STEP = 32
 _TEXT_TOKENS_A_STEP = 128
 _SINK_UNIT = 64
+_USUAL_SECONDS, _LATE_SECONDS = 999, 999_999
+"""Timestamps grow. A step has room for a whole chunk up to the first time, and for one frame up to the second.
+After that, a frame may take two steps."""
 
 Rows = Sequence[Dialogue | None]
 
@@ -41,14 +45,15 @@ class Room(NamedTuple):
     @classmethod
     def of(cls, template: ChatTemplate, usage: Usage, chunk: int, reply_tokens: int, multiple: int = 8) -> Self:
         after_reply = 1 + len(template.before_frame("turn", per_frame=False)) if usage.keep_replies else 0
-        frames = round_up(chunk * frame_tokens(template, usage) + after_reply, multiple)
+        later_stamp = template.frame_length(_LATE_SECONDS) - template.frame_length(_USUAL_SECONDS)
+        frames = round_up(chunk * frame_tokens(template, usage) + later_stamp + after_reply, multiple)
         prefill, prompt = frames if chunk else _TEXT_TOKENS_A_STEP, len(template.before_reply("frame"))
         return cls(prefill, prompt, max(prefill, prompt + reply_tokens))
 
 
 def frame_tokens(template: ChatTemplate, usage: Usage) -> int:
     """Counts the tokens that a frame adds after another."""
-    return len(template.before_frame("frame", usage.layout == "per-frame") + template.frame)
+    return len(template.before_frame("frame", usage.layout == "per-frame")) + template.frame_length(_USUAL_SECONDS)
 
 
 class Engine:
@@ -179,9 +184,14 @@ class Engine:
         return steps.Sampler(penalties, keys, temperatures)
 
     def _tokens(self, rows: Rows, ids: Sequence[Sequence[int]], room: int) -> steps.Tokens:
-        lengths, sinks = [row.length if row else 0 for row in rows], [row.sink if row else 0 for row in rows]
+        geometry, sinks = self.model.template.geometry, [row.sink if row else 0 for row in rows]
+        clocks = [row.clock if row else Clock.start(0, 1) for row in rows]
+        lengths, positions = [clock.length for clock in clocks], [clock.position for clock in clocks]
+        # The window may first fill among these very tokens.
+        anchors = [clock.after(own, geometry).anchor for clock, own in zip(clocks, ids, strict=True)]
         self._make_room(max(sinks), max(lengths) + self._room.most)
-        counts, cursor = np.array(list(map(len, ids)), np.int32), Cursor.at(lengths, sinks, self._setup.slots)
+        counts = np.array(list(map(len, ids)), np.int32)
+        cursor = Cursor.at(lengths, positions, sinks, anchors, self._setup.slots)
         return self._to_devices(steps.Tokens._make((_padded(ids, room), counts, cursor)))
 
     def _to_devices(self, arrays: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import reprlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -18,7 +19,7 @@ from jaxstream import runtime, sharding
 from jaxstream.config import Usage
 from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.example import Message
-from jaxstream.data.video.transforms import FrameGeometry
+from jaxstream.data.geometry import FrameGeometry
 from jaxstream.errors import UserError, option
 from jaxstream.inference import steps
 from jaxstream.inference.dialogue import Dialogue
@@ -81,7 +82,7 @@ class LoadedModel:
     def geometry(self) -> FrameGeometry:
         if self.spec.tower is None:
             raise UserError("this model has no vision tower, so it cannot watch a video")
-        return self.spec.geometry
+        return self.template.geometry
 
     @property
     def reads_published_frames(self) -> bool:
@@ -104,12 +105,15 @@ class LoadedModel:
         """Starts the tower on preprocessed frames, and does not wait. Its blocks are sized for `most` at a time."""
         blocks = -(-most // self._longest_block)
         block = -(-most // blocks)
-        features: list[jax.Array] = []
-        for first in range(0, len(frames), block):
-            some = list(frames[first : first + block])
-            pixels = np.stack(some + some[-1:] * (block - len(some)))
-            features += steps.encode(self.spec, self._kernel, self.tower, pixels)[: len(some)]
-        return features
+        by_size, features = defaultdict(list), dict[int, jax.Array]()
+        for number, frame in enumerate(frames):
+            by_size[frame.shape].append(number)
+        for numbers in by_size.values():
+            for first in range(0, len(numbers), block):
+                some = numbers[first : first + block]
+                pixels = np.stack([frames[number] for number in some + some[-1:] * (block - len(some))])
+                features.update(zip(some, steps.encode(self.spec, self._kernel, self.tower, pixels), strict=False))
+        return [features[number] for number in range(len(frames))]
 
 
 def _first_device(platform: str | None) -> Any:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxstream.data.geometry import COMMON_ASPECT
 from jaxstream.errors import UserError
-from jaxstream.inference.dialogue import Dialogue, FrameResult
+from jaxstream.inference.dialogue import Dialogue, EncodedFrame, FrameResult
 from jaxstream.inference.engine import Engine
 
 _MOST_CHUNKS_AHEAD = 4
@@ -93,10 +94,11 @@ class Scheduler:
         return [held.get(row) for row in range(self.engine.rows)]
 
     def compile(self) -> None:
-        """Spares the first frame and the first reply their wait."""
+        """Spares the first frame and the first reply their wait. A tower with several sizes is compiled for 16:9."""
         model = self.engine.model
         if model.tower:
-            model.features([np.zeros(model.geometry.pixels, np.uint8)], self._frames_at_once)
+            width, height = model.geometry.size_for(COMMON_ASPECT)
+            model.features([np.zeros((height, width, 3), np.uint8)], self._frames_at_once)
         self.engine.compile(self._rows())
 
     def step(self) -> list[Output]:
@@ -104,9 +106,9 @@ class Scheduler:
         due = [(request, *frame) for request in self.requests for frame in request.next_frames(self.engine.chunk)]
         if due:
             features = self.engine.model.features([pixels for *_, pixels in due], self._frames_at_once)
-            for (request, time, _), feature in zip(due, features, strict=True):
+            for (request, time, pixels), feature in zip(due, features, strict=True):
                 for dialogue in request.active:
-                    dialogue.frames.append((time, feature))
+                    dialogue.frames.append(EncodedFrame(time, feature, pixels.shape[1::-1]))
         owners = {row: (request, number) for request in self.requests for number, row in enumerate(request.rows)}
         return [Output(*owners[row], result) for row, result in self.engine.step(self._rows())]
 

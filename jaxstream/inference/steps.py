@@ -153,18 +153,21 @@ def _forward(
     attend: Any = functools.partial(attend_with_cache, setup.spec.decoder, setup.slots, setup.kernel)
     if setup.mesh.size > 1:
         rows, heads = P(sharding.ROWS), sharding.HEADS
-        in_specs = (rows, heads, heads, heads, rows, rows, P(), CACHE_PARTITION)
+        in_specs = (rows, rows, heads, heads, heads, rows, rows, P(), CACHE_PARTITION)
         attend = sharding.on_each_device(attend, setup.mesh, in_specs, (heads, CACHE_PARTITION))
 
     def pinned(layer: Callable) -> Callable:
         return lambda carry, inputs: layer((_like_weights(carry[0], setup.mesh), carry[1]), inputs)
 
+    inputs, *deepstack = model.embed(tokens.ids, features, setup.dtype)
+    positions = tokens.cursor.clock[:, None, None] + setup.spec.geometry.positions(tokens.ids).astype(jnp.uint32)
     hidden, cache = model.decoder(
-        model.embed(tokens.ids, features, setup.dtype),
-        positions=tokens.cursor.clock[:, None] + setup.spec.positions(tokens.ids),
+        inputs,
+        positions,
         segments=(jnp.arange(tokens.ids.shape[1]) < tokens.counts[:, None]).astype(jnp.int32),
-        attend=functools.partial(attend, tokens.cursor),
+        attend=functools.partial(attend, tokens.cursor, positions),
         cache=cache,
+        deepstack=deepstack,
         wanted=wanted,
         wrap_layer=pinned,
         unrolled=is_unstacked(model.decoder.layers),

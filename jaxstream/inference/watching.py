@@ -75,7 +75,7 @@ def _watch_file(
     model: LoadedModel, video: Path, queries: Sequence[str], messages: Messages, thumbnails: Thumbnails | None
 ) -> Results:
     fps, geometry, published = model.usage.frame_rate, model.geometry, model.reads_published_frames
-    read = functools.partial(read_in_stripes, video, fps, cores=usable_cores(), fit=max(geometry.size))
+    read = functools.partial(read_in_stripes, video, fps, cores=usable_cores(), fit=geometry.longest_side)
     # Thumbnails show the video as a player does, so published frames that differ from that cannot serve.
     apart = bool(thumbnails) and published and frames_differ(video, fps)
 
@@ -90,7 +90,7 @@ def _watch_file(
                     thumbnails.add(float(index / fps), small)
                 yield pixels
 
-    task = Task(frames(), [[(0, query), *messages] for query in queries])
+    task = Task(frames(), [[(0, query), *messages] for query in queries], is_preprocessed=True)
     with closing(run_tasks(Engine(model, len(queries)), [task])) as events:
         for event in events:
             if isinstance(event, Seen):
@@ -108,7 +108,7 @@ def _watch_live(
             session.say(text, at, row)
     session.compile()
     noted, noted_at = 0, time.monotonic()
-    published, shown = model.reads_published_frames, Renderer(fit=max(model.geometry.size))
+    published, shown = model.reads_published_frames, Renderer(fit=model.geometry.longest_side)
     fed = Renderer(published=True) if published else shown
     try:
         for at, picture in source.pictures(published):

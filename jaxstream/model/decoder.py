@@ -1,6 +1,6 @@
 """The one decoder. Training, prefill and decoding differ only in the `attend` function that they give it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -63,6 +63,9 @@ class Attention(nnx.Module):
             self.k_proj = _projection(spec, "k_proj", lora, bias=spec.qkv_bias)
             self.v_proj = _projection(spec, "v_proj", lora, bias=spec.qkv_bias)
         self.o_proj = _projection(spec, "o_proj", lora)
+        if spec.qk_norm:
+            self.q_norm = RMSNorm(spec.head_dim, spec.eps, (spec.num_layers,))
+            self.k_norm = RMSNorm(spec.head_dim, spec.eps, (spec.num_layers,))
 
     def __call__(self, x: jax.Array, rows: int, context: Context, cache: Any) -> tuple[jax.Array, Any]:
         if self.fused:
@@ -71,6 +74,8 @@ class Attention(nnx.Module):
         else:
             qkv = project(x, [self.q_proj, self.k_proj, self.v_proj], context.dropout)
         q, k, v = (y.reshape(rows, len(x) // rows, -1, self.spec.head_dim) for y in qkv)
+        if self.spec.qk_norm:  # A norm's gradient needs its input, so remat keeps q and k from here.
+            q, k = self.q_norm(checkpoint_name(q, SAVED)), self.k_norm(checkpoint_name(k, SAVED))
         q, k = context.rope(q), context.rope(k)
         attended, cache = context.attend(q, k, v, context.segments, context.wanted, context.layer, cache)
         attended = jax.lax.collapse(jax.lax.collapse(attended, 2), 0, 2)
@@ -133,6 +138,7 @@ class Decoder(nnx.Module):
         attend: Attend,
         cache: Any = None,
         *,
+        deepstack: Sequence[jax.Array] = (),
         wanted: jax.Array | None = None,
         dropout_keys: jax.Array | None = None,
         wrap_layer: Callable[[Callable], Callable] = lambda layer: layer,
@@ -140,8 +146,9 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, Any]:
         """Takes [rows, length, hidden_size] inputs to the final normed states, and gives back the KV cache.
 
-        `positions` are those of RoPE. `segments` number the sequences within each row from 1, with 0 for padding, and a
-        token attends only within its own. With None, each row is one sequence with any padding at its end.
+        `positions` are RoPE's [rows, length, axes]. `segments` number the sequences within each row from 1, with 0 for
+        padding, and a token attends only within its own. With None, each row is one sequence with padding at its end.
+        `deepstack` has an array shaped like the inputs for each of the first layers, which is added to its output.
         The states are those at the [rows, count] `wanted` places, or at all. `dropout_keys` has a key for each row.
         `wrap_layer` is where a caller adds remat and sharding constraints.
 
@@ -166,7 +173,20 @@ class Decoder(nnx.Module):
                     own_seeds = None if seeds is None else seeds[index]
                     own_wanted = wanted if index == num_layers - 1 else None
                     (x, cache), _ = traced_once((x, cache), (layer, index, own_seeds, own_wanted))
+                    if index < len(deepstack):
+                        x += deepstack[index] if own_wanted is None else select(deepstack[index], own_wanted)
             else:
-                (x, cache), _ = jax.lax.scan(run_layer, (x, cache), (self.layers, jnp.arange(num_layers), seeds, None))
+                body = _adding(run_layer, jnp.stack(deepstack)) if deepstack else run_layer
+                (x, cache), _ = jax.lax.scan(body, (x, cache), (self.layers, jnp.arange(num_layers), seeds, None))
                 x = x if wanted is None else select(x, wanted)
             return self.norm(x), cache
+
+
+def _adding(run_layer: Callable, deepstack: jax.Array) -> Callable:
+    """Adds DeepStack's inputs within a scan. A second scan for the first layers would copy the stacks of weights."""
+
+    def body(carry: tuple[jax.Array, Any], inputs: tuple) -> tuple[tuple[jax.Array, Any], None]:
+        (x, cache), index = run_layer(carry, inputs)[0], inputs[1]
+        return (x + deepstack.at[index].get(mode="fill", fill_value=0), cache), None
+
+    return body

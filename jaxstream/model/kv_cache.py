@@ -1,18 +1,20 @@
 """The KV cache of a stream: an attention sink of its first tokens, and a ring buffer of its latest ones.
 
 Token `i` sees the sink's S tokens and the last W others, itself included. Window keys are at their true
-distance, and sink key `j` at `min(i, S + W − 1) − j`.
+distance, and sink key `j` at `min(i, S + W − 1) − j`. Under M-RoPE, S and W still count tokens, and each distance
+is that between the two tokens' own positions, on each axis.
 
 The arrays hold no lengths. What a slot means follows from the `Cursor` alone, and the ring is longer than
 the window, so moving the cursor back forgets the latest tokens and copies nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxstream.model.attention import MASKED, Kernel, contract
 from jaxstream.model.layers import select
@@ -67,15 +69,21 @@ class Cursor(NamedTuple):
     """The token's RoPE position, modulo 2³²."""
     sink: jax.Array
     """How many of the row's first tokens form its sink."""
+    anchor: jax.Array
+    """The [rows, 3] RoPE position of token S + W − 1, from which all later tokens see the sink."""
 
     @classmethod
-    def at(cls, lengths: Sequence[int], sinks: Sequence[int], slots: Slots) -> Self:
-        length, sink = np.array(lengths, np.int64), np.array(sinks, np.int64)
+    def at(cls, lengths: ArrayLike, clocks: ArrayLike, sinks: ArrayLike, anchors: ArrayLike, slots: Slots) -> Self:
+        length, clock, sink, anchor = (np.array(x, np.int64) for x in (lengths, clocks, sinks, anchors))
         position = length - np.maximum(0, (length - sink) // slots.ring - 1) * slots.ring
-        return cls._make((position.astype(np.int32), length.astype(np.uint32), sink.astype(np.int32)))
+        signed, wrapping = np.int32, np.uint32
+        return cls._make(
+            (position.astype(signed), clock.astype(wrapping), sink.astype(signed), anchor.astype(wrapping))
+        )
 
     def after(self, counts: jax.Array) -> "Cursor":
-        return Cursor(self.position + counts, self.clock + counts.astype(jnp.uint32), self.sink)
+        """Moves on by this many tokens of text."""
+        return self._replace(position=self.position + counts, clock=self.clock + counts.astype(jnp.uint32))
 
 
 class _Partial(NamedTuple):
@@ -128,6 +136,7 @@ def attend_with_cache(
     slots: Slots,
     kernel: Kernel,
     cursor: Cursor,
+    rope_positions: jax.Array,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -137,7 +146,7 @@ def attend_with_cache(
     cache: KVCache,
 ) -> tuple[jax.Array, KVCache]:
     """This is the decoder's `attend` for new tokens. Each row holds one segment, and then padding."""
-    start, clock, sink = (x[:, None] for x in cursor)
+    start, _, sink, anchor = (x[:, None] for x in cursor)
     offsets = jnp.arange(k.shape[1])
     position = start + offsets
     slot = jnp.where(position < sink, position, slots.sink + (position - sink) % slots.ring)
@@ -149,7 +158,7 @@ def attend_with_cache(
     )
 
     if wanted is not None:
-        q, offsets, position = select(q, wanted), wanted, start + wanted
+        q, rope_positions, position = select(q, wanted), select(rope_positions, wanted), start + wanted
     written = start + (segments > 0).sum(axis=1, keepdims=True) - sink
 
     def in_window(slot: jax.Array) -> jax.Array:
@@ -164,8 +173,8 @@ def attend_with_cache(
     found = _attend_over(ring, written.max(), in_window, q.astype(v.dtype), layer, cache, kernel)
     if slots.sink:
         # For the sink, each query is turned back to where it was when the window first filled.
-        near = jnp.minimum(position, sink + slots.window - 1).astype(jnp.uint32)
-        turned = Rope.at(spec, near - clock - offsets.astype(jnp.uint32))(q).astype(v.dtype)
+        is_past = (position >= sink + slots.window)[..., None]
+        turned = Rope.at(spec, jnp.where(is_past, anchor - rope_positions, 0))(q).astype(v.dtype)
         found = found.merged(_attend_over(range(slots.sink), sink.max(), in_sink, turned, layer, cache, kernel))
     out = (found.weighted / found.total).astype(v.dtype)
     return out.reshape(len(q), k.shape[2], q.shape[1], -1).swapaxes(1, 2).reshape(q.shape), cache

@@ -6,7 +6,7 @@ Modules inside a layer stack carry a leading axis, given as `stack`.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -60,6 +60,21 @@ def unstack(stack: Module, layers: int) -> list[Module]:
     # The gradient of `jnp.unstack` is one concatenation. That of indexing would pad each layer to the whole stack.
     by_layer = [x if _is_tuple(x) else jnp.unstack(x) for x in parameters]
     return [jax.tree.unflatten(structure, [x[index] for x in by_layer]) for index in range(layers)]
+
+
+def run_layers(stack: Module, numbers: range, run: Callable[[Module, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Takes `x` through these layers of a tower's bound stack."""
+    if len(numbers) > 1 and not is_unstacked(stack):
+        # A loop compiles sooner, and copies each layer's weights out of their stacks.
+        return jax.lax.fori_loop(numbers.start, numbers.stop, lambda i, x: run(_layer(stack, i), x), x)
+    traced_once = jax.jit(run)
+    for number in numbers:
+        x = traced_once(_layer(stack, number), x)
+    return x
+
+
+def _layer(stack: Module, number: Any) -> Module:
+    return jax.tree.map(lambda weights: weights[number], stack, is_leaf=_is_tuple)
 
 
 def select(states: jax.Array, positions: jax.Array) -> jax.Array:

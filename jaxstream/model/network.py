@@ -44,19 +44,19 @@ class StreamingModel(nnx.Module):
         self.lm_head = None if spec.decoder.tied else Linear(hidden_size, spec.decoder.vocab_size, bias=False)
         self.heads = nnx.Dict({name: Head(hidden_size, kind) for name, kind in spec.heads})
 
-    def embed(self, tokens: jax.Array, features: jax.Array | None, dtype: DTypeLike) -> jax.Array:
-        """Gives the decoder's inputs for [rows, length] tokens.
+    def embed(self, tokens: jax.Array, features: jax.Array | None, dtype: DTypeLike) -> list[jax.Array]:
+        """Gives the decoder's inputs for [rows, length] tokens, and then DeepStack's, which are 0 at text.
 
         The negative tokens of a row take, in order, the projections of its [frames, *geometry.features] features.
         """
         text = self.decoder.embed_tokens.weight[...][jnp.maximum(tokens, 0)].astype(dtype)
         if self.projector is None or features is None or not features.size:
-            return text
+            return [text]
         with jax.named_scope("projector"):
-            frames = self.projector(features).reshape(len(tokens), -1, text.shape[-1])
-        is_frame = tokens < 0
-        place = jnp.maximum(jnp.cumsum(is_frame, axis=1) - 1, 0)
-        return jnp.where(is_frame[..., None], select(frames, place), text)
+            projected = jax.tree.leaves(self.projector(features))
+        is_frame, places = (tokens < 0)[..., None], self.spec.geometry.feature_places(tokens)
+        frames, *deepstack = (select(x.reshape(len(tokens), -1, text.shape[-1]), places) for x in projected)
+        return [jnp.where(is_frame, frames, text), *(jnp.where(is_frame, x, 0) for x in deepstack)]
 
     def head_values(self, hidden: jax.Array) -> dict[str, jax.Array]:
         with jax.named_scope("heads"):

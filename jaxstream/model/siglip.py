@@ -10,7 +10,7 @@ from flax import nnx
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxstream.model.attention import Kernel, attention
-from jaxstream.model.layers import Embedding, LayerNorm, Linear, is_unstacked, matmul, parameter, unstack
+from jaxstream.model.layers import Embedding, LayerNorm, Linear, matmul, parameter, run_layers
 from jaxstream.model.spec import HubConfig, TransformerSpec, require
 
 
@@ -113,8 +113,8 @@ class SiglipLayer(nnx.Module):
 
 
 class Siglip(nnx.Module):
-    def __init__(self, spec: SiglipSpec, wanted: Sequence[int]) -> None:
-        """Only the `wanted` patches leave the last layer, so only they are its queries."""
+    def __init__(self, spec: SiglipSpec, wanted: Sequence[int] = ()) -> None:
+        """If some patches are `wanted`, only they leave the last layer, so only they are its queries."""
         self.spec, self.wanted = spec, tuple(wanted)
         self.patch_embedding = PatchEmbedding(spec)
         self.position_embedding = Embedding(spec.grid**2, spec.hidden_size)
@@ -123,11 +123,7 @@ class Siglip(nnx.Module):
     def __call__(self, frames: jax.Array, kernel: Kernel) -> jax.Array:
         """Takes uint8 [frames, size, size, 3] to [frames, wanted patches, hidden_size]."""
         x = self.patch_embedding(frames) + self.position_embedding.weight[...]
-        *layers, last = unstack(self.layers, self.spec.num_layers)
-        if is_unstacked(self.layers):
-            traced_once = jax.jit(lambda layer, x: layer(x, kernel))
-            for layer in layers:
-                x = traced_once(layer, x)
-        else:  # This compiles sooner, and copies each layer's weights out of their stacks.
-            x = jax.lax.fori_loop(0, len(layers), lambda i, x: jax.tree.map(lambda w: w[i], self.layers)(x, kernel), x)
-        return last(x, kernel, np.array(self.wanted))
+        last = self.spec.num_layers - bool(self.wanted)
+        x = run_layers(self.layers, range(last), lambda layer, x: layer(x, kernel), x)
+        remaining = range(last, self.spec.num_layers)
+        return run_layers(self.layers, remaining, lambda layer, x: layer(x, kernel, np.array(self.wanted)), x)

@@ -1,20 +1,19 @@
 """The sizes and choices that fix a model's function, and all that a backbone must say about its family."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from pydantic import ConfigDict, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxstream.config import HeadKind, Lora, Settings, validated
 from jaxstream.data.chat_template import ChatTemplate
-from jaxstream.data.video.transforms import FrameGeometry
+from jaxstream.data.geometry import FrameGeometry, Size
 from jaxstream.errors import UserError
+from jaxstream.files import read_object
 from jaxstream.model.weight_names import LM_HEAD, WeightNames
 
 HubConfig = Mapping[str, Any]
@@ -30,6 +29,13 @@ _STORED_NAMES = {
     "num_layers": "layers",
     "rope_theta": "rope_base",
 }
+
+_DECODER_DEFAULTS: dict[str, HubConfig] = {
+    "qwen2": {},
+    "llama": {"vocab_size": 32_000, "intermediate_size": 11_008, "num_key_value_heads": None},
+    "qwen3": {"head_dim": 128},
+}
+"""These are the decoders that we compute, each with transformers' defaults where they differ from Qwen2's."""
 
 
 def require(config: HubConfig, origin: object, **allowed: tuple) -> None:
@@ -63,7 +69,7 @@ class TransformerSpec(Settings):
 
 
 class DecoderSpec(TransformerSpec):
-    """A Qwen2 or Llama decoder."""
+    """A Qwen2, Qwen3 or Llama decoder."""
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -77,6 +83,12 @@ class DecoderSpec(TransformerSpec):
     qkv_bias: bool = True
     tied: bool = False
     """Whether the embeddings serve as `lm_head`."""
+    qk_norm: bool = False
+    """Whether each head of q and k has an RMS norm before RoPE."""
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
+    """Under M-RoPE, this many frequencies follow a token's time, its row and its column."""
+    mrope_interleaved: bool = False
+    """Whether the three axes take turns along the frequencies, or each has one run of them."""
 
     config_keys: ClassVar = {
         "vocab_size": ("vocab_size", 151_936),
@@ -90,18 +102,21 @@ class DecoderSpec(TransformerSpec):
     }
 
     @classmethod
-    def from_config(cls, config: HubConfig, origin: object, *, tied: bool) -> Self:
-        """Refuses each setting that would make transformers compute another function than we do."""
+    def from_config(cls, config: HubConfig, origin: object, *, tied: bool, **mrope: Any) -> Self:
+        """Refuses each setting that would make transformers compute another function than we do.
+
+        A family with M-RoPE gives its two fields. Its configs may then call the type of RoPE `mrope`.
+        """
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
+        plain = ("default", "mrope") if mrope else ("default",)
+        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) not in plain:
             raise UserError(f"{origin}: RoPE scaling (rope_scaling or rope_parameters = {rope}) is not implemented")
-        is_llama = config.get("model_type") == "llama"
-        llama_defaults = {"vocab_size": 32_000, "intermediate_size": 11_008, "num_key_value_heads": None}
-        config = {**(llama_defaults if is_llama else {}), **config, **rope}
+        kind = str(config.get("model_type") or "qwen2")
+        config = {**_DECODER_DEFAULTS.get(kind, {}), **config, **rope}
         require(
             config,
             origin,
-            model_type=("qwen2", "llama"),
+            model_type=tuple(_DECODER_DEFAULTS),
             hidden_act=("silu",),
             use_sliding_window=(False,),
             attention_bias=(False,),
@@ -113,12 +128,25 @@ class DecoderSpec(TransformerSpec):
         )
         if not config.get("num_key_value_heads", 32):
             config["num_key_value_heads"] = config.get("num_attention_heads", 32)
-        spec = cls.from_keys(config, origin, head_dim=config.get("head_dim") or 1, qkv_bias=not is_llama, tied=tied)
-        return spec if config.get("head_dim") else spec.replace(head_dim=spec.hidden_size // spec.num_heads)
+        if mrope and rope.get("mrope_section"):
+            mrope["mrope_section"] = rope["mrope_section"]
+        layers = {"qkv_bias": kind == "qwen2", "qk_norm": kind == "qwen3", "head_dim": config.get("head_dim") or 1}
+        spec = cls.from_keys(config, origin, tied=tied, **layers, **mrope)
+        spec = spec if config.get("head_dim") else spec.replace(head_dim=spec.hidden_size // spec.num_heads)
+        if spec.mrope_section and 2 * sum(spec.mrope_section) != spec.head_dim:
+            raise UserError(f"{origin}: mrope_section = {list(spec.mrope_section)} should sum to half of head_dim")
+        return spec
+
+    @property
+    def model_type(self) -> str:
+        return "qwen3" if self.qk_norm else "qwen2" if self.qkv_bias else "llama"
 
     def to_config(self) -> dict[str, Any]:
-        model_type = "qwen2" if self.qkv_bias else "llama"
-        return {"model_type": model_type, "head_dim": self.head_dim, "tie_word_embeddings": self.tied} | self.to_keys()
+        config = {"model_type": self.model_type, "head_dim": self.head_dim, "tie_word_embeddings": self.tied}
+        if self.mrope_section:
+            rope = {"rope_type": "default", "mrope_section": list(self.mrope_section)}
+            config["rope_scaling"] = rope | ({"mrope_interleaved": True} if self.mrope_interleaved else {})
+        return config | self.to_keys()
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
@@ -150,12 +178,33 @@ class BaseFiles(NamedTuple):
     strict: bool
     """Whether to refuse settings that we would ignore. A run that began in format 1 was allowed to ignore them."""
 
-    def decoder(self, text_config: HubConfig, names: WeightNames) -> DecoderSpec:
+    def decoder(self, text_config: HubConfig, names: WeightNames, **mrope: Any) -> DecoderSpec:
         may_tie = self.config.get("tie_word_embeddings") or text_config.get("tie_word_embeddings")
         tied = bool(may_tie) and names.file_name(LM_HEAD) not in self.tensors
         if text_config.get("vocab_size") is None:
             text_config = {**text_config, "vocab_size": self.vocab_size()}
-        return DecoderSpec.from_config(text_config, self.path, tied=tied)
+        return DecoderSpec.from_config(text_config, self.path, tied=tied, **mrope)
+
+    def processor(self, mean: Sequence[float], deviation: Sequence[float], resample: int) -> HubConfig:
+        """Gives the settings of the folder's processor. It refuses one that would make other pixels than we do."""
+        found: dict[str, Any] = {}
+        for name in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):
+            if (path := self.path.with_name(name)).exists():
+                config = read_object(path)
+                for part in (config, config.get("image_processor"), config.get("video_processor")):
+                    found |= part if isinstance(part, dict) else {}
+                for key, wanted in (("image_mean", mean), ("image_std", deviation)):
+                    if not _is_close(found.get(key, wanted), wanted):
+                        require(found, path, **{key: (list(wanted),)})
+                require(found, path, resample=(resample,), do_normalize=(True,), do_rescale=(True,))
+        return found
+
+
+def _is_close(given: Any, wanted: Sequence[float]) -> bool:
+    try:
+        return np.allclose(given, wanted)
+    except (TypeError, ValueError):
+        return False
 
 
 class FileMap(NamedTuple):
@@ -176,6 +225,8 @@ class FrameCosts(NamedTuple):
     """The projector trains, so this includes its backward pass."""
     projector_activations: int = 0
     """Activations are counted in values, not bytes."""
+    deepstack: int = 0
+    """This many of the decoder's layers get an input of their own from the projector."""
 
 
 class ModelSpec(Settings):
@@ -200,36 +251,48 @@ class ModelSpec(Settings):
     """The ways in which loaded PyTorch models name their modules, and so the ways in which PEFT adapters do."""
     unused_in_adapters: ClassVar[Mapping[str, str]] = {}
     """The tensors that an adapter may hold and video does not need, each with the name that exports keep it under."""
+    normalization: ClassVar[tuple[Sequence[float], Sequence[float]]] = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+    """The tower takes each channel, from 0 to 1, less this mean and over this standard deviation."""
+    config_tokens: ClassVar[Mapping[str, str]] = {}
+    """The keys of config.json that hold a token's id, each with that token."""
+    score_code: ClassVar[str] = ""
+    """The PyTorch functions `resize` and `final_states` of an export's score.py. It can read the spec's own fields."""
+    score_renames: ClassVar[Sequence[tuple[str, str | None]]] = ((r"model\.", "model."),)
+    """For score.py, how the names in any base or adapter may begin, and how they begin in `export_names`.
+
+    The first of these regular expressions that matches is used. A tensor with none, or with None, is left out.
+    """
 
     # The computation.
 
     @abstractmethod
     def build_tower(self) -> nnx.Module:
-        """The module takes uint8 [frames, *geometry.pixels] and an attention kernel, and gives their features."""
+        """The module takes uint8 [frames, height, width, 3] and an attention kernel, and gives their features."""
 
     @abstractmethod
     def build_projector(self) -> nnx.Module:
-        """The module takes [..., *geometry.features] to [..., geometry.tokens, the decoder's hidden_size]."""
+        """The module takes [..., *geometry.features] to [..., geometry.tokens, the decoder's hidden_size].
 
-    def positions(self, tokens: jax.Array) -> jax.Array:
-        """Gives the RoPE position of each of [rows, length] tokens, counted from the first.
-
-        In a stream, the first is at the KV cache's `Cursor.clock`, which advances by one for each token.
+        With DeepStack it gives a list of such arrays: the decoder's inputs, and then what is added after each of its
+        first layers.
         """
-        return jnp.arange(tokens.shape[1], dtype=jnp.uint32)[None]
 
     @property
     @abstractmethod
     def geometry(self) -> FrameGeometry: ...
 
-    @property
     @abstractmethod
-    def costs(self) -> FrameCosts: ...
+    def costs_at(self, size: Size) -> FrameCosts: ...
+
+    @property
+    def costs(self) -> FrameCosts:
+        """These are the costs of the largest frame."""
+        return max(map(self.costs_at, self.geometry.sizes)) if self.tower else FrameCosts()
 
     @property
     def feature_key(self) -> str:
         """All that decides the tower's features apart from its weights. The feature cache is keyed by it."""
-        return self.model_dump_json(include={"family", "tower", *self.options})
+        return self.model_dump_json(exclude={"decoder", "heads", "lora"})
 
     # The files of Hugging Face.
 
@@ -244,6 +307,15 @@ class ModelSpec(Settings):
     @property
     def export_names(self) -> WeightNames:
         return self.stored_names
+
+    @property
+    def stock_difference(self) -> str:
+        """The model card says with this where transformers alone would compute something else."""
+        return ""
+
+    def processor_files(self) -> dict[str, HubConfig]:
+        """Gives the files of a processor by name, for an export whose base has none that suits it."""
+        return {}
 
     def stand_ins(self) -> dict[str, np.ndarray]:
         """Gives values for the tensors that video never reads, but that transformers expects to find."""

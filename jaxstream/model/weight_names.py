@@ -3,6 +3,7 @@
 Our names are those of checkpoints, such as `decoder.layers.q_proj.weight`. One name covers all layers of a stack.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,8 +15,8 @@ EMBEDDINGS = "decoder.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
 _BLOCKS = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj", "out_proj"), "self_attn"),
-    **dict.fromkeys(("gate_proj", "up_proj", "down_proj", "fc1", "fc2"), "mlp"),
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj", "out_proj", "q_norm", "k_norm"), "self_attn"),
+    **dict.fromkeys(("gate_proj", "up_proj", "down_proj", "fc1", "fc2", "linear_fc1", "linear_fc2"), "mlp"),
 }
 """The block of a layer that each projection belongs to. Hugging Face's names include the block, and ours do not."""
 
@@ -43,6 +44,8 @@ class WeightNames:
     lm_head: str
     vision: Mapping[str, str]
     """The prefixes of the tower and the projector. The first that matches is used, with `{layer}` filled in."""
+    projector_modules: str
+    """This regular expression finds, in the name of one of the projector's tensors, the module that PEFT saves."""
 
     def file_name(self, name: str, layer: int | None = None) -> str:
         """Gives these files' name for a parameter, or for one layer of it."""
@@ -56,9 +59,10 @@ class WeightNames:
         return theirs.replace("{layer}", str(layer)) + rest + (".weight" if ".lora_" in name else "")
 
     def module_of(self, name: str) -> str:
-        """Gives the PyTorch module that PEFT saves a parameter with: the whole projector, or the one just above it."""
-        depth = name.count(".") if part_of(name) == "projector" else 1
-        return self.file_name(name).split(".")[-1 - depth]
+        """Gives the PyTorch module that PEFT saves a parameter with: a whole projector, or the one just above it."""
+        if part_of(name) == "projector":
+            return re.findall(self.projector_modules, self.file_name(name))[0]
+        return self.file_name(name).split(".")[-2]
 
     def file_names(self, name: str, shape: tuple[int, ...]) -> list[str]:
         layers = range(shape[0]) if is_stacked(name) else [None]

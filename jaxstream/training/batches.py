@@ -65,7 +65,9 @@ class BatchSource:
 
         self._tower_flops = self._waited = 0.0
         # The other hosts are taken to encode as many frames as this one.
-        self._flops_per_frame = job.source.spec.costs.tower_flops * rows / len(self._local)
+        spec, hosts = job.source.spec, rows / len(self._local)
+        sizes = spec.geometry.sizes if spec.tower else ()
+        self._flops_per_frame = {size: spec.costs_at(size).tower_flops * hosts for size in sizes}
         self._stage = FeatureStage(job.source, execution, rows, cache) if job.source.spec.tower else None
 
         held_out = self.validations.examples[0]
@@ -77,7 +79,7 @@ class BatchSource:
         clips = ClipTable.write(Path(self._folder.name), [example.clip for example in job.examples], numbers)
 
         geometry, bits = job.source.spec.geometry, feature_bits(execution.dtype)
-        frame_bytes = max(math.prod(geometry.pixels), math.prod(geometry.features) * bits.itemsize)
+        frame_bytes = max(3 * max(map(math.prod, geometry.sizes)), math.prod(geometry.features) * bits.itemsize)
         row_bytes = int(job.sizes[:, 1].max()) * frame_bytes
         settings = job.config.loader
         wanted = _default_workers() if settings.workers is None else settings.workers
@@ -108,7 +110,7 @@ class BatchSource:
                 self._record_failure(numbers[index], step, row.error)
                 numbers[index] = NO_EXAMPLE
             if row.frames is not None:
-                self._tower_flops += len(row.frames) * self._flops_per_frame
+                self._tower_flops += len(row.frames) * self._flops_per_frame[row.frames.shape[2:0:-1]]
         arrays = {"features": self._stage.features(rows, bucket.frames)} if self._stage and bucket.frames else {}
         return Batch(arrays, examples, bucket, numbers)
 

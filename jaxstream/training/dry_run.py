@@ -76,11 +76,21 @@ def dry_run(config: Config, card: str | None = None, count: int = 1) -> str:
 
 def _first_example(job: Job) -> list[str]:
     example = job.examples[job.plan.order[0, 0]]
-    frame = PLACEHOLDER * max(1, len(job.template.frame))
-    text = re.sub(f"({frame})+", lambda run: f"[{len(run[0]) // len(frame)} frames]", job.template.render(example))
+    template, text = job.template, job.template.render(example)
+    if any(template.frame_markers):
+        text = template.end_of_turn.join(map(_with_few_frames, text.split(template.end_of_turn)))
+    frame = PLACEHOLDER * max(1, len(template.geometry.ids(template.size_of(example.clip))))
+    text = re.sub(f"({frame})+", lambda run: f"[{len(run[0]) // len(frame)} frames]", text)
     text = re.sub(r"(\n[^\n]+\n\[1 frames\][^\n]+)\1+", lambda run: f"{run[1]} × {len(run[0]) // len(run[1])}", text)
     labels = [f"{name}: {' '.join(f'{x:.2g}' for x in values)}" for name, values in example.labels.items()]
     return [f"The first example, {example.dataset} {example.id}:", text.replace("[1 frames]", "[1 frame]"), *labels]
+
+
+def _with_few_frames(turn: str) -> str:
+    """Shows only the first and the last of a turn's frames, where each has markup of its own."""
+    before, *between, after = [*re.split(f"((?:{PLACEHOLDER})+)", turn), ""]
+    frames = len(between) // 2
+    return turn if frames < 3 else f"{before}{between[0]} … {frames - 2} more frames … {''.join(between[-3:])}{after}"
 
 
 def has_cuda_plugin() -> bool:

@@ -43,11 +43,16 @@ def frame_blocks(rows: Sequence[LoadedClip], devices: int, size: int, dtype: DTy
     """Cuts the rows into blocks. Each device has an equal run of the rows, and gets padding once they run out.
 
     The cached features come first, since they hold zeros in the places of the frames that the tower then encodes.
+    All frames of a block have one size.
     """
     cached = [row.features if row.features is None else row.features.view(dtype) for row in rows]
-    pixels = [row.frames for row in rows]
+    groups = [(True, cached, max(size, _LEAST_CACHED_BLOCK))]
+    shapes = [None if row.frames is None else row.frames.shape[1:] for row in rows]
+    for shape in dict.fromkeys(filter(None, shapes)):
+        pixels = [row.frames if own == shape else None for row, own in zip(rows, shapes, strict=True)]
+        groups.append((False, pixels, size))
     per_device = len(rows) // devices
-    for are_cached, arrays, length in ((True, cached, max(size, _LEAST_CACHED_BLOCK)), (False, pixels, size)):
+    for are_cached, arrays, length in groups:
         parts: list[list[np.ndarray]] = [[] for _ in range(devices)]
         places: list[list[tuple[int, int]]] = [[] for _ in range(devices)]
         for number, (row, array) in enumerate(zip(rows, arrays, strict=True)):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream import console, demo
-from jaxstream.config import DEFAULT_WINDOW, Config, Usage
+from jaxstream import console, demo, recipes
+from jaxstream.config import DEFAULT_WINDOW, Config, ModelSettings, Usage
 from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.corpus import Corpus, load_corpus
 from jaxstream.data.example import Example, Message, StreamTurn
@@ -94,16 +94,16 @@ def prepare(
     A run that resumes gives its `pinned` videos, and the `record` of the model that it began with.
     """
     config = demo.expanded(config, demo_folder)
-    corpus = load_corpus(config, pinned)
-    if config.objective == "grpo":
-        corpus = _with_replies_to_reward(corpus)
-    settings = load.resolve(config.model)
+    corpus = _usable_corpus(config, pinned)
+    settings = _without_spare_tower(load.resolve(config.model))
     config = config.replace(model=settings)
     whole = record is None or record.whole
     start = load.open_start(str(settings.base), settings.tower, settings.adapter, weights=weights, whole=whole)
     source = with_new_parts(start, settings, config.seed)
     if record:
         source = replace(source, spec=source.spec.with_options_of(record.spec))
+    if len(source.spec.geometry.sizes) > 1 and not corpus.knows_stretch:
+        corpus = _usable_corpus(config, pinned, need_stretch=True)
 
     controls = with_shuffled_queries(corpus.validation, config.seed) if config.validation.shuffled_queries else []
     examples, system = [*corpus.train, *corpus.validation, *controls], config.prompts.system
@@ -112,6 +112,8 @@ def prepare(
         examples = [_with_layout(example, start.usage.layout == "per-frame") for example in examples]
         corpus = replace(corpus, train=examples[: len(corpus.train)])
         system = start.usage.system if system == Usage().system else system
+    elif system == Usage().system:
+        system = start.spec.template.default_system
     template = source.chat_template(record.usage.system if record else system)
     sizes = template.sizes(examples)
     training_sizes, validation_sizes = np.split(sizes, [len(corpus.train)])
@@ -131,9 +133,25 @@ def prepare(
         shapes=parameter_shapes(source.spec),
     )
     _check(job)
+    pooled = ModelSettings(pooling=settings.pooling, pool_stride=settings.pool_stride) != ModelSettings()
+    if pooled and "pooling" not in source.spec.options:
+        console.say(f"{settings.base} does not pool its frames, so model.pooling and model.pool_stride are not used")
     if settings.adapter and not source.spec.heads and any(example.labels for example in corpus.train):
         console.say(f"{settings.adapter} has no heads, so the frames' labels go unused; model.heads can add some")
     return job
+
+
+def _without_spare_tower(settings: ModelSettings) -> ModelSettings:
+    """A recipe's tower is for its own text-only base. It gives way when `model.base` names a model that can see."""
+    if settings.tower not in recipes.towers() or not load.has_tower(str(settings.base)):
+        return settings
+    console.say(f"{settings.base} has its own vision tower, so the recipe's {settings.tower} is not used")
+    return settings.replace(tower=None)
+
+
+def _usable_corpus(config: Config, pinned: Mapping[str, Any] | None, need_stretch: bool = False) -> Corpus:
+    corpus = load_corpus(config, pinned, need_stretch=need_stretch)
+    return _with_replies_to_reward(corpus) if config.objective == "grpo" else corpus
 
 
 def _with_replies_to_reward(corpus: Corpus) -> Corpus:
@@ -238,6 +256,9 @@ def _trained_windows(job: Job, heads: Collection[str]) -> dict[str, int]:
 def _context_tokens(template: ChatTemplate, examples: Sequence[Example]) -> int:
     """Counts the tokens from the first frame to the last. What comes before them is the sink."""
     some = examples[:: max(1, len(examples) // _MEASURED_EXAMPLES)]
-    ends = (template.encode(example).frame_ends for example in some)
-    lengths = [int(end[-1] - end[0]) + len(template.frame) for end in ends if len(end)]
+    lengths = []
+    for example in some:
+        if (clip := example.clip) and len(ends := template.encode(example).frame_ends):
+            first = template.stamp(float(clip.first / clip.fps)) + template.frame(template.size_of(clip))
+            lengths.append(int(ends[-1] - ends[0]) + len(first))
     return int(np.quantile(lengths, _COVERED_FRACTION, method="higher")) if lengths else DEFAULT_WINDOW

@@ -199,6 +199,7 @@ class Planner:
         step = rows * length * size * (decoder.num_layers * saved + 4 * mlp + 4 * decoder.hidden_size)
         step += 4 * rows * logit_rows * decoder.vocab_size / mesh.tensor
         step += frames * spec.costs.projector_activations * size
+        step += 2 * spec.costs.deepstack * rows * length * decoder.hidden_size * size  # with their gradients
         step += 4 * trained  # These are the micro-batch's own gradients.
         kernel = platform_kernel(platform, in_bfloat16=size == 2)
         queries = length * decoder.num_heads * decoder.head_dim * size / mesh.tensor

@@ -66,7 +66,9 @@ def hidden_states(
     in_specs = (sharding.HEADS, sharding.HEADS, sharding.HEADS, P(sharding.ROWS))
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, wanted: Any, *_: Any) -> tuple[jax.Array, None]:
-        q, k, v = checkpoint_name((q.astype(v.dtype), k.astype(v.dtype), v), SAVED)
+        q, k, v = q.astype(v.dtype), k.astype(v.dtype), checkpoint_name(v, SAVED)
+        if not model.spec.decoder.qk_norm:  # Otherwise they are made again from what the norms have kept.
+            q, k = checkpoint_name((q, k), SAVED)
         attended = sharding.on_each_device(causal, execution.mesh, in_specs, sharding.HEADS)(q, k, v, segments)
         return attended if wanted is None else select(attended, wanted), None
 
@@ -76,11 +78,13 @@ def hidden_states(
 
         return execution.checkpointed(pinned, scanned=not execution.unrolled)
 
+    inputs, *deepstack = map(execution.by_rows, model.embed(tokens, features, execution.dtype))
     hidden, _ = model.decoder(
-        execution.by_rows(model.embed(tokens, features, execution.dtype)),
-        model.spec.positions(tokens),
+        inputs,
+        model.spec.geometry.positions(tokens),
         segments,
         attend,
+        deepstack=deepstack,
         wanted=wanted,
         dropout_keys=dropout_keys,
         wrap_layer=remat,

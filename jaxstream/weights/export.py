@@ -10,7 +10,7 @@ import yaml
 from jaxstream import console
 from jaxstream.config import Target
 from jaxstream.files import read_object, write_json, write_text
-from jaxstream.weights import formats, hf, orbax, peft, runs, upgrade
+from jaxstream.weights import formats, hf, orbax, peft, runs, score, upgrade
 from jaxstream.weights.destination import building
 from jaxstream.weights.formats import STATE
 from jaxstream.weights.hub import is_hub_id
@@ -62,6 +62,20 @@ def _table(title: str, rows: Mapping[str, object]) -> str:
     return "\n".join([f"| {title} | value |", "|---|---|", *(f"| {k} | {cell(v)} |" for k, v in rows.items())])
 
 
+def _without_jaxstream(source: ModelSource) -> list[str]:
+    if score.refusal(source):
+        return []
+    window = source.usage.without_replies().window
+    return [
+        f"`{formats.SCORE_SCRIPT}` prints the same scores with PyTorch alone, for ordinary video that fits the model's "
+        f"window of {window:,} tokens. It refuses a longer one.",
+        "```sh\npip install torch transformers av opencv-python-headless pillow\n"
+        f'python {formats.SCORE_SCRIPT} VIDEO "TEXT"\n```',
+        f"**Use it, and not the stock `forward`, for scores.** The stock model has no heads. "
+        + source.spec.stock_difference,
+    ]
+
+
 def _in_pytorch(source: ModelSource, kind: Target, name: str) -> list[str]:
     heads = ", ".join(f"`{head}_head`" for head, _ in source.spec.heads)
     if kind == "peft":
@@ -111,5 +125,5 @@ def write_card(source: ModelSource, kind: Target, folder: Path, name: str) -> No
         blocks += [f'```sh\njaxstream watch {name} VIDEO --query "TEXT"\n```']
         blocks += [_table("default", source.usage.model_dump())]
     if kind != "jaxstream":
-        blocks += _in_pytorch(source, kind, name)
+        blocks += _without_jaxstream(source) + _in_pytorch(source, kind, name)
     write_text(folder / formats.CARD, "\n\n".join([*blocks, "The base's licence applies to these weights too.\n"]))

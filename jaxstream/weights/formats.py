@@ -35,6 +35,8 @@ PROMPT_FILES = (SETTINGS, SPECIAL, TEMPLATE, GENERATION, PROCESSOR_TEMPLATE, *PR
 # These are our own.
 DESCRIPTION = "jaxstream.json"
 HEADS = "heads.safetensors"
+SCORE_SCRIPT = "score.py"
+SCORE_SETTINGS = "score.json"
 CALIBRATION = "calibration.json"
 TRAINING_VIDEOS = "training-videos.json"
 CHECKSUMS = "jaxstream-checksums.json"

@@ -1,5 +1,6 @@
 """Folders that transformers loads: opens one as a base, and writes one with LoRA merged in."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxstream.config import Usage
 from jaxstream.data.tokenizer import GENERATION, SETTINGS, TEMPLATE, Tokenizer
 from jaxstream.errors import UserError
 from jaxstream.files import read_object, write_json, write_text
@@ -16,8 +18,8 @@ from jaxstream.model.backbones import backbone_for
 from jaxstream.model.lora import merge
 from jaxstream.model.network import parameter_shapes
 from jaxstream.model.spec import BaseFiles, FileMap, ModelSpec
-from jaxstream.model.weight_names import EMBEDDINGS, TOWER
-from jaxstream.weights import formats
+from jaxstream.model.weight_names import EMBEDDINGS, TOWER, part_of
+from jaxstream.weights import formats, score
 from jaxstream.weights.formats import CONFIG, DESCRIPTION, HEADS, INDEX, PROCESSOR_TEMPLATE, SINGLE_FILE
 from jaxstream.weights.hub import lasting_name, local_folder
 from jaxstream.weights.source import Description, ModelSource, Origin
@@ -35,6 +37,8 @@ from jaxstream.weights.tensors import (
 )
 
 _KEPT_KEYS = ("max_position_embeddings", "bos_token_id", "pad_token_id")
+_MOST_VALUES_IN_FLOAT32 = 2_500_000_000
+"""A model up to this size may run on a CPU, where rounding what it has learned to bf16 would move its scores."""
 _Parser = Callable[[BaseFiles], tuple[ModelSpec, FileMap]]
 
 
@@ -49,12 +53,16 @@ def open_base(
     # The small files alone are tried first, so that an unsupported model is refused before a large download.
     folder = local_folder(base, weights=False)
     backbone = backbone_for(read_object(folder / CONFIG), folder / CONFIG, strict=whole)
+    if (described := Description.find(folder)) and isinstance(described.spec, backbone):
+        backbone = type(described.spec)  # Two families may have one kind of config.json.
     spec, _ = backbone.from_files(_base_files(folder, {}, whole))
     if tower and spec.tower:
         raise UserError(f"{base} has its own vision tower, so {tower} cannot be added; unset model.tower")
     if tower:
         spec.with_tower(_base_files(local_folder(tower, weights=False), {}, whole))
-    source = ModelSource(spec, {}, Tokenizer.load(folder), base_folder=folder)
+    source = ModelSource(
+        spec, {}, Tokenizer.load(folder), Usage(system=spec.template.default_system), base_folder=folder
+    )
     try:
         source.chat_template()
     except UserError as error:
@@ -71,7 +79,9 @@ def open_base(
         _check_nothing_unused(folder)
     sample = sample_of(source.tensors) if weights else ()
     origin = Origin(base=lasting_name(base), names=file_map.names.style, sample=sample)
-    if (described := Description.find(folder)) and described.kind == "hf":  # This is one of our own exports.
+    if described and described.kind == "hf":  # This is one of our own exports.
+        if source.tokenizer.size <= (rows := described.spec.decoder.vocab_size) < source.spec.decoder.vocab_size:
+            source = source.with_vocab_size(rows)  # The other rows are for transformers' placeholders.
         spec = source.spec.with_options_of(described.spec).replace(heads=described.spec.heads)
         files = open_safetensors(folder / HEADS) if weights and spec.heads else None
         source = _with_part(source, spec, "heads.", files, FileMap(spec.stored_names, {}), folder / HEADS)
@@ -136,7 +146,30 @@ def _merged(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float) -> L
     return LazyTensor.stack([layer(number) for number in range(weight.shape[0])])
 
 
+def _for_transformers(source: ModelSource) -> ModelSource:
+    """Gives the model with the tokens that its config must name, and with one dtype for the decoder and the heads.
+
+    A model with nothing trained keeps every tensor as it is.
+    """
+    markers = source.spec.config_tokens.values() if source.spec.tower else ()
+    tokenizer, vocab_size = source.tokenizer.with_markers(markers), source.spec.decoder.vocab_size
+    rows = max([vocab_size, *(tokenizer.marker_id(marker) + 1 for marker in markers)])
+    if not source.origin.changed:
+        return replace(source, tokenizer=tokenizer) if rows == vocab_size else source
+    source = replace(source, tokenizer=tokenizer).with_vocab_size(rows)
+    values = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
+    if len({tensor.dtype for tensor in source.tensors.values()}) > 1 and values <= _MOST_VALUES_IN_FLOAT32:
+        return source.cast("float32")
+    heads = {name: x.cast(_dtype(source)) for name, x in source.tensors.items() if part_of(name) == "heads"}
+    return replace(source, tensors={**source.tensors, **heads})
+
+
+def _dtype(source: ModelSource) -> np.dtype:
+    return source.tensors["decoder.layers.q_proj.weight"].dtype
+
+
 def tensors_of(source: ModelSource) -> Tensors:
+    source = _for_transformers(source)
     spec, tensors = source.spec, dict(source.tensors)
     if spec.lora:
         for module in (f"decoder.layers.{target}" for target in spec.lora.targets):
@@ -156,13 +189,23 @@ def write(source: ModelSource, tensors: Tensors, folder: Path) -> None:
     write_folder(folder, {name: tensor for name, tensor in tensors.items() if name not in heads}, checksummed=True)
     if heads:
         write_safetensors(folder / HEADS, {name: tensors[name] for name in heads}, checksummed=True)
-    write_prompt_files(source, folder)
     source.description("hf").replace(spec=source.spec.replace(lora=None)).write(folder)
+    source = _for_transformers(source)
+    write_prompt_files(source, folder)
+    write_json(folder / CONFIG, config := config_of(source))
+    score.write(source, "hf", config, folder)
+
+
+def config_of(source: ModelSource) -> dict[str, Any]:
+    """Describes the whole model to transformers."""
     original = _base_json(source, CONFIG)
     config, original_text = source.spec.to_config(original, source.unused), original.get("text_config", original)
     kept = {key: original_text[key] for key in _KEPT_KEYS if key in original_text}
     config.get("text_config", config).update(kept, eos_token_id=source.chat_template().stops)
-    write_json(folder / CONFIG, config | {"dtype": source.tensors["decoder.layers.q_proj.weight"].dtype.name})
+    for key, marker in source.spec.config_tokens.items() if source.spec.tower else ():
+        with suppress(UserError):  # The tokenizer may lack it, and then the config says what the base's did.
+            config[key] = source.tokenizer.marker_id(marker)
+    return config | {"dtype": _dtype(source).name}
 
 
 def write_prompt_files(source: ModelSource, folder: Path) -> None:
@@ -170,11 +213,17 @@ def write_prompt_files(source: ModelSource, folder: Path) -> None:
     template = source.chat_template()
     source.tokenizer.save(folder)
     copy_base_files(source, folder, formats.PROCESSOR_FILES)
+    is_same_layout = _base_json(source, CONFIG).get("model_type") == source.spec.to_config({}, ())["model_type"]
+    if not (is_same_layout and any((folder / name).exists() for name in formats.PROCESSOR_FILES)):
+        for name, contents in source.spec.processor_files().items():
+            write_json(folder / name, contents)
     # Without a class transformers guesses one, which may split text by other rules.
     defaults = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": template.end_of_turn}
     settings = defaults | source.tokenizer.settings
     if source.origin.training or source.spec.heads:
-        settings |= {"eos_token": template.end_of_turn, "chat_template": template.jinja()}
+        stock = _base_json(source, PROCESSOR_TEMPLATE).get("chat_template") or settings.get("chat_template")
+        jinja = template.jinja(stock if isinstance(stock, str) else None)
+        settings |= {"eos_token": template.end_of_turn} | ({"chat_template": jinja} if jinja else {})
     else:
         copy_base_files(source, folder, [PROCESSOR_TEMPLATE])
     if isinstance(settings.get("chat_template"), str) and not (folder / PROCESSOR_TEMPLATE).exists():

@@ -65,6 +65,10 @@ def resolve(settings: ModelSettings) -> ModelSettings:
     return settings.replace(base=base, tower=settings.tower or tower)
 
 
+def has_tower(base: str) -> bool:
+    return _open_base(base, None, weights=False, whole=False, may_hold_adapter=True).spec.tower is not None
+
+
 def open_start(
     base: Place,
     tower: Place | None = None,
@@ -186,9 +190,15 @@ def with_new_parts(source: ModelSource, settings: ModelSettings, seed: int) -> M
     spec = source.spec
     if spec.tower and not source.has_projector and "projector" not in settings.train:
         raise UserError("this base has no projector, so model.train must include projector")
+    chosen = settings.model_dump(include=set(spec.options), exclude_none=True)
     if not spec.heads and not (source.origin.training and source.has_projector):
-        chosen = settings.model_dump(include=set(spec.options))
         spec = spec.replace(**{name: x for name, x in chosen.items() if x != "auto"})  # `auto` keeps the base's.
+    if settings.tokens_per_frame:  # No recipe sets this, so it also changes a trained model.
+        if "tokens_per_frame" not in chosen:
+            raise UserError(
+                f"model.tokens_per_frame is for Qwen2.5-VL and Qwen3-VL, and {source.origin.base} is neither"
+            )
+        spec = spec.replace(tokens_per_frame=settings.tokens_per_frame)
     if spec.tower and "heads" in settings.train:
         wanted = {name: kind for name, kind in settings.heads.items() if kind}
         spec = spec.replace(heads=tuple((wanted | dict(spec.heads)).items()))

@@ -17,7 +17,7 @@ from jaxstream.model.lora import PROJECTIONS
 from jaxstream.model.network import parameter_shapes
 from jaxstream.model.spec import HubConfig, require
 from jaxstream.model.weight_names import EMBEDDINGS, LM_HEAD, WeightNames, part_of
-from jaxstream.weights import hf
+from jaxstream.weights import hf, score
 from jaxstream.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from jaxstream.weights.hub import is_hub_id
 from jaxstream.weights.source import Description, ModelSource
@@ -132,7 +132,10 @@ def with_adapter(base: ModelSource, folder: Path, *, whole: bool = True) -> Mode
         if described and name in described.origin.changed:
             return True
         if part_of(name) == "projector":  # PEFT saves a module whole.
-            return any(names.file_name(key) in files for key in source.tensors if part_of(key) == "projector")
+            projector = (key for key in source.tensors if part_of(key) == "projector")
+            return any(
+                names.file_name(key) in files for key in projector if names.module_of(key) == names.module_of(name)
+            )
         return name in (LM_HEAD, EMBEDDINGS) and names.file_name(name) in files
 
     shapes = {name: shape for name, shape in parameter_shapes(spec).items() if is_in_adapter(name)}
@@ -225,8 +228,7 @@ def _fit_vocabulary(base: ModelSource, files: Tensors, names: WeightNames, keep_
     drops_padding = base.origin.names == "transformers" and rows < base.spec.decoder.vocab_size
     if rows < base.tokenizer.size or (kept and not drops_padding):
         return base
-    tensors = {**base.tensors, **{name: base.tensors[name].first_rows(rows) for name in kept}}
-    return replace(base, spec=base.spec.replace(decoder=base.spec.decoder.replace(vocab_size=rows)), tensors=tensors)
+    return base.with_vocab_size(rows)
 
 
 def _published_heads(files: Tensors, config: HubConfig) -> tuple[tuple[str, HeadKind], ...]:
@@ -248,6 +250,7 @@ def _published_usage(heads: dict[str, HeadKind], base: ModelSource) -> Usage:
     if not heads:  # The adapter changes what the base's own heads read, so a calibration of the base no longer holds.
         return base.usage.uncalibrated()
     usage = (MMDUET_USAGE if heads["relevance"] == "softmax" else AHA_USAGE).replace(heads=tuple(heads))
+    usage = usage.replace(system=base.spec.template.default_system)
     return usage if "uncertainty" in heads else usage.with_plain_score()
 
 
@@ -288,7 +291,8 @@ def _as_adapter(model: ModelSource) -> tuple[ModelSource, Lora, WeightNames]:
         shapes = parameter_shapes(spec).items()
         tensors |= {name: LazyTensor.of(np.zeros(shape, np.float32)) for name, shape in shapes if name not in tensors}
     origin = model.origin.with_changed(*tensors.keys() - model.tensors.keys())
-    names = next(names for names in spec.adapter_names if names.style == origin.names)
+    if not (names := next((names for names in spec.adapter_names if names.style == origin.names), None)):
+        raise UserError(f"{option('names', origin.names)}: {origin.base} has no such layout; leave the option out")
     return replace(source, spec=spec, tensors=tensors, origin=origin), lora, names
 
 
@@ -302,6 +306,7 @@ def write(source: ModelSource, tensors: Tensors, folder: Path) -> None:
     write_safetensors(folder / ADAPTER_WEIGHTS, {_PREFIX + name: x for name, x in tensors.items()}, checksummed=True)
     hf.write_prompt_files(source, folder)
     source.description("peft").write(folder)
+    score.write(source, "peft", hf.config_of(source), folder)
     saved = {names.module_of(name) for name in source.origin.changed if part_of(name) != "lora"}
     # These are only keys that old releases of PEFT know too, since those refuse any other.
     config = {

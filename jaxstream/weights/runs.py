@@ -12,6 +12,7 @@ import yaml
 from jaxstream import console, recipes
 from jaxstream.config import Usage
 from jaxstream.data.corpus import VIDEOS_FORMAT
+from jaxstream.data.probing import ProbedVideo
 from jaxstream.errors import UserError
 from jaxstream.files import expanded, read_text, read_versioned
 from jaxstream.model.backbones import StoredSpec
@@ -159,7 +160,7 @@ def video_digest(path: Path) -> str:
 def video_digests(probes: Mapping[str, Mapping[str, Any]], names: Iterable[tuple[str, str]]) -> set[str]:
     """`probes` are what a run found in each data set's videos, and each of `names` is a data set and a video."""
     found = ((name, probes[dataset][name]) for dataset, name in names)
-    return {_digest(name, probe[-1]) for name, probe in found if not isinstance(probe, str)}
+    return {_digest(name, ProbedVideo(*probe).size) for name, probe in found if not isinstance(probe, str)}
 
 
 def read_training_videos(folder: Path | None) -> set[str]:

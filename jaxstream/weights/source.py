@@ -104,7 +104,7 @@ class ModelSource:
 
     def chat_template(self, system: str | None = None) -> ChatTemplate:
         system = self.usage.system if system is None else system
-        return self.spec.template(self.tokenizer, system, self.spec.geometry.tokens)
+        return self.spec.template(self.tokenizer, system, self.spec.geometry)
 
     def description(self, kind: Target) -> Description:
         return Description(kind=kind, spec=self.spec, usage=self.usage, origin=self.origin)
@@ -119,6 +119,15 @@ class ModelSource:
         """Gives a tied model an `lm_head` of its own, which starts equal to the embeddings."""
         spec = self.spec.replace(decoder=self.spec.decoder.replace(tied=False))
         return replace(self, spec=spec, tensors={**self.tensors, LM_HEAD: self.tensors[EMBEDDINGS]})
+
+    def with_vocab_size(self, rows: int) -> Self:
+        """Cuts or grows the embeddings and `lm_head`."""
+        tensors, now = dict(self.tensors), self.spec.decoder.vocab_size
+        for name in {EMBEDDINGS, LM_HEAD} & tensors.keys() if rows != now else ():
+            tensors[name] = tensors[name].first_rows(rows) if rows < now else tensors[name].with_mean_rows(rows)
+        return replace(
+            self, spec=self.spec.replace(decoder=self.spec.decoder.replace(vocab_size=rows)), tensors=tensors
+        )
 
     def fingerprint(self) -> str:
         """Tells these weights from others, whichever files hold them.

@@ -63,6 +63,16 @@ class LazyTensor:
 
         return LazyTensor((count, *self.shape[1:]), self.dtype, read)
 
+    def with_mean_rows(self, count: int) -> "LazyTensor":
+        """Grows to `count` rows. In `lm_head` a mean row never has the highest logit, so it is never chosen."""
+
+        def read(index: Index) -> np.ndarray:
+            rows = self.read(())
+            mean = rows.mean(axis=0, dtype=np.float32).astype(self.dtype)
+            return np.concatenate([rows, np.tile(mean, (count - len(rows), 1))])[index]
+
+        return LazyTensor((count, *self.shape[1:]), self.dtype, read)
+
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "LazyTensor":
         """Passes whatever is read through an elementwise function."""
         return replace(self, read=lambda index: function(self.read(index)))

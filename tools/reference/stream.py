@@ -83,7 +83,7 @@ class Stream:
         self._forget(len(inputs))
         logits = self.model.head_logits(self._read(inputs)[0])
         kinds = self.model.settings.heads
-        scores = {name: _score(kinds[name], logits[name]).item() for name in usage.heads}
+        scores = {name: head_score(kinds[name], logits[name]).item() for name in usage.heads}
 
         signal = sum(scores[name] for name in usage.trigger_heads)
         self.total = self.total + signal if usage.trigger == "total" else signal
@@ -122,7 +122,7 @@ class Stream:
             yield self.push(time, picture)
 
 
-def _score(kind: str | None, logits: Tensor) -> Tensor:
+def head_score(kind: str | None, logits: Tensor) -> Tensor:
     if kind == "softmax":
         return logits.softmax(-1)[1]
     return {"sigmoid": torch.sigmoid, "log_variance": torch.exp, "linear": torch.clone}[kind or ""](logits[0])

@@ -39,6 +39,8 @@ class VideoInfo:
     width: int
     height: int
     """The size is that of the upright picture, in stored pixels."""
+    stretch: Fraction = Fraction(1)
+    """A player multiplies the aspect ratio by this, if the pixels are not square."""
 
 
 def probe(path: str | Path, source_fps: Fraction | None = None, *, published: bool = False) -> VideoInfo:
@@ -48,7 +50,8 @@ def probe(path: str | Path, source_fps: Fraction | None = None, *, published: bo
     """
     with closing(open_source(Path(path), source_fps)) as source:
         sampler = make_sampler(source, Fraction(1), Renderer(published))
-        return VideoInfo(source.duration(), *sampler.size())
+        stored, shown = sampler.sizes()
+        return VideoInfo(source.duration(), *stored, Fraction(*shown) / Fraction(*stored))
 
 
 def read_frames(
@@ -74,13 +77,20 @@ def read_frames(
 
 
 def read_clip(
-    clip: Clip, size: int | tuple[int, int], indices: Sequence[int] | None = None, resize: Callable = letterbox
+    clip: Clip,
+    size: int | tuple[int, int],
+    indices: Sequence[int] | None = None,
+    resize: Callable = letterbox,
+    fit: int | None = None,
 ) -> Iterator[np.ndarray]:
-    """Yields degraded and resized uint8 RGB frames, for ascending `indices` on the clip's grid."""
+    """Yields degraded and resized uint8 RGB frames, for ascending `indices` on the clip's grid.
+
+    `fit` is as in `read_frames`, and by default the long side of `size`.
+    """
     indices = [int(index) for index in (clip.indices if indices is None else indices)]
     if any(later < earlier for earlier, later in itertools.pairwise([0, *indices])):
         raise ValueError("frame indices must ascend from 0 or more")
-    fit = None if clip.degradations else int(np.max(size))  # Degradations act at the source's size.
+    fit = None if clip.degradations else fit or int(np.max(size))  # Degradations act at the source's size.
     with closing(read_frames(clip.path, clip.fps, indices, clip.source_fps, fit=fit)) as frames:
         for index, rgb in itertools.zip_longest(indices, frames):
             if rgb is None:

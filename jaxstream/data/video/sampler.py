@@ -79,8 +79,9 @@ class FolderSampler:
     def __init__(self, source: ImageFolder, grid: FrameGrid) -> None:
         self._source, self._grid = source, grid
 
-    def size(self) -> tuple[int, int]:
-        return self._source.read(0).shape[1::-1]
+    def sizes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        size = self._source.read(0).shape[1::-1]
+        return size, size
 
     def frame(self, index: int) -> np.ndarray | None:
         number = self._grid.choose(index, self._neighbours, int)
@@ -113,8 +114,9 @@ class FileSampler:
         self._rendered: tuple[Picture, np.ndarray] | None = None
         self._clear_queue()
 
-    def size(self) -> tuple[int, int]:
-        return self.first_picture.size(square_pixels=False)
+    def sizes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Returns the upright width and height as they are stored, and as they are shown."""
+        return self.first_picture.size(square_pixels=False), self.first_picture.size()
 
     def frame(self, index: int) -> np.ndarray | None:
         picture = self.picture(index)

@@ -1,11 +1,11 @@
 """Resizes and degrades a frame, between the decoder and the vision tower."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fractions import Fraction
-from typing import NamedTuple
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from jaxstream.data.example import Degradation, DegradationKind
 
@@ -30,23 +30,19 @@ def letterbox(rgb: np.ndarray, size: int | tuple[int, int]) -> np.ndarray:
     return padded
 
 
-class FrameGeometry(NamedTuple):
-    """Says what a model makes of one frame. Its backbone decides this, and everything else only passes it on."""
+def bicubic(rgb: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Stretches to a width and height. Pillow antialiases, as transformers' processors do and OpenCV does not."""
+    return np.asarray(Image.fromarray(rgb).resize(size, Image.Resampling.BICUBIC))
 
-    size: tuple[int, int]
-    """The width and height of the pixels that the tower takes."""
-    tokens: int = 0
-    """How many of the decoder's tokens the frame fills."""
-    features: tuple[int, int] = (0, 0)
-    """The shape of the tower's output."""
-    resize: Callable[[np.ndarray, tuple[int, int]], np.ndarray] = letterbox
 
-    @property
-    def pixels(self) -> tuple[int, int, int]:
-        return self.size[1], self.size[0], 3
-
-    def preprocess(self, rgb: np.ndarray) -> np.ndarray:
-        return self.resize(rgb, self.size)
+def lanczos_twice(longest: int, rgb: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Scales the long side to `longest` and the short one to an even number, and then stretches to `size`."""
+    height, width = rgb.shape[:2]
+    short = int(longest / (width / height) if width >= height else longest * (width / height))
+    short = max(1, short + short % 2)
+    between = (longest, short) if width >= height else (short, longest)
+    picture = Image.fromarray(rgb).resize(between, Image.Resampling.LANCZOS)
+    return np.asarray(picture.resize(size, Image.Resampling.LANCZOS))
 
 
 def degrade(rgb: np.ndarray, degradations: Iterable[Degradation], index: int, fps: Fraction) -> np.ndarray:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+from inspect import isabstract
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, SerializeAsAny
@@ -12,6 +13,11 @@ from jaxstream.model.spec import HubConfig, ModelSpec
 
 _FIRST_FAMILY = "llava_onevision"
 """A stored model that names no family is of this one."""
+
+_CAUSES = {
+    "qwen3_5": "most layers of Qwen3.5 are recurrent, and cannot forget old frames",
+    "moe": "mixtures of experts are not implemented",
+}
 
 
 @functools.cache
@@ -25,7 +31,7 @@ def backbones() -> dict[str, type[ModelSpec]]:
     found = ModelSpec.__subclasses__()
     for backbone in found:  # One family may extend another, so the list grows as it is read.
         found += backbone.__subclasses__()
-    return {backbone.model_fields["family"].default: backbone for backbone in found}
+    return {backbone.model_fields["family"].default: backbone for backbone in found if not isabstract(backbone)}
 
 
 def backbone_for(config: HubConfig, origin: object, *, strict: bool = True) -> type[ModelSpec]:
@@ -41,8 +47,9 @@ def backbone_for(config: HubConfig, origin: object, *, strict: bool = True) -> t
 
 def unsupported(model_type: object, origin: object) -> UserError:
     supported = dict.fromkeys(name for backbone in backbones().values() for name in backbone.model_types.values())
+    cause = next((f", because {cause}" for sign, cause in _CAUSES.items() if sign in str(model_type)), "")
     return UserError(
-        f"{origin}: model_type = {model_type!r} is not supported. The supported bases: {'; '.join(supported)}"
+        f"{origin}: model_type = {model_type!r} is not supported{cause}. The supported bases: {'; '.join(supported)}"
     )
 
 

@@ -16,8 +16,9 @@ from flax import nnx
 from pydantic import PositiveInt
 
 from jaxstream.config import AdapterNames, Pooling
-from jaxstream.data.chat_template import ChatTemplate
-from jaxstream.data.video.transforms import FrameGeometry, letterbox
+from jaxstream.data.chat_template import ChatML, ChatTemplate
+from jaxstream.data.geometry import FrameGeometry, Size
+from jaxstream.data.video.transforms import letterbox
 from jaxstream.errors import UserError
 from jaxstream.files import read_object
 from jaxstream.model.backbones import unsupported
@@ -37,7 +38,7 @@ def _names(style: AdapterNames, decoder: str, lm_head: str, tower: str, outer: s
         "projector.linear_1.": linears[0],
         "projector.linear_2.": linears[1],
     }
-    return WeightNames(style, decoder, lm_head, vision)
+    return WeightNames(style, decoder, lm_head, vision, "mm_projector|multi_modal_projector")
 
 
 _LMMS_TOWER = "model.vision_tower.vision_tower.vision_model."
@@ -54,12 +55,32 @@ _UNUSED = re.compile(
 _SIGLIP_TEXT = re.compile(r"text_model\.|logit_(scale|bias)$")
 _KEPT_IMAGE_KEYS = ("image_token_index", "video_token_index", "image_grid_pinpoints", "vision_aspect_ratio")
 
+_SCORE_CODE = '''
+def resize(rgb):
+    """Scales a frame's long side to the tower's size, and pads it with black to a square."""
+    (height, width), side = rgb.shape[:2], SETTINGS["sizes"][0][0]
+    width, height = (max(1, length * side // max(width, height)) for length in (width, height))
+    top, left, square = (side - height) // 2, (side - width) // 2, np.zeros((side, side, 3), np.uint8)
+    square[top : top + height, left : left + width] = cv2.resize(rgb, (width, height))
+    return square
 
-class ChatML(ChatTemplate):
-    start_of_turn = "<|im_start|>"
-    header = "{role}\n"
-    end_of_turn = "<|im_end|>"
-    between_turns = "\n"
+
+def final_states(model, ids, frames):
+    """Runs the parts one by one, because the stock `forward` pools with a stride of 2 and adds a newline token."""
+    stride, tokens, functions = SETTINGS["pool_stride"], [], torch.nn.functional
+    for some in torch.stack(frames).split(8):
+        patches = model.multi_modal_projector(model.vision_tower(some, output_hidden_states=True).hidden_states[-1])
+        side = round(patches.shape[1] ** 0.5)
+        image = patches.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        if SETTINGS["pooling"] == "bilinear":
+            pooled = functions.interpolate(image, size=-(-side // stride), mode="bilinear")
+        else:
+            pooled = (functions.max_pool2d if SETTINGS["pooling"] == "max" else functions.avg_pool2d)(image, stride)
+        tokens.append(pooled.flatten(2).transpose(1, 2).flatten(0, 1))
+    inputs = model.language_model.embed_tokens(ids.clamp(min=0))
+    inputs[ids == FRAME] = torch.cat(tokens)
+    return model.language_model(inputs_embeds=inputs).last_hidden_state
+'''
 
 
 class Projector(nnx.Module):
@@ -93,10 +114,19 @@ class LlavaOnevision(ModelSpec):
         **dict.fromkeys(("qwen2", "llama"), "Qwen2 and Llama with ChatML turns, alone or with a SigLIP model.tower"),
     }
     options: ClassVar = ("pooling", "pool_stride")
-    template: ClassVar = ChatML
+    template: ClassVar[type[ChatTemplate]] = ChatML
     stored_names: ClassVar = TRANSFORMERS
     adapter_names: ClassVar = (LMMS, TRANSFORMERS_MODULES, TRANSFORMERS)
     unused_in_adapters: ClassVar = {"model.image_newline": "image_newline"}
+    config_tokens: ClassVar = {"image_token_index": "<image>", "video_token_index": "<video>"}
+    score_code: ClassVar = _SCORE_CODE
+    score_renames: ClassVar = (
+        (_SIGLIP_TEXT.pattern, None),
+        (r".*?(?=embeddings\.(patch|position)_embedding|encoder\.layers\.)", _TOWER),
+        (r".*(mm_projector\.0|multi_modal_projector\.linear_1)", "multi_modal_projector.linear_1"),
+        (r".*(mm_projector\.2|multi_modal_projector\.linear_2)", "multi_modal_projector.linear_2"),
+        (r"(.*\.)?(?=embed_tokens\.|layers\.\d|norm\.weight)", TRANSFORMERS.decoder),
+    )
 
     def pooling_matrix(self) -> np.ndarray:
         """Gives [pooled side, grid], the weights of each output along one side of the patch grid."""
@@ -126,14 +156,12 @@ class LlavaOnevision(ModelSpec):
     @property
     def geometry(self) -> FrameGeometry:
         if not self.tower:
-            return FrameGeometry((0, 0))
+            return FrameGeometry(((0, 0),))
         size, features = self.tower.image_size, (len(self.pooled_lines()) ** 2, self.tower.hidden_size)
-        return FrameGeometry((size, size), len(self.pooling_matrix()) ** 2, features, letterbox)
+        return FrameGeometry(((size, size),), len(self.pooling_matrix()) ** 2, features, letterbox)
 
-    @property
-    def costs(self) -> FrameCosts:
-        if not self.tower:
-            return FrameCosts()
+    def costs_at(self, size: Size) -> FrameCosts:
+        assert self.tower
         (positions, inputs), hidden_size = self.geometry.features, self.decoder.hidden_size
         return FrameCosts(
             patches=self.tower.grid**2,
@@ -187,6 +215,35 @@ class LlavaOnevision(ModelSpec):
     def export_names(self) -> WeightNames:
         return TRANSFORMERS if self.tower else LMMS
 
+    @property
+    def stock_difference(self) -> str:
+        assert self.tower
+        return (
+            "Given a video, the stock processor and `forward` compute other states than this model was run with, and "
+            f"give no warning. They stretch each frame, pool it to {math.ceil(self.tower.grid / 2) ** 2} tokens, and "
+            f"add a newline token after the last. This model pads each frame with black, and pools it to "
+            f"{self.geometry.tokens} ({self.pooling}, stride {self.pool_stride})."
+        )
+
+    def processor_files(self) -> dict[str, HubConfig]:
+        if not self.tower:
+            return {}
+        side, (mean, deviation), named = self.tower.image_size, self.normalization, "LlavaOnevision{}Processor".format
+        processor = {"processor_class": named("")}
+        pixels = processor | {"size": {"height": side, "width": side}, "image_mean": mean, "image_std": deviation}
+        tokens = {"num_image_tokens": self.tower.grid**2, "vision_feature_select_strategy": "full"}
+        return {
+            "preprocessor_config.json": {"image_processor_type": named("Image"), **pixels, **self._tiles()},
+            "video_preprocessor_config.json": {"video_processor_type": named("Video"), **pixels},
+            "processor_config.json": {**processor, **tokens},
+        }
+
+    def _tiles(self) -> dict[str, Any]:
+        """transformers cuts a still image into up to 6 × 6 tiles, whose size must be the tower's."""
+        assert self.tower
+        sides = [count * self.tower.image_size for count in range(1, 7)]
+        return {"image_grid_pinpoints": [[height, width] for height in sides for width in sides]}
+
     def stand_ins(self) -> dict[str, np.ndarray]:
         if not self.tower:
             return {}
@@ -198,8 +255,7 @@ class LlavaOnevision(ModelSpec):
 
     def to_config(self, original: HubConfig, unused: Collection[str]) -> dict[str, Any]:
         if not self.tower:
-            architecture = "Qwen2ForCausalLM" if self.decoder.qkv_bias else "LlamaForCausalLM"
-            return self.decoder.to_config() | {"architectures": [architecture]}
+            return self.decoder.to_config() | {"architectures": [f"{self.decoder.model_type.title()}ForCausalLM"]}
         return {
             "model_type": "llava_onevision",
             "architectures": ["LlavaOnevisionForConditionalGeneration"],
@@ -208,6 +264,7 @@ class LlavaOnevision(ModelSpec):
             "vision_feature_layer": -1,
             "vision_feature_select_strategy": "full",
             "tie_word_embeddings": self.decoder.tied,
+            **self._tiles(),
             **{key: original[key] for key in _KEPT_IMAGE_KEYS if key in original and "text_config" in original},
         }
 

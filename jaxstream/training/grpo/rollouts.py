@@ -12,7 +12,7 @@ from jaxstream import sharding
 from jaxstream.config import GrpoSettings, Usage
 from jaxstream.data.example import Example, Message, StreamTurn
 from jaxstream.data.plan import NO_EXAMPLE
-from jaxstream.inference.dialogue import Chunk, Dialogue, FrameResult
+from jaxstream.inference.dialogue import Chunk, Dialogue, EncodedFrame, FrameResult
 from jaxstream.inference.engine import Engine, Room
 from jaxstream.inference.loading import LoadedModel
 from jaxstream.inference.scheduler import Request, Scheduler
@@ -74,7 +74,8 @@ class Episode(Dialogue):
         if rng:
             self.temperature, self.key = settings.temperature, rng.integers(0, 2**32, 2, np.uint32)
         if clip := example.clip:
-            self.frames.extend(zip((index / float(clip.fps) for index in clip.indices), features, strict=False))
+            size, frames = model.template.size_of(clip), zip(clip.indices, features, strict=False)
+            self.frames.extend(EncodedFrame(float(index / clip.fps), own, size) for index, own in frames)
         else:
             self.ask()
 
