@@ -60,7 +60,8 @@ def assert_same_outputs(source, model):
     ours = forward(source.spec, {name: np.float32(tensor.read(())) for name, tensor in source.tensors.items()})
     example = TorchExample.of(TOKENS, FRAME_ENDS, np.arange(len(TOKENS)), {})
     outputs = model.eval()(example, model.features(torch.tensor(FRAMES)))
-    theirs = {"logits": outputs.text_logits} | outputs.heads
+    theirs = {"logits": outputs.text_logits[:, : source.spec.decoder.vocab_size]} | outputs.heads
+    assert outputs.text_logits.argmax(-1).max() < source.spec.decoder.vocab_size  # An export may add placeholders.
     assert ours.keys() == theirs.keys()
     worst = max(error(ours[name], theirs[name]) for name in theirs)
     print(f"worst error {worst:.1e}")

@@ -27,6 +27,23 @@ def test_every_side_runs_and_their_losses_agree(tmp_path):
     assert [(result["side"], result["measured"]["frames"]) for result in results] == [(name, 24) for name in SIDES]
 
 
+@pytest.mark.parametrize(
+    ("options", "line"),
+    [
+        (
+            "training --resolution 36 --frames 3 --steps 1 --workers 0 --sides jaxstream recipe",
+            "| PyTorch recipe | 36p |",
+        ),
+        ("watch --frames 6 --long-frames 0", "with a reply to every eighth"),
+    ],
+)
+def test_qwen3_vl_agrees_with_transformers_in_its_stages(options, line):
+    pytest.importorskip("torch")
+    command = [sys.executable, "-m", "tools.benchmark", *options.split(), "--shape", "qwen3-vl-tiny"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and line in done.stdout, done.stderr
+
+
 def test_the_stages_write_their_tables_and_measurements(tmp_path):
     command = [sys.executable, "-m", "tools.benchmark", "stages", "precision", "profile", "--shape", "tiny"]
     done = subprocess.run([*command, "--out", tmp_path, "--minutes", "20"], cwd=ROOT, capture_output=True, text=True)

@@ -124,8 +124,8 @@ def test_settings_that_are_not_implemented_are_refused_by_name(base, out, sectio
 
 
 UNSUPPORTED = {
-    "qwen2_5_vl": {"model_type": "qwen2_5_vl"},
-    "smolvlm": {"model_type": "smolvlm"},
+    "qwen2_vl": {"model_type": "qwen2_vl"},
+    "idefics3": {"model_type": "idefics3"},
     "mistral": {"model_type": "mistral"},
     "gemma3": {"model_type": "gemma3"},
     "llava-1.5-hf": {"model_type": "llava", "text_config": {"model_type": "llama"}},

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score
 
+from jaxstream.convert import convert
 from jaxstream.data.prompts import INSTRUCTIONS
 from jaxstream.data.video import read_frames
 from jaxstream.demo.shapes import VIDEO_FOLDER
@@ -20,6 +21,7 @@ from jaxstream.files import read_json
 from jaxstream.inference.batch import Seen, Task, run_tasks
 from jaxstream.inference.engine import Engine
 from jaxstream.inference.loading import LoadedModel
+from tests.score_script import assert_scores_as_watch_does
 from tests.small_runs import history
 
 
@@ -50,6 +52,13 @@ def test_the_command_that_it_prints_works(default):
     frames = python(*shlex.split(screen.splitlines()[-1])[1:], folder=folder).stdout.splitlines()
     relevance = [json.loads(line)["relevance"] for line in frames]
     assert len(relevance) == 24 and 4 <= sum(value > 0.5 for value in relevance) <= 6
+
+
+def test_its_export_scores_as_it_does_without_jax(default):
+    pytest.importorskip("torch")
+    run = default[0] / "runs" / "default"
+    export = convert(run, default[0] / "export", to="hf")
+    assert_scores_as_watch_does(export, run / "demo" / VIDEO_FOLDER / "validation-000.mp4", "the red shape", run)
 
 
 def test_the_python_page_finds_the_red_shape(default):

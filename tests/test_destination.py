@@ -62,6 +62,8 @@ def without_manifest(folder):
     later += ["tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"] * (kind == "peft")
     for name in later:
         (folder / name).unlink(missing_ok=True)
+    for path in folder.glob("score.*"):
+        path.unlink()
 
 
 @pytest.mark.parametrize("listed", [True, False], ids=["manifest", "inferred"])

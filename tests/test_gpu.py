@@ -40,6 +40,12 @@ def test_cudnn_in_the_tower(cudnn, queries):
     assert max(attention_errors(CUDNN, *shapes, causal=False, dtype=jnp.bfloat16, gradients=False)) < 2e-2
 
 
+@pytest.mark.parametrize(("patches", "head_dim"), [(240, 72), (240, 80), (64, 80), (16, 80), (4, 80)])
+def test_cudnn_in_the_frames_and_the_windows_of_the_qwen_towers(cudnn, patches, head_dim):
+    shape = (8, patches, 16, head_dim)
+    assert max(attention_errors(CUDNN, shape, shape, causal=False, dtype=jnp.bfloat16, gradients=False)) < 2e-2
+
+
 @pytest.mark.parametrize(("rows", "length", "offset"), [(1, 256, 0), (1, 256, 5), (8, 56, 0)])
 def test_cudnn_over_the_cache_agrees_with_plain_attention_at_large_logits(cudnn, rows, length, offset):
     keys = jax.random.split(jax.random.key(0), 3)

@@ -198,7 +198,7 @@ def test_ten_optimiser_steps(recipe, settings, data, tmp_path):
 
     config = load_config(*everything)
     model = reference_for(base, config, new_parts(prepare(config, tmp_path), saved))
-    trainer, (conversations, template), errors = Trainer(model, config, 10), planned_examples(config, 4), {}
+    trainer, (conversations, template), errors = Trainer(model, config, 10), planned_examples(config), {}
     assert len(history) == 10
     for step, entry in enumerate(history):
         loss, norm = trainer.step(inputs_of(model, each, template) for each in conversations[8 * step :][:8])
@@ -212,7 +212,7 @@ def test_ten_optimiser_steps(recipe, settings, data, tmp_path):
 def test_tuned_pytorch_computes_what_the_reference_does(dtype, tolerance, data, tmp_path):
     saved = hf_models.save(hf_models.random_model(), tmp_path)
     config = load_config(*arguments("aha", data, saved), "examples_per_step=6")
-    start, (conversations, template) = (new_parts(prepare(config, tmp_path), saved), planned_examples(config, 49))
+    start, (conversations, template) = (new_parts(prepare(config, tmp_path), saved), planned_examples(config))
     results = []
     for kind, precision in ((TorchModel, torch.float32), (TunedModel, dtype)):
         model = kind.load(saved.base, config.model, precision)

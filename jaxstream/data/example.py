@@ -32,7 +32,7 @@ class Clip:
     degradations: tuple[Degradation, ...] = ()
     source_fps: Fraction | None = None
     """The frame rate of a video that is a folder of images."""
-    aspect: float = 1
+    aspect: float = 1.0
     """The picture's width over its height, as a player shows it."""
 
     @property

@@ -55,7 +55,8 @@ class Manifest(formats.StoredFile):
 
 def digest(path: Path) -> str:
     """Hashes a file that a person might edit. Weights are known by their names alone."""
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.suffix in (".json", ".md", ".jinja") else "unchecked"
+    is_text = path.suffix in (".json", ".md", ".jinja", ".py")
+    return hashlib.sha256(path.read_bytes()).hexdigest() if is_text else "unchecked"
 
 
 def check_free(folder: Path, overwrite: bool, needed: Iterable[str | os.PathLike[str] | None]) -> None:

@@ -71,7 +71,7 @@ def _without_jaxstream(source: ModelSource) -> list[str]:
         f"window of {window:,} tokens. It refuses a longer one.",
         "```sh\npip install torch transformers av opencv-python-headless pillow\n"
         f'python {formats.SCORE_SCRIPT} VIDEO "TEXT"\n```',
-        f"**Use it, and not the stock `forward`, for scores.** The stock model has no heads. "
+        "**Use it, and not the stock `forward`, for scores.** The stock model has no heads. "
         + source.spec.stock_difference,
     ]
 

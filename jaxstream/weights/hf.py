@@ -53,8 +53,8 @@ def open_base(
     # The small files alone are tried first, so that an unsupported model is refused before a large download.
     folder = local_folder(base, weights=False)
     backbone = backbone_for(read_object(folder / CONFIG), folder / CONFIG, strict=whole)
-    if (described := Description.find(folder)) and isinstance(described.spec, backbone):
-        backbone = type(described.spec)  # Two families may have one kind of config.json.
+    if (described := Description.find(folder)) and described.kind == "hf":
+        backbone = type(described.spec)  # Two families may export one kind of config.json.
     spec, _ = backbone.from_files(_base_files(folder, {}, whole))
     if tower and spec.tower:
         raise UserError(f"{base} has its own vision tower, so {tower} cannot be added; unset model.tower")

@@ -4,6 +4,7 @@ The script is `score_script.txt` with two parts filled in: how to load this kind
 `resize` and `final_states`. It holds nothing that a user wrote. That is all in score.json, as data.
 """
 
+import re
 from pathlib import Path
 from string import Template
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from typing import Any, Literal
 from jaxstream.config import AHA_SCORE
 from jaxstream.data.example import Message
 from jaxstream.files import read_text, write_json, write_text
-from jaxstream.model.spec import HubConfig
+from jaxstream.model.spec import HubConfig, ModelSpec
 from jaxstream.weights.formats import SCORE_SCRIPT, SCORE_SETTINGS
 from jaxstream.weights.source import ModelSource
 
@@ -64,12 +65,12 @@ def load(dtype):
 }
 
 _IMPORTS = (
-    ("re.", "import json\n", "import re\n"),
-    ("cv2.", "import av\n", "import cv2\n"),
-    ("Image.", "import transformers\n", "from PIL import Image\n"),
-    ("snapshot_download(", "import transformers\n", "from huggingface_hub import snapshot_download\n"),
+    (r"re\.", "import json\n", "import re\n"),
+    ("cv2", "import av\n", "import cv2\n"),
+    (r"Image\.", "import transformers\n", "from PIL import Image\n"),
+    ("snapshot_download", "import transformers\n", "from huggingface_hub import snapshot_download\n"),
 )
-"""Each is what a part may use, the line of the script that its import follows, and that import."""
+"""Each is a pattern for what a part may use, the line of the script that its import follows, and that import."""
 
 
 def refusal(source: ModelSource) -> str | None:
@@ -83,14 +84,18 @@ def refusal(source: ModelSource) -> str | None:
     return None
 
 
+def script(backbone: type[ModelSpec], kind: Literal["hf", "peft"]) -> str:
+    parts = {"load": _LOAD[kind], "family": backbone.score_code}
+    text = Template(read_text(Path(__file__).with_name("score_script.txt"))).substitute(parts)
+    for used, before, line in _IMPORTS:
+        if re.search(rf"\b{used}", "".join(parts.values())):
+            text = text.replace(before, before + line, 1)
+    return text
+
+
 def write(source: ModelSource, kind: Literal["hf", "peft"], config: HubConfig, folder: Path) -> None:
     """`config` describes the whole model to transformers."""
-    parts = {"load": _LOAD[kind], "family": source.spec.score_code}
-    script = Template(read_text(Path(__file__).with_name("score_script.txt"))).substitute(parts)
-    for used, before, line in _IMPORTS:
-        if any(f" {used}" in part or f"({used}" in part for part in parts.values()):
-            script = script.replace(before, before + line, 1)
-    write_text(folder / SCORE_SCRIPT, script)
+    write_text(folder / SCORE_SCRIPT, script(type(source.spec), kind))
     write_json(
         folder / SCORE_SETTINGS, _settings(source) | (_adapter_settings(source, config) if kind == "peft" else {})
     )

@@ -17,6 +17,7 @@ import cv2
 import numpy as np
 
 from jaxstream.data.example import Clip
+from jaxstream.data.geometry import Size
 from jaxstream.data.video import probe, read_clip
 from jaxstream.data.video.container import VideoError
 from jaxstream.data.video.transforms import letterbox
@@ -92,7 +93,7 @@ def repeat(stretch: Path, path: Path, seconds: Fraction | int) -> None:
                         output.mux(packet)
 
 
-def opencv_frames(clip: Clip, size: int) -> Iterator[np.ndarray]:
+def opencv_frames(clip: Clip, size: Size | int, resize: Callable = letterbox) -> Iterator[np.ndarray]:
     """The reference's loop: read every frame from the start, and resize those it keeps.
 
     It stops at the clip's end, where the reference would read on to the end of the file.
@@ -105,7 +106,7 @@ def opencv_frames(clip: Clip, size: int) -> Iterator[np.ndarray]:
         if not found:
             break
         if number / source_fps >= index / fps:
-            yield cv2.cvtColor(letterbox(bgr, size), cv2.COLOR_BGR2RGB)
+            yield cv2.cvtColor(resize(bgr, size), cv2.COLOR_BGR2RGB)
             index += 1
         number += 1
     capture.release()

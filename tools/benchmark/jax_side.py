@@ -17,7 +17,7 @@ from jaxstream.training.logging import Monitor
 from jaxstream.weights.runs import STATE
 from tools.benchmark.processes import peak_host_bytes
 from tools.benchmark.sides import Measurement, Task
-from tools.benchmark.weights import RandomBase
+from tools.benchmark.weights import Base
 
 
 class _Timed(Exception):
@@ -25,7 +25,7 @@ class _Timed(Exception):
 
 
 def train_until(
-    base: RandomBase, arguments: Sequence[str], last_step: int, warmup_steps: int = 1
+    base: Base, arguments: Sequence[str], last_step: int, warmup_steps: int = 1
 ) -> tuple[list[dict[str, Any]], float]:
     """The run's history, and the time of day at which its warm-up ended. It saves no checkpoint."""
     add, log_step, steps, ended = Dispatcher.add, Monitor.log_step, itertools.count(1), {}

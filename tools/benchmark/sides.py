@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxstream.config import Settings
 from tools.benchmark.processes import Machine, alone
-from tools.benchmark.weights import RandomBase
+from tools.benchmark.weights import Base
 
 
 class Side(NamedTuple):
@@ -29,9 +29,8 @@ class Task(NamedTuple):
     side: str
     arguments: tuple[str, ...]
     """The recipe and settings, as `jaxstream train` takes them."""
-    base: RandomBase
+    base: Base
     machine: Machine
-    tokens_per_frame: int
     warmup_steps: int
     last_step: int
     compiled: bool

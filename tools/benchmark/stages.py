@@ -24,6 +24,8 @@ STAGES = {
     "precision": "precision",
     "recipe": "training --sides jaxstream recipe",
     "watch": "watch --long-frames 0",
+    "qwen3-vl": "training --shape qwen3-vl --sides jaxstream recipe",
+    "qwen3-vl-watch": "watch --shape qwen3-vl --long-frames 0",
     "tuned": "training --sides jaxstream jaxstream-cached tuned tuned-cached",
     "profile": "profile",
 }

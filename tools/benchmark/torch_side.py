@@ -2,6 +2,7 @@
 
 The recipe checkpoints every layer, makes all logits, projects every patch and decodes with OpenCV. The tuned
 side does none of that, compiles its layers, fuses AdamW, borrows jaxstream's decoder, and caches features.
+For the other families both sides run the whole model of transformers, tower included, so neither has a cache.
 """
 
 import itertools
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -20,12 +22,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from jaxstream.config import Config
 from jaxstream.data.example import Clip
+from jaxstream.data.geometry import FrameGeometry
 from jaxstream.data.video import read_clip
 from jaxstream.recipes import load_config
 from tools.benchmark.decoding import opencv_frames
 from tools.benchmark.processes import peak_host_bytes
 from tools.benchmark.sides import Measurement, Task
 from tools.reference.model import TorchExample, TorchModel
+from tools.reference.stock import StockModel
 from tools.reference.trainer import Trainer, as_example, planned_examples
 from tools.reference.tuned import TunedModel
 
@@ -35,8 +39,8 @@ class Clips(Dataset):
     """Gives each clip's cached features, or else its uint8 frames."""
 
     clips: Sequence[Clip]
-    size: int
-    decode: Callable[[Clip, int], Iterator[np.ndarray]]
+    geometry: FrameGeometry
+    decode: Callable[..., Iterator[np.ndarray]]
     cache: Path | None
 
     def __len__(self) -> int:
@@ -49,13 +53,16 @@ class Clips(Dataset):
         if (entry := self.entry(number)) and entry.exists():
             return torch.load(entry)
         cv2.setNumThreads(1)
-        return torch.from_numpy(np.stack(list(self.decode(self.clips[number], self.size))))
+        clip, geometry = self.clips[number], self.geometry
+        return torch.from_numpy(
+            np.stack(list(self.decode(clip, geometry.size_for(clip.aspect), resize=geometry.resize)))
+        )
 
 
-def _model(task: Task, config: Config, device: str) -> TorchModel:
-    kind = TorchModel if task.side == "recipe" else TunedModel
+def _model(task: Task, config: Config, device: str) -> Any:
+    kind = StockModel if task.base.is_stock else TorchModel if task.side == "recipe" else TunedModel
     model = task.base.torch_model(kind, config.model, config.seed, device)
-    if isinstance(model, TunedModel):
+    if task.side != "recipe":
         model.speed_up(compiled=task.compiled)
     else:
         model.model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -67,15 +74,15 @@ def measure(task: Task) -> Measurement:
     config, device = load_config(*task.arguments), task.machine.torch_device
     on_gpu = device == "cuda"
     tuned, width = task.side != "recipe", config.examples_per_step
-    conversations, template = planned_examples(config, task.tokens_per_frame)
+    conversations, template = planned_examples(config)
     model = _model(task, config, device)
     trainer = Trainer(model, config, len(conversations) // width, fused=tuned)
-    cache = config.cache.dir if tuned else None
+    cache = config.cache.dir if tuned and not task.base.is_stock else None
     if cache:
         cache.mkdir(parents=True, exist_ok=True)
     clips = Clips(
         [conversation.clip for conversation in conversations if conversation.clip],
-        model.tower.config.image_size,
+        template.geometry,
         read_clip if tuned else opencv_frames,
         cache,
     )

@@ -17,13 +17,13 @@ import numpy as np
 
 from jaxstream import cli, console
 from jaxstream.data.example import Clip
+from jaxstream.data.geometry import FrameGeometry
 from jaxstream.data.video import read_clip
-from jaxstream.demo.random_model import SHAPES
 from jaxstream.errors import UserError
 from jaxstream.recipes import load_config
 from jaxstream.training.job import Job, prepare
 from jaxstream.training.objective import step_flops
-from tools.benchmark import results
+from tools.benchmark import results, weights
 from tools.benchmark.decoding import opencv_frames
 from tools.benchmark.processes import Machine, workbench
 from tools.benchmark.results import Result
@@ -39,7 +39,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, help=f"{text} (default: {gpu} on a GPU, {cpu} on a CPU)", **options)
 
-    add("shape", "the model, with random weights", choices=SHAPES)
+    add("shape", "the model; smolvlm has its real weights, and the others random ones", choices=weights.NAMES)
     add("resolution", "video heights; cached sides run on the first alone", type=int, nargs="+", metavar="N")
     add("frames", "an example's mean; the recipe's mix of lengths is scaled to it", type=int, metavar="N")
     add("examples_per_step", "examples a step", type=int, metavar="N")
@@ -65,13 +65,14 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def _supply(side: str, clip: Clip, size: int, workers: int) -> float:
+def _supply(side: str, clip: Clip, geometry: FrameGeometry, workers: int) -> float:
     """Frames a second from all workers at once. Both decoders release the interpreter's lock."""
     decode, workers = opencv_frames if side == "recipe" else read_clip, max(1, workers)
+    size = geometry.size_for(clip.aspect)
     cv2.setNumThreads(1)
     began = time.perf_counter()
     with ThreadPoolExecutor(workers) as pool:
-        frames = sum(pool.map(lambda _: sum(1 for _ in decode(clip, size)), range(workers)))
+        frames = sum(pool.map(lambda _: sum(1 for _ in decode(clip, size, resize=geometry.resize)), range(workers)))
     return frames / (time.perf_counter() - began)
 
 
@@ -86,14 +87,14 @@ def _measure(task: Task, job: Job, workload: Workload, height: int) -> Result:
         raise UserError(f"{task.side} trained on {measured.frames} frames where the plan has {frames}")
     buckets = np.array([bucket.tokens for bucket in job.buckets])
     padded = buckets[buckets.searchsorted(tokens)] if task.side.startswith("jaxstream") else tokens
-    tower = 0 if cached else frames * spec.costs.tower_flops
+    tower = 0 if cached else frames * spec.costs_at(job.template.size_of(clip)).tower_flops
     return Result(
         side=task.side,
         height=height,
         measured=measured,
         startup_seconds=startup,
         flops=step_flops(spec, job.config.model.train, sizes).sum() + tower,
-        supply=None if cached else _supply(task.side, clip, spec.tower.image_size, workload.workers),
+        supply=None if cached else _supply(task.side, clip, spec.geometry, workload.workers),
         padding=1 - tokens.sum() / padded.sum(),
     )
 
@@ -118,7 +119,6 @@ def _run_sides(
             arguments=(*arguments, *own),
             base=files.base,
             machine=machine,
-            tokens_per_frame=job.source.spec.geometry.tokens,
             warmup_steps=workload.warmup_steps,
             last_step=workload.last_step,
             compiled=compiled,
@@ -135,14 +135,16 @@ def _benchmark(options: argparse.Namespace) -> None:
     with workbench() as (folder, machine):
         chosen: dict[str, Any] = DEFAULTS[machine.platform] | {"workers": default_workers(machine.platform)}
         chosen |= {name: value for name, value in vars(options).items() if value is not None}
+        chosen["shape"] = weights.shape_on(machine.platform, chosen["shape"])
         workload = Workload(**{name: chosen[name] for name in Workload.model_fields})
         heights, compiled = list(dict.fromkeys(chosen["resolution"])), not options.no_compile
         console.say(f"Writing the videos in {folder}")
         files = write_inputs(folder, workload, machine.dtype, heights)
 
         found: list[Result] = []
+        sides = [name for name in options.sides if name != "tuned-cached" or not files.base.is_stock]
         for height in heights:
-            names = [name for name in SIDES if name in options.sides and not (found and SIDES[name].first_pass)]
+            names = [name for name in SIDES if name in sides and not (found and SIDES[name].first_pass)]
             for result in _run_sides(names, files, workload, height, machine, compiled=compiled):
                 found.append(result)
                 machine.record(

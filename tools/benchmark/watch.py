@@ -1,6 +1,7 @@
 """Times watching beside a frame-by-frame PyTorch loop, and checks that a long stream costs no more."""
 
 import argparse
+import functools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -15,8 +16,8 @@ import psutil
 from jaxstream import cli, console
 from jaxstream.config import SYSTEM_TEXT, ModelSettings, Usage
 from jaxstream.data.example import Clip
-from jaxstream.data.tokenizer import Tokenizer
-from jaxstream.data.video import read_clip
+from jaxstream.data.geometry import COMMON_ASPECT
+from jaxstream.data.video import read_frames
 from jaxstream.data.video.write import write_video
 from jaxstream.demo.random_model import SHAPES, learn_tokenizer, random_tensors
 from jaxstream.errors import UserError
@@ -28,13 +29,15 @@ from jaxstream.inference.settings import WatchSettings
 from jaxstream.weights.hf import open_base
 from jaxstream.weights.load import with_new_parts
 from jaxstream.weights.source import ModelSource
-from tools.benchmark import decoding
+from tools.benchmark import decoding, weights
 from tools.benchmark.processes import Machine, alone, workbench
-from tools.benchmark.weights import RandomBase
+from tools.benchmark.weights import Base
 
 QUERIES = [f"find the square that drifts past marker {number}" for number in range(8)]
 USAGE = Usage(heads=("informative", "relevance", "uncertainty"))
 SILENT = WatchSettings(replies=False, max_reply_tokens=64)
+TALKING = WatchSettings(threshold=-1, reply_gap=4, max_reply_tokens=32)
+"""The model replies to every eighth frame."""
 CHECKED_FRAMES = 6
 REPLIES = 3
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
@@ -43,7 +46,7 @@ TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
 @dataclass(frozen=True)
 class Work:
     folder: Path
-    base: RandomBase
+    base: Base
     machine: Machine
     frames: int
     cpu_seconds: bool
@@ -52,9 +55,8 @@ class Work:
     def clip(self) -> Clip:
         return Clip(str(self.folder / "video.mp4"), "video", Fraction(2), 0, self.frames)
 
-    @property
-    def size(self) -> int:
-        return SHAPES[self.base.shape].tower.image_size  # type: ignore[union-attr]
+    def pictures(self) -> list[np.ndarray]:
+        return list(read_frames(self.clip.path, self.clip.fps))
 
     def rate(self, run: Callable[[], int]) -> float:
         """`run` says how many things it did."""
@@ -68,13 +70,15 @@ class Measured(NamedTuple):
     """Of the first frames, which lie within the window."""
     rates: dict[str, float]
     startup: float
+    said: int
+    """The replies to the file had this many tokens."""
 
 
 def _with_heads(source: ModelSource, **settings: Any) -> ModelSource:
     return replace(with_new_parts(source, ModelSettings(**settings), seed=0), usage=USAGE)
 
 
-def load(base: RandomBase, settings: WatchSettings) -> LoadedModel:
+def load(base: Base, settings: WatchSettings) -> LoadedModel:
     with base.in_place_of_files():
         return LoadedModel.load(_with_heads(open_base(base.folder)), settings)
 
@@ -91,8 +95,15 @@ def live_scores(model: LoadedModel, pictures: Sequence[np.ndarray]) -> list[list
 
 
 def ours(work: Work) -> Measured:
-    pictures, began = list(read_clip(work.clip, work.size)), time.perf_counter()
-    model = load(work.base, SILENT)
+    pictures, began = work.pictures(), time.perf_counter()
+    model, said = load(work.base, SILENT), []
+
+    def talk(video: Any) -> int:
+        talking = replace(model, settings=TALKING, usage=TALKING.applied_to(USAGE))
+        events = run_tasks(Engine(talking), [Task(video, [[(0, QUERIES[0])]])])
+        results = [event.moment for event in events if isinstance(event, Seen)]
+        said[:] = [token for result in results if result.reply for token in result.reply.tokens]
+        return len(results)
 
     def replies(count: int) -> int:
         answers = run_tasks(engine, [Task(None, [[(0, query)]]) for query in QUERIES[:count]])
@@ -101,43 +112,61 @@ def ours(work: Work) -> Measured:
     scores = recorded_scores(model, pictures[:CHECKED_FRAMES], 1)
     startup, engine = time.perf_counter() - began, Engine(model, chunk=1)
     recorded_scores(model, pictures[:1], len(QUERIES)), live_scores(model, pictures[:1]), replies(1)
+    talk(pictures[:1])
     rates = {
         "file": work.rate(lambda: len(recorded_scores(model, work.clip.path, 1))),
         "live": work.rate(lambda: len(live_scores(model, pictures))),
         "queries": work.rate(lambda: len(recorded_scores(model, work.clip.path, len(QUERIES)))),
         "replies": work.rate(lambda: replies(REPLIES)),
+        "talking": work.rate(lambda: talk(work.clip.path)),
     }
-    return Measured(scores, rates, startup)
+    return Measured(scores, rates, startup, len(said))
 
 
 def theirs(work: Work) -> Measured:
     import torch
 
     from tools.reference.model import TorchModel
+    from tools.reference.stock import StockModel, StockStream
     from tools.reference.stream import Stream
 
-    pictures, began = list(read_clip(work.clip, work.size)), time.perf_counter()
-    model = work.base.torch_model(TorchModel, ModelSettings(), 0, work.machine.torch_device)
+    pictures, began = work.pictures(), time.perf_counter()
+    kind, said = StockModel if work.base.is_stock else TorchModel, []
+    model = work.base.torch_model(kind, ModelSettings(), 0, work.machine.torch_device)
     for parameter in model.eval().parameters():
         parameter.data = parameter.data.to(getattr(torch, work.base.dtype))
-    tokenizer = Tokenizer.load(work.base.folder)
+    template = open_base(work.base.folder, weights=False).chat_template(USAGE.system)
+    geometry = template.geometry
+    decoded = functools.partial(decoding.opencv_frames, work.clip, geometry.size_for(COMMON_ASPECT), geometry.resize)
 
-    def stream(query: str) -> Stream:
-        started = Stream(model, tokenizer, SILENT.applied_to(USAGE), SILENT)
+    def stream(query: str, settings: WatchSettings = SILENT) -> Stream | StockStream:
+        usage = settings.applied_to(USAGE)
+        stock = work.base.is_stock
+        started = (
+            StockStream(model, template, usage, settings)
+            if stock
+            else Stream(model, template.tokenizer, usage, settings)
+        )
         started.say(query)
         return started
 
     def watched(frames: Any) -> list[list[float]]:
         return [list(scores.values()) for scores in stream(QUERIES[0]).watch(frames, [])]
 
-    scores = watched(pictures[:CHECKED_FRAMES])
+    def talk() -> int:
+        results = list(stream(QUERIES[0], TALKING).watch(decoded(), []))
+        said[:] = [token for result in results for token in result.get("reply", ())]
+        return len(results)
+
+    scores = watched(map(geometry.preprocess, pictures[:CHECKED_FRAMES]))
     startup = time.perf_counter() - began
     rates = {
-        "file": work.rate(lambda: len(watched(decoding.opencv_frames(work.clip, work.size)))),
-        "live": work.rate(lambda: len(watched(pictures))),
+        "file": work.rate(lambda: len(watched(decoded()))),
+        "live": work.rate(lambda: len(watched(map(geometry.preprocess, pictures)))),
         "replies": work.rate(lambda: sum(len(stream(query).reply()) for query in QUERIES[:REPLIES])),
+        "talking": work.rate(talk),
     }
-    return Measured(scores, rates | {"queries": rates["file"]}, startup)
+    return Measured(scores, rates | {"queries": rates["file"]}, startup, len(said))
 
 
 def long_stream(work: Work, frames: int) -> list[str]:
@@ -166,6 +195,7 @@ def report(work: Work, jax_side: Measured, torch_side: Measured) -> list[str]:
         "live": "frames of one live stream",
         "queries": "frames × queries, eight queries on one file",
         "replies": "reply tokens, with the prompt's time",
+        "talking": "frames of a file, with a reply to every eighth",
     }
     rows = [(title, jax_side.rates[name], torch_side.rates[name]) for name, title in titles.items()]
     return [
@@ -178,13 +208,14 @@ def report(work: Work, jax_side: Measured, torch_side: Measured) -> list[str]:
         *(f"| {title} | {a:.1f} | {b:.1f} | {a / b:.2f}× |" for title, a, b in rows),
         "",
         "The loop watches the file once for each query, so its rate for eight is its rate for one.",
+        f"The replies to the file had {jax_side.said} and {torch_side.said} tokens.",
         f"Start-up, to the first scores: {jax_side.startup:.0f} s and {torch_side.startup:.0f} s.",
     ]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark watch", description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, help="default: 7b on a GPU, quarter on a CPU")
+    parser.add_argument("--shape", choices=weights.NAMES, help="default: 7b on a GPU, quarter on a CPU")
     parser.add_argument("--frames", type=int, help="of the file (default: 960 or 96)")
     parser.add_argument("--long-frames", type=int, default=50_000, help="of the tiny model; 0 skips it")
     parser.add_argument("--cpu-seconds", action="store_true", help="time by CPU use, on a busy machine")
@@ -197,7 +228,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     def command() -> None:
         with workbench() as (folder, machine):
             shape, frames = ("quarter", 96) if machine.platform == "cpu" else ("7b", 960)
-            base = RandomBase(folder / "base", options.shape or shape, machine.dtype)
+            base = Base(folder / "base", weights.shape_on(machine.platform, options.shape or shape), machine.dtype)
             work = Work(folder, base, machine, max(CHECKED_FRAMES, options.frames or frames), options.cpu_seconds)
             base.write_description([SYSTEM_TEXT, *QUERIES])
             write_video(work.clip.path, decoding.scene(360, work.frames), work.clip.fps, {"preset": "veryfast"})

@@ -20,7 +20,7 @@ from jaxstream.files import write_json
 from jaxstream.hardware import usable_cores
 from jaxstream.model.spec import ModelSpec
 from tools.benchmark import decoding
-from tools.benchmark.weights import RandomBase
+from tools.benchmark.weights import Base
 
 RECIPE = "aha"
 RECIPE_FRAMES = (36, 140)
@@ -90,7 +90,7 @@ class Files:
     """Where a benchmark keeps what it makes."""
 
     folder: Path
-    base: RandomBase
+    base: Base
 
     def data(self, height: int) -> Path:
         return self.folder / f"{height}p" / "data.json"
@@ -108,7 +108,7 @@ class Files:
 def write_inputs(
     folder: Path, workload: Workload, dtype: str, heights: Sequence[int], more_texts: Sequence[str] = ()
 ) -> Files:
-    files = Files(folder, RandomBase(folder / "base", workload.shape, dtype))
+    files = Files(folder, Base(folder / "base", workload.shape, dtype))
     texts = [SYSTEM_TEXT, _QUERY, _CAPTION, *prompts.INSTRUCTIONS, *prompts.QUERY_WORDINGS, *more_texts]
     files.base.write_description(texts)
     for height in heights:

@@ -10,23 +10,17 @@ import transformers
 from torch import Tensor
 
 from jaxstream.config import Config
-from jaxstream.data.chat_template import ChatML, ChatTemplate
-from jaxstream.data.corpus import load_corpus
+from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.example import Example
-from jaxstream.data.geometry import FrameGeometry
-from jaxstream.data.plan import make_plan
-from jaxstream.data.tokenizer import Tokenizer
+from jaxstream.training.job import prepare
 from tools.reference.loss import example_loss
 from tools.reference.model import TorchExample, TorchModel
 
 
-def planned_examples(config: Config, tokens_per_frame: int) -> tuple[list[Example], ChatTemplate]:
+def planned_examples(config: Config) -> tuple[list[Example], ChatTemplate]:
     """Every step's examples, one after another, and what turns them into tokens."""
-    geometry = FrameGeometry(((0, 0),), tokens_per_frame)
-    template = ChatML(Tokenizer.load(Path(str(config.model.base))), config.prompts.system, geometry)
-    corpus = load_corpus(config)
-    plan = make_plan(corpus.train, corpus.weights, template.sizes(corpus.train), config)
-    return [corpus.train[index] for index in plan.order.ravel()], template
+    job = prepare(config, Path(), weights=False)
+    return [job.examples[index] for index in job.plan.order.ravel()], job.template
 
 
 def as_example(conversation: Example, template: ChatTemplate, device: str = "cpu") -> TorchExample:
