@@ -151,7 +151,8 @@ def test_an_adapter_on_the_transformers_class(tied, tmp_path):
     tokens = torch.tensor([[5, 9, 200]])
     with torch.no_grad():
         for other in (peft.PeftModel.from_pretrained(load(base), back), load(merged)):
-            assert error(other(input_ids=tokens).logits, adapted(input_ids=tokens).logits) < 1e-4
+            expected = adapted(input_ids=tokens).logits  # An export adds tokens for images and video.
+            assert error(other(input_ids=tokens).logits[..., : expected.shape[-1]], expected) < 1e-4
 
 
 def test_older_names_of_the_heads(adapter):
@@ -261,7 +262,7 @@ def test_a_run_is_exported_and_continued(base, run, tmp_path):
     assert_same_outputs(source, with_peft(adapter))
     assert_same_outputs(source, with_transformers(merged))
     for folder in (adapter, merged):
-        assert {path.suffix for path in folder.iterdir()} == {".jinja", ".json", ".md", ".safetensors"}
+        assert {path.suffix for path in folder.iterdir()} == {".jinja", ".json", ".md", ".py", ".safetensors"}
         assert open_model(folder).usage == source.usage
         assert "| recipe | aha |\n| data | train.json |" in (folder / "README.md").read_text()
 

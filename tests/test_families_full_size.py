@@ -42,7 +42,7 @@ def test_the_step_fits_as_estimated_and_does_the_needed_matmuls(job, count):
     needed -= decoder.num_layers * 7 * bucket.tokens**2 * decoder.num_heads * decoder.head_dim  # cuDNN's
     print(f"{bucket.tokens} tokens need {needed / 1e12:.1f} TFLOP in matmuls")
     assert program.matmul_flops == pytest.approx(needed, rel=0.05)
-    assert len(program.of_kind("attention")) == 2 * decoder.num_layers
+    assert sum(kernel.runs for kernel in program.of_kind("attention")) == 2 * decoder.num_layers
 
 
 @for_h100

@@ -197,7 +197,7 @@ def contradicts_ycgco(frame: av.VideoFrame) -> bool:
     return bool(outside_as_tagged >= max(0.02, 4 * outside_as_bt601))
 
 
-def _aspect(ratio: Fraction | None) -> Fraction:
+def _aspect(ratio: "av.AVRational | Fraction | None") -> Fraction:
     aspect = Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(1)
     return aspect if abs(aspect - 1) > _SQUARE_WITHIN and 1 / _MAX_STRETCH <= aspect <= _MAX_STRETCH else Fraction(1)
 
