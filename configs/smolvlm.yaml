@@ -3,7 +3,7 @@ epochs: 4
 examples_per_step: 2
 video:
   fps: 1
-  max_frames: 24  # At 77 tokens a frame, the window for watching holds 26.
+  max_frames: 24  # At 77 tokens a frame, these fit the default window for watching.
 model:
   base: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   train: [lora, heads]

@@ -77,9 +77,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="a self-contained Orbax folder (the default), merged safetensors, or an adapter",
     )
     add("--adapter", metavar="ID_OR_DIR", help="a PEFT adapter or a run to put on SOURCE")
-    add("--tower", metavar="ID_OR_DIR", help="a SigLIP model, if SOURCE is a Qwen2 or Llama model")
+    add("--tower", metavar="ID_OR_DIR", help="a SigLIP model, if SOURCE is a Qwen2, Qwen3 or Llama model")
     add("--checkpoint", default="last", metavar="last|best|N", help="which checkpoint of a run (default: last)")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), help="cast every weight (default: keep each)")
+    add(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        help="cast every weight (default: keep each, unless an hf export needs one dtype)",
+    )
     add("--names", choices=get_args(AdapterNames), help="an adapter's module names (default: those it came with)")
     add("--overwrite", action="store_true", help="replace the files of an earlier conversion, in DEST or on the hub")
     add("--upload", metavar="OWNER/NAME", help="also upload the result to a private hub repository")

@@ -153,7 +153,7 @@ def _is_yaml(text: str) -> bool:
 
 def _read(recipe: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     path = FOLDER / f"{recipe}.yaml" if recipe in names() else beside / recipe
-    if not path.exists() and not re.fullmatch(r"\.\w+", path.suffix):
+    if not path.exists() and not re.fullmatch(r"\.[A-Za-z]\w*", path.suffix):
         raise UserError(f"there is no recipe or file called {recipe}; {suggestion(recipe, names())}")
     if path.is_dir():
         raise UserError(f"{path} is a folder; to resume a run, give its first command again, or its config.yaml")

@@ -320,7 +320,7 @@ def test_every_way_of_watching_feeds_the_frames_of_its_layout(tmp_path, monkeypa
     model = LoadedModel.load(
         write_model(tmp_path / "model"), WatchSettings(layout=layout, window=32, max_reply_tokens=2)
     )
-    size, fed, features = model.geometry.longest_side, [], LoadedModel.features
+    size, fed, features = model.geometry.fit, [], LoadedModel.features
     monkeypatch.setattr(LoadedModel, "features", lambda self, x, n: fed.extend(x) or features(self, x, n))
     truth = stored(path) if layout == "published" else next(read_frames(path, ONE, fit=size))
 

@@ -14,9 +14,11 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from jaxstream import recipes
 from jaxstream.data.example import Clip, Example, Message, StreamTurn
 from jaxstream.data.geometry import FrameGeometry
+from jaxstream.data.video.write import write_video
 from jaxstream.errors import UserError
 from jaxstream.files import read_json, write_json
 from jaxstream.inference.clock import Clock
+from jaxstream.model.backbones.qwen3 import Qwen3Template
 from jaxstream.model.network import parameter_shapes
 from jaxstream.training.job import prepare
 from jaxstream.weights import hf
@@ -168,6 +170,7 @@ YARN = {"rope_type": "yarn", "factor": 3.0, "mrope_section": [24, 20, 20]}
         (lambda config: config | {"model_type": "qwen3_vl_moe"}, "mixtures of experts"),
         (lambda config: config | {"model_type": "qwen2_vl"}, r"'qwen2_vl' is not supported.*SmolVLM2.*Qwen3-VL"),
         (lambda config: config | {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        (lambda config: config | {"vision_config": "siglip"}, "vision_config should be an object"),
         (nested(rope_scaling=YARN), "RoPE scaling"),
         (nested(rope_scaling={"mrope_section": [8, 8, 8]}), "mrope_section"),
         (nested(attention_bias=True), "attention_bias"),
@@ -186,11 +189,36 @@ def test_what_is_not_computed_is_refused_before_the_weights_are_fetched(
     assert asked == [False]
 
 
-def test_a_processor_that_makes_other_pixels_is_refused(folders, tmp_path):
-    base = shutil.copytree(folders / "qwen2.5-vl-3b", tmp_path / "base")
-    write_json(base / "processor_config.json", {"image_processor": {"image_mean": [0.5] * 3}})
-    with pytest.raises(UserError, match=r"processor_config.json: image_mean"):
+@pytest.mark.parametrize("change", [{"image_mean": [0.1] * 3}, {"resample": 2}, {"rescale_factor": 1.0}])
+def test_a_processor_that_makes_other_pixels_is_refused(folders, change, tmp_path):
+    base = shutil.copytree(folders / "qwen3-vl-4b", tmp_path / "base")
+    usual = {"image_mean": [0.5] * 3, "resample": 3, "rescale_factor": 1 / 255}
+    write_json(base / "processor_config.json", {"image_processor": usual | change, "video_processor": usual})
+    with pytest.raises(UserError, match=f"/processor_config.json: {next(iter(change))}"):
         hf.open_base(base, weights=False)
+
+
+def test_a_run_says_when_an_example_is_longer_than_the_base_was_trained_on(folders, tmp_path, capsys):
+    """Twenty frames take over 1,300 tokens, and under M-RoPE fewer than 500 positions."""
+    base = shutil.copytree(folders / "qwen3-vl-4b", tmp_path / "base")
+    write_video(tmp_path / "a.mp4", np.zeros((20, 36, 64, 3), np.uint8), 2)
+    (tmp_path / "clips.csv").write_text("video,query,start,end\na.mp4,a dog,0,1\n")
+    config = recipes.load_config("qwen3-vl", f"model.base={base}", f"data={tmp_path / 'clips.csv'}", "video.fps=2")
+    for known in (500, 300):
+        write_json(base / "config.json", nested(max_position_embeddings=known)(read_json(base / "config.json")))
+        prepare(config, tmp_path, weights=False)
+        assert (f"past the {known} positions" in capsys.readouterr().err) == (known == 300)
+
+
+@pytest.mark.parametrize("system", ["", "You watch a video."])
+def test_the_exported_template_of_text_only_qwen3_has_a_system_turn_only_if_we_do(folders, system):
+    source, folder = hf.open_base(folders / "qwen3-vl-4b", weights=False), folders / "qwen3-vl-4b"
+    template = Qwen3Template(source.tokenizer, system, source.spec.geometry)
+    turns = (Message("user", "Hi"), Message("assistant", "Hello."))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        [{"role": turn.role, "content": turn.text} for turn in turns], chat_template=template.jinja(None)
+    )
+    assert theirs["input_ids"] == template.encode(Example("", "", None, turns)).tokens.tolist()
 
 
 def test_tokens_per_frame_is_refused_for_other_families(small, tmp_path):
@@ -218,6 +246,17 @@ def test_a_video_with_wide_pixels_trains_at_the_shape_that_it_is_watched_at(fold
         assert job.template.size_of(job.examples[0].clip) == watched.shape[1::-1] == (320, 192)
         (cache,) = (tmp_path / "cache").glob("probes-v1/*")
         cache.write_text(json.dumps({name: [at, probe[:5]] for name, (at, probe) in read_json(cache).items()}))
+
+
+def test_an_hdr_frame_is_scaled_only_by_the_familys_own_filter(tmp_path):
+    from jaxstream.data.video import read_frames
+    from tests.test_display import write_frames
+
+    signal = np.random.default_rng(0).uniform(0, 1, (360, 640, 3))
+    path = write_frames(tmp_path / "video.mkv", signal, Fraction(2), transfer=18, primaries=9)
+    geometry = RANDOM["qwen3-vl-8b"].geometry
+    found, wanted = (geometry.preprocess(next(read_frames(path, Fraction(2), fit=x))) for x in (geometry.fit, None))
+    np.testing.assert_array_equal(found, wanted)
 
 
 def test_text_only_qwen3_agrees_with_transformers(tmp_path):

@@ -126,6 +126,15 @@ def test_import_then_export_is_bit_exact(family, tmp_path):
     assert open_model(export).spec == open_model(base).spec
 
 
+def test_an_export_gets_a_processor_where_its_base_has_none(base, tmp_path):
+    bare = shutil.copytree(base, tmp_path / "base", ignore=shutil.ignore_patterns("*processor_config.json"))
+    export, frames = convert(bare, tmp_path / "hf", to="hf"), families.frames(1, (320, 180))
+    config = transformers.AutoConfig.from_pretrained(export)
+    processor = type(families.processor(config)).from_pretrained(export, do_image_splitting=False)
+    found = processor([list(frames)], return_tensors="pt").pixel_values
+    assert torch.equal(found, families.pixels(config, frames, 64)["pixel_values"])
+
+
 @pytest.mark.parametrize("with_lora", [False, True], ids=["whole", "adapter"])
 def test_a_checkpoint_of_transformers_trainer_opens_and_no_pickle_is_read(base, with_lora, tmp_path):
     model = transformers.AutoModelForImageTextToText.from_pretrained(base)

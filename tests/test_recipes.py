@@ -260,6 +260,7 @@ def test_a_sweep_gets_separate_folders_and_new_hardware_keeps_its_own():
         (["steps=1.000"], "steps=1.000: the point could mark thousands"),
         (["loss.weights={text: 1, text: 2}"], "loss.weights.text is given twice"),
         (["ahaa"], "did you mean aha"),
+        (["qwen2.5vl"], "did you mean qwen2.5-vl"),
         (["aha", "small"], "key=value"),
         (["run_dir=unknown://bucket/run"], "is a URL.*mount the bucket"),
         (["cache.dir=unknown://bucket/cache"], "is a URL"),

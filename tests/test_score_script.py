@@ -1,5 +1,7 @@
 """An export of LLaVA-OneVision in other hands: its score.py, its processor, its placeholders and its dtypes."""
 
+import functools
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,13 +12,15 @@ import pytest
 
 pytest.importorskip("torch")
 
+import peft
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from jaxstream.config import Lora, ModelSettings, Usage
+from jaxstream.convert import convert
 from jaxstream.data.video.write import write_video
-from jaxstream.files import read_json
+from jaxstream.files import read_json, write_json
 from jaxstream.model.backbones import backbones
 from jaxstream.weights import export, hf, score
 from jaxstream.weights.load import open_model, with_new_parts
@@ -100,11 +104,39 @@ def test_transformers_finds_a_processor_and_its_placeholders(joined):
     assert open_model(folder).spec == source.spec.replace(lora=None)
 
 
-def test_a_large_model_keeps_the_dtype_of_its_base_for_its_heads_too(joined, tmp_path, monkeypatch):
+def test_a_large_model_keeps_the_dtype_of_its_base_for_its_heads_too(joined, video, tmp_path, monkeypatch):
     monkeypatch.setattr(hf, "_MOST_VALUES_IN_FLOAT32", 1000)
     folder = exported(joined[0], "hf", tmp_path / "hf")
     dtype = transformers.AutoModelForImageTextToText.from_pretrained(folder).dtype
     assert {x.dtype for x in load_file(folder / "heads.safetensors").values()} == {dtype} == {torch.bfloat16}
+    script.assert_scores_as_watch_does(folder, video, "a ball", folder)
+
+
+def test_an_adapters_script_refuses_another_base(joined, video, tmp_path):
+    folder = exported(joined[0], "peft", tmp_path / "peft")
+    other, _ = hf_models.save(hf_models.randomise(hf_models.random_model(), seed=1), tmp_path / "other")
+    for base, message in {other: "it has other weights", tmp_path: "has no model.safetensors"}.items():
+        write_json(folder / "score.json", read_json(folder / "score.json") | {"bases": [str(base)]})
+        ran = script.score(folder, video, "a ball")
+        assert ran.returncode == 1 and not ran.stdout and ran.stderr.count("\n") == 1 and message in ran.stderr
+
+
+def test_adapters_with_lm_head_go_both_ways_on_an_export_with_placeholders(joined, tmp_path):
+    base, tokens = joined[1], torch.tensor([[5, 9, 200]])
+    load = functools.partial(transformers.AutoModelForImageTextToText.from_pretrained, base)
+    config = peft.LoraConfig(target_modules=r".*language_model.*q_proj", modules_to_save=["lm_head"])
+    adapted = peft.get_peft_model(load(), config)
+    hf_models.randomise(torch.nn.ParameterList(p for p in adapted.parameters() if p.requires_grad), seed=1)
+    adapted.save_pretrained(tmp_path / "theirs")
+    back = peft.PeftModel.from_pretrained(load(), convert(tmp_path / "theirs", tmp_path / "ours", to="peft"))
+    torch.testing.assert_close(*(model(input_ids=tokens).logits[..., :270] for model in (back, adapted)))
+
+
+def test_its_rounding_keeps_a_small_update(joined):
+    rounded = runpy.run_path(str(joined[1] / "score.py"))["rounded"]
+    weights = torch.randn(100_000, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    assert torch.equal(rounded(weights, torch.bfloat16).float(), weights)
+    assert (rounded(weights * 1.001, torch.bfloat16) / weights - 1).mean() == pytest.approx(0.001, rel=0.05)
 
 
 def test_it_refuses_with_one_line_and_prints_no_score(joined, tmp_path):

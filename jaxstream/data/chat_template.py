@@ -25,9 +25,8 @@ After = Literal["start", "turn", "stream_header", "frame"]
 """What the tokens so far end with. It alone decides what must come before the next piece."""
 
 _JINJA = r"""
-{%- if messages[0]['role'] != 'system' %}{{ start + header.replace('{role}', 'system') + system + end }}{% endif %}
 {%- for message in messages %}
-    {%- if not loop.first or message['role'] != 'system' %}{{ between }}{% endif %}
+    {%- if not loop.first %}{{ between }}{% endif %}
     {{- start + header.replace('{role}', message['role']) }}
     {%- if message['content'] is string %}{{ message['content'] }}
     {%- else %}
@@ -220,10 +219,10 @@ class ChatTemplate:
 
         Where frames go in the user's turns, the conversation is one that the base's `stock` template renders.
         """
-        values, body = {"system": self.system}, _SYSTEM_FIRST + (stock or "")
+        values, body, has_system = {"system": self.system}, _SYSTEM_FIRST + (stock or ""), self.after_system == "turn"
         if self.stream_role != "user":
             values |= {"start": "".join(self.start_of_turn), "header": self.header, "end": self.end_of_turn}
-            values, body = values | {"between": self.between_turns}, _JINJA
+            values, body = values | {"between": self.between_turns}, _SYSTEM_FIRST * has_system + _JINJA
         elif not stock or self.system in ("", self.empty_system):
             return stock
         lines = [f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} %}}" for name, text in values.items()]

@@ -32,8 +32,9 @@ class FrameGeometry(NamedTuple):
     """Under M-RoPE, each token stands for a square of this many pixels a side. With 0, positions are 1-D."""
 
     @property
-    def longest_side(self) -> int:
-        return max(map(max, self.sizes))
+    def fit(self) -> int | None:
+        """A reader may scale a picture into a square of this side early, since `resize` would do just the same."""
+        return self.sizes[0][0] if self.resize is letterbox else None
 
     def size_for(self, aspect: float) -> Size:
         """`aspect` is a picture's width over its height."""

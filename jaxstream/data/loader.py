@@ -128,7 +128,7 @@ class ClipReader:
         width, height = size = self.geometry.size_for(clip.aspect)
         frames = np.empty((len(missing), height, width, 3), np.uint8)
         indices = (clip.first + missing).tolist()
-        for place, frame in enumerate(read_clip(clip, size, indices, self.geometry.resize, self.geometry.longest_side)):
+        for place, frame in enumerate(read_clip(clip, size, indices, self.geometry.resize, self.geometry.fit)):
             frames[place] = frame
         return row._replace(missing=missing, frames=frames, first=clip.first)
 

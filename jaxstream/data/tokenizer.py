@@ -129,7 +129,8 @@ class Tokenizer:
         """The model's files say that these tokens end a reply. Its chat template may add more."""
         self.settings = dict(settings or {})
         """These come from tokenizer_config.json, and exports pass them on."""
-        self.size: int = backend.get_vocab_size(with_added_tokens=True)
+        self.size_with_placeholders: int = backend.get_vocab_size(with_added_tokens=True)
+        self.size = self.size_with_placeholders
         """The model needs this many embeddings. It needs none for placeholders at the end, which exports may add."""
         while backend.id_to_token(self.size - 1) in ("<image>", "<video>"):
             self.size -= 1

@@ -89,8 +89,8 @@ def random_tensors(spec: ModelSpec, dtype: DTypeLike = np.float32, seed: int = 0
 
 
 def learn_tokenizer(texts: Iterable[str], size: int, backbone: type[ModelSpec] = LlavaOnevision) -> Tokenizer:
-    """Trains a byte-level BPE with the family's markers, for a random base. LLaVA's has no placeholders, as Qwen2's."""
-    placeholders = () if issubclass(backbone, LlavaOnevision) else backbone.config_tokens.values()
+    """Trains a byte-level BPE with the family's markers, for a random base. Bare frames get no placeholder."""
+    placeholders = backbone.config_tokens.values() if backbone.template.before_pixels else ()
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()

@@ -280,7 +280,7 @@ def _open_video(item: Item, model: LoadedModel) -> tuple[float, Iterator[np.ndar
     """Returns the video's duration and its frames, of which the first is already decoded."""
     path, fps, published = str(item.path), model.usage.frame_rate, model.reads_published_frames
     duration = float(probe(path, item.source_fps, published=published).duration)
-    fit = None if item.degradations else model.geometry.longest_side  # Degradations act at the source's size.
+    fit = None if item.degradations else model.geometry.fit  # Degradations act at the source's size.
     decoded = itertools.islice(
         read_frames(path, fps, source_fps=item.source_fps, published=published, fit=fit), item.max_frames
     )

@@ -96,7 +96,7 @@ class _RunningTask:
             return
         frames, fps, geometry = task.video, model.usage.frame_rate, model.geometry
         if isinstance(frames, str | Path):
-            frames = read_frames(frames, fps, published=model.reads_published_frames, fit=geometry.longest_side)
+            frames = read_frames(frames, fps, published=model.reads_published_frames, fit=geometry.fit)
         prepare = np.asarray if task.is_preprocessed else geometry.preprocess
         self._decoded = Prefetcher(frames, prepare, 2 * engine.chunk * len(task.conversations))
         self.request.recording = zip((float(index / fps) for index in itertools.count()), self._decoded, strict=False)

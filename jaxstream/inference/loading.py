@@ -142,7 +142,7 @@ def _read_fused_layers(source: ModelSource, names: Sequence[str], dtype: np.dtyp
     def read(name: str, dtype: DTypeLike) -> Iterator[jax.Array]:
         stack = source.tensors[name]
         like = jax.ShapeDtypeStruct(stack.shape[1:], dtype, sharding=placement)
-        return (place(stack.layer(index), like) for index in range(stack.shape[0]))
+        return (place(name, stack.layer(index), like) for index in range(stack.shape[0]))
 
     def merged(name: str) -> list[jax.Array]:
         module, _, kind = name.rpartition(".")

@@ -111,7 +111,7 @@ def describe(usage: Usage, settings: WatchSettings) -> list[str]:
     terms = [term.replace("uncertainty", f"uncertainty above {usage.tau:g}") for term in terms]
     return [
         f"Frames:  {usage.fps:g} a second, {usage.layout} layout",
-        f"System:  {usage.system}",
+        f"System:  {usage.system or 'none'}",
         f"Memory:  {memory.get(settings.memory, 'unbounded').format(usage.window)}",
         f"Heads:   {', '.join(usage.heads) or 'none'}",
         f"Score:   {' + '.join(terms) or 'none'}",

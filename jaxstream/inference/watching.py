@@ -75,7 +75,7 @@ def _watch_file(
     model: LoadedModel, video: Path, queries: Sequence[str], messages: Messages, thumbnails: Thumbnails | None
 ) -> Results:
     fps, geometry, published = model.usage.frame_rate, model.geometry, model.reads_published_frames
-    read = functools.partial(read_in_stripes, video, fps, cores=usable_cores(), fit=geometry.longest_side)
+    read = functools.partial(read_in_stripes, video, fps, cores=usable_cores(), fit=geometry.fit)
     # Thumbnails show the video as a player does, so published frames that differ from that cannot serve.
     apart = bool(thumbnails) and published and frames_differ(video, fps)
 
@@ -108,7 +108,7 @@ def _watch_live(
             session.say(text, at, row)
     session.compile()
     noted, noted_at = 0, time.monotonic()
-    published, shown = model.reads_published_frames, Renderer(fit=model.geometry.longest_side)
+    published, shown = model.reads_published_frames, Renderer(fit=model.geometry.fit)
     fed = Renderer(published=True) if published else shown
     try:
         for at, picture in source.pictures(published):

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxstream.config import Lora, Projection
 from jaxstream.model.attention import SAVED
 from jaxstream.model.layers import Linear, Shape, matmul, parameter
+from jaxstream.model.rounding import dithered
 
 PROJECTIONS: tuple[str, ...] = get_args(Projection)
 
@@ -77,4 +78,4 @@ def merge(weight: Any, a: Any, b: Any, scale: float, dtype: DTypeLike) -> Any:
         total = b @ a
     total *= scale
     total += weight
-    return total.astype(dtype, copy=False)
+    return dithered(total, dtype)

@@ -232,6 +232,17 @@ class QwenVl(ModelSpec):
             "tie_word_embeddings": self.decoder.tied,
         }
 
+    def processor_files(self) -> dict[str, HubConfig]:
+        """The image processor gets this model's budget of pixels. transformers picks the video processor's class."""
+        (mean, deviation), area = self.normalization, self.geometry.token_side**2
+        pixels = {"patch_size": self.tower.patch_size, "image_mean": mean, "image_std": deviation}
+        pixels |= {"processor_class": self.architecture.replace("ForConditionalGeneration", "Processor")}
+        size = {"shortest_edge": 4 * area, "longest_edge": self.tokens_per_frame * area}
+        return {
+            "preprocessor_config.json": {"image_processor_type": "Qwen2VLImageProcessor", **pixels, "size": size},
+            "video_preprocessor_config.json": pixels,
+        }
+
     @property
     def stock_difference(self) -> str:
         return (

@@ -186,21 +186,23 @@ class BaseFiles(NamedTuple):
         return DecoderSpec.from_config(text_config, self.path, tied=tied, **mrope)
 
     def processor(self, mean: Sequence[float], deviation: Sequence[float], resample: int) -> HubConfig:
-        """Gives the settings of the folder's processor. It refuses one that would make other pixels than we do."""
-        found: dict[str, Any] = {}
-        for name in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):
+        """Gives the settings of the folder's image processor. It refuses one that would make other pixels than we do.
+
+        Frames are still images here, so the video processor does not count.
+        """
+        found: HubConfig = {}
+        for name, key in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):
             if (path := self.path.with_name(name)).exists():
-                config = read_object(path)
-                for part in (config, config.get("image_processor"), config.get("video_processor")):
-                    found |= part if isinstance(part, dict) else {}
-                for key, wanted in (("image_mean", mean), ("image_std", deviation)):
-                    if not _is_close(found.get(key, wanted), wanted):
-                        require(found, path, **{key: (list(wanted),)})
+                part = read_object(path).get(key) if key else read_object(path)
+                found = part if isinstance(part, dict) else found
+                for setting, wanted in (("image_mean", mean), ("image_std", deviation), ("rescale_factor", 1 / 255)):
+                    if not _is_close(found.get(setting, wanted), wanted):
+                        require(found, path, **{setting: (wanted,)})
                 require(found, path, resample=(resample,), do_normalize=(True,), do_rescale=(True,))
         return found
 
 
-def _is_close(given: Any, wanted: Sequence[float]) -> bool:
+def _is_close(given: Any, wanted: Any) -> bool:
     try:
         return np.allclose(given, wanted)
     except (TypeError, ValueError):

@@ -20,7 +20,7 @@ from jaxstream.errors import UserError, listing
 from jaxstream.model.layers import Shape
 from jaxstream.model.network import parameter_shapes
 from jaxstream.model.weight_names import TOWER, part_of
-from jaxstream.weights import load
+from jaxstream.weights import hf, load
 from jaxstream.weights.load import with_new_parts
 from jaxstream.weights.runs import ModelRecord
 from jaxstream.weights.source import ModelSource
@@ -192,13 +192,17 @@ def _check(job: Job) -> None:
         raise UserError(f"{base}: the tokenizer has more tokens than the model's {spec.decoder.vocab_size:,}")
     if not job.trained:
         raise UserError("model.train names no part that this model has, so there is nothing to train")
-    longest = int(job.sizes[:, 0].argmax())
-    if job.sizes[longest, 0] > MAX_TOKENS:
-        example = job.examples[longest]
-        raise UserError(
-            f"{example.dataset}: example {example.id} has {job.sizes[longest, 0]:,} tokens, "
-            f"past the limit of {MAX_TOKENS:,}; lower {job.corpus.max_frames_keys[example.dataset]}"
-        )
+    tokens, example = job.sizes[:, 0].max(), job.examples[job.sizes[:, 0].argmax()]
+
+    def too_long(limit: str) -> str:
+        key = job.corpus.max_frames_keys[example.dataset]
+        return f"{example.dataset}: example {example.id} has {tokens:,} tokens, past {limit}; lower {key}"
+
+    if tokens > MAX_TOKENS:
+        raise UserError(too_long(f"the limit of {MAX_TOKENS:,}"))
+    known = hf.base_setting(job.source, "max_position_embeddings")
+    if isinstance(known, int) and spec.geometry.ticks(job.template.encode(example).tokens).sum() > known:
+        console.say(too_long(f"the {known:,} positions that {base} was trained on"))
 
 
 def usage_of(job: Job, trained_heads: set[str]) -> Usage:

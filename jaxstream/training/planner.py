@@ -179,7 +179,7 @@ class Planner:
         job, platform, size = self.job, self.devices.platform, self.dtype.itemsize
         spec, decoder, largest = job.source.spec, job.source.spec.decoder, self.objective.largest
         rows = job.config.rows_per_slot(mesh.slots)
-        length = largest.tokens - self.dropped_frames * spec.geometry.tokens
+        length = largest.tokens - self.dropped_frames * min(len(job.template.frame(x)) for x in spec.geometry.sizes)
         frames = rows * (largest.frames - self.dropped_frames)
 
         held = {name: sharding.shard_size(name, shape, mesh) for name, shape in job.shapes.items()}

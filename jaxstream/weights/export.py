@@ -92,7 +92,8 @@ def _in_pytorch(source: ModelSource, kind: Target, name: str) -> list[str]:
     model = source.spec.to_config({}, ())["architectures"][0] if source.spec.tower else "AutoModelForCausalLM"
     code = f'from transformers import {model}\n\nmodel = {model}.from_pretrained("{name}")'
     beside = f" The heads ({heads}) are in `heads.safetensors`, and read the final hidden state." if heads else ""
-    return [f"In PyTorch, LoRA is already merged in.{beside}", f"```python\n{code}\n```"]
+    cast = " Load it in its own dtype, since a cast to a narrower one would round much of that away."
+    return [f"In PyTorch, LoRA is already merged in.{cast * bool(source.spec.lora)}{beside}", f"```python\n{code}\n```"]
 
 
 def write_card(source: ModelSource, kind: Target, folder: Path, name: str) -> None:

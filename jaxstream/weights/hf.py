@@ -1,6 +1,7 @@
 """Folders that transformers loads: opens one as a base, and writes one with LoRA merged in."""
 
 import math
+import reprlib
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -38,7 +39,7 @@ from jaxstream.weights.tensors import (
 
 _KEPT_KEYS = ("max_position_embeddings", "bos_token_id", "pad_token_id")
 _MOST_VALUES_IN_FLOAT32 = 2_500_000_000
-"""A model up to this size may run on a CPU, where rounding what it has learned to bf16 would move its scores."""
+"""A model up to this size may run on a CPU in float32, so it is exported without the noise of rounding to bf16."""
 _Parser = Callable[[BaseFiles], tuple[ModelSpec, FileMap]]
 
 
@@ -105,7 +106,11 @@ def _base_files(folder: Path, files: Tensors, strict: bool) -> BaseFiles:
     def locate(name: str) -> Path:
         return local_folder(folder / name if (folder / name).is_dir() else name, weights=False)
 
-    return BaseFiles(folder / CONFIG, read_object(folder / CONFIG), files, vocab_size, locate, strict)
+    config = read_object(folder / CONFIG)
+    for key in ("text_config", "vision_config"):
+        if not isinstance(config.get(key) or {}, dict):
+            raise UserError(f"{folder / CONFIG}: {key} should be an object, and is {reprlib.repr(config[key])}")
+    return BaseFiles(folder / CONFIG, config, files, vocab_size, locate, strict)
 
 
 def _with_part(
@@ -237,6 +242,19 @@ def copy_base_files(source: ModelSource, folder: Path, names: Iterable[str]) -> 
     for name in names:
         if source.base_folder and (source.base_folder / name).exists():
             shutil.copyfile(source.base_folder / name, folder / name)
+
+
+def base_setting(source: ModelSource, key: str) -> Any:
+    """Looks a key of the decoder up in the base's config.json."""
+    config = _base_json(source, CONFIG)
+    return (config.get("text_config") or config).get(key)
+
+
+def placeholder_rows(source: ModelSource) -> int:
+    """Counts the rows of the embeddings that the base has for transformers' placeholders, and `source` has not."""
+    rows, tokenizer = source.spec.decoder.vocab_size, source.tokenizer
+    is_grown = tokenizer.size <= rows < tokenizer.size_with_placeholders == base_setting(source, "vocab_size")
+    return tokenizer.size_with_placeholders - rows if is_grown else 0
 
 
 def _base_json(source: ModelSource, name: str) -> dict[str, Any]:

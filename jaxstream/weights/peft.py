@@ -113,6 +113,10 @@ def with_adapter(base: ModelSource, folder: Path, *, whole: bool = True) -> Mode
     ways = base.spec.adapter_names
     names = next((way for way in ways if any(key.startswith(f"{way.decoder}layers.") for key in files)), ways[0])
 
+    rows, spare = base.spec.decoder.vocab_size, hf.placeholder_rows(base)
+    for key in files.keys() & map(names.file_name, (EMBEDDINGS, LM_HEAD)):
+        if spare and files[key].shape[:1] == (rows + spare,):
+            files[key] = files[key].first_rows(rows)
     source = _as_trained(base, folder) if whole else base
     source = _fit_vocabulary(source, files, names, bool(config.get("ensure_weight_tying")))
     heads = described.spec.heads if described else _published_heads(files, config)
@@ -298,6 +302,7 @@ def _as_adapter(model: ModelSource) -> tuple[ModelSource, Lora, WeightNames]:
 
 def tensors_of(source: ModelSource) -> Tensors:
     source, _, names = _as_adapter(source)
+    source = source.with_vocab_size(source.spec.decoder.vocab_size + hf.placeholder_rows(source))
     return to_files({name: source.tensors[name] for name in source.origin.changed}, names)
 
 

@@ -20,7 +20,10 @@ _LOAD = {
     "hf": '''
 def load(dtype):
     """Gives the model, in which LoRA is already merged, and the heads."""
-    model = transformers.AutoModelForImageTextToText.from_pretrained(FOLDER, dtype=dtype)
+    stored = dtype if dtype == torch.float32 else "auto"
+    model = transformers.AutoModelForImageTextToText.from_pretrained(FOLDER, dtype=stored)
+    for parameter in model.parameters():
+        parameter.data = rounded(parameter.data, dtype)
     return model, load_file(FOLDER / "heads.safetensors")
 ''',
     "peft": '''
@@ -41,6 +44,8 @@ def base_tensors(place):
     folder = Path(place if Path(place).is_dir() else snapshot_download(place, **wanted))
     index = folder / "model.safetensors.index.json"
     files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else ["model.safetensors"]
+    if missing := [file for file in files if not (folder / file).exists()]:
+        sys.exit(f"the adapter's base {place} has no {missing[0]}")
     return {name: tensor for file in files for name, tensor in renamed(load_file(folder / file))}
 
 
@@ -48,10 +53,13 @@ def load(dtype):
     """Gives the base with the adapter merged in, and the heads. The base may be in parts, or in another layout."""
     adapter = load_file(FOLDER / "adapter_model.safetensors")
     state = {name: tensor for place in SETTINGS["bases"] for name, tensor in base_tensors(place).items()}
+    rows = [x[0, :32].float() for name, x in state.items() if name.endswith("layers.0.mlp.down_proj.weight")]
+    if not rows or not np.allclose(rows[0], SETTINGS["base_sample"], rtol=0.01, atol=1e-6):
+        sys.exit(f"{SETTINGS['bases'][0]} is not this adapter's base: it has other weights")
     state |= dict(renamed(adapter))
     for module in [name.removesuffix(".lora_A.weight") for name in state if ".lora_A." in name]:
         a, b = (state.pop(f"{module}.lora_{half}.weight").float() for half in "AB")
-        state[f"{module}.weight"] = (state[f"{module}.weight"] + SETTINGS["lora_scale"] * b @ a).to(dtype)
+        state[f"{module}.weight"] = rounded(state[f"{module}.weight"] + SETTINGS["lora_scale"] * b @ a, dtype)
     config = transformers.AutoConfig.for_model(**SETTINGS["config"])
     state = {name: x[: config.text_config.vocab_size] if "embed_tokens" in name else x for name, x in state.items()}
     transformers.logging.set_verbosity_error()  # It would list the tensors that scoring does not read.
@@ -138,6 +146,7 @@ def _adapter_settings(source: ModelSource, config: HubConfig) -> dict[str, Any]:
     ]
     return {
         "bases": [place for place in (source.origin.base, source.origin.tower) if place],
+        "base_sample": source.origin.sample,
         "lora_scale": source.spec.lora.scale if source.spec.lora else 0,
         "renames": source.spec.score_renames,
         "unread": "|".join(dict.fromkeys([*unread, r"\.head\."])),

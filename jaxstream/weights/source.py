@@ -1,5 +1,6 @@
 """A model that is opened but not yet read: its tensors, where it came from, and its fingerprint."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,8 +15,9 @@ from jaxstream.config import AdapterNames, Settings, Target, Usage
 from jaxstream.data.chat_template import ChatTemplate
 from jaxstream.data.tokenizer import Tokenizer
 from jaxstream.model.backbones import StoredSpec
+from jaxstream.model.rounding import dithered
 from jaxstream.model.spec import ModelSpec
-from jaxstream.model.weight_names import EMBEDDINGS, LM_HEAD, part_of
+from jaxstream.model.weight_names import EMBEDDINGS, LAYERS, LM_HEAD, part_of
 from jaxstream.weights import upgrade
 from jaxstream.weights.formats import DESCRIPTION, StoredFile
 from jaxstream.weights.tensors import LazyTensor, Tensors, to_files
@@ -152,7 +154,7 @@ class ModelSource:
 
         A tensor is described by a `jax.ShapeDtypeStruct`, or by a tuple of them to get an array for each layer.
         """
-        return {name: place(self.tensors[name], wanted[name]) for name in progress(list(wanted))}
+        return {name: place(name, self.tensors[name], wanted[name]) for name in progress(list(wanted))}
 
 
 def digest_of(tensor: LazyTensor) -> str:
@@ -162,9 +164,11 @@ def digest_of(tensor: LazyTensor) -> str:
     return xxhash.xxh3_64_hexdigest(str(list(tensor.shape)).encode() + sample.astype("<f4").tobytes())
 
 
-def place(tensor: LazyTensor, like: Any) -> Any:
+def place(name: str, tensor: LazyTensor, like: Any) -> Any:
     if isinstance(like, tuple):
-        return tuple(place(tensor.layer(index), layer) for index, layer in enumerate(like))
+        return tuple(place(name, tensor.layer(index), layer) for index, layer in enumerate(like))
+    if name.startswith(LAYERS) and name.endswith("_proj.weight"):  # A float32 export has LoRA merged into these.
+        tensor = tensor.map(functools.partial(dithered, dtype=like.dtype))
 
     def shard(index: tuple[slice, ...] | None) -> np.ndarray:
         # This makes a copy, since a CPU device would otherwise keep pointing into the mapped file.

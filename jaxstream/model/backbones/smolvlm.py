@@ -119,7 +119,9 @@ class SmolVlm(ModelSpec):
         require(text, files.path, use_resampler=(False,), qk_layer_norms=(False,))
         vision = {**_TOWER_DEFAULTS, **(config.get("vision_config") or {}), "model_type": None}
         tower = SiglipSpec.from_config(vision, files.path)
-        size = files.processor(*cls.normalization, _LANCZOS).get("size")
+        processor = files.processor(*cls.normalization, _LANCZOS)
+        require(processor, files.path.parent, do_resize=(True,), max_image_size=({"longest_edge": tower.image_size},))
+        size = processor.get("size")
         fields = {
             "decoder": files.decoder({"rms_norm_eps": 1e-5, **text}, _NAMES),
             "tower": tower,
@@ -139,6 +141,16 @@ class SmolVlm(ModelSpec):
             "vision_config": {"model_type": "smolvlm_vision"} | self.tower.to_keys(),
             "scale_factor": self.scale_factor,
             "tie_word_embeddings": self.decoder.tied,
+        }
+
+    def processor_files(self) -> dict[str, HubConfig]:
+        (mean, deviation), square = self.normalization, {"longest_edge": self.tower.image_size}
+        processor = {"processor_class": "SmolVLMProcessor"}
+        pixels = {"size": {"longest_edge": self.longest_edge}, "max_image_size": square, "resample": _LANCZOS}
+        pixels |= {"image_mean": mean, "image_std": deviation, "video_sampling": {"video_size": square}}
+        return {
+            "preprocessor_config.json": {"image_processor_type": "SmolVLMImageProcessor", **processor, **pixels},
+            "processor_config.json": {**processor, "image_seq_len": self.geometry.tokens},
         }
 
     @property
