@@ -147,7 +147,8 @@ class SmolVlm(ModelSpec):
         (mean, deviation), square = self.normalization, {"longest_edge": self.tower.image_size}
         processor = {"processor_class": "SmolVLMProcessor"}
         pixels = {"size": {"longest_edge": self.longest_edge}, "max_image_size": square, "resample": _LANCZOS}
-        pixels |= {"image_mean": mean, "image_std": deviation, "video_sampling": {"video_size": square}}
+        video = {"video_size": square, "fps": 1, "max_frames": 64}
+        pixels |= {"image_mean": mean, "image_std": deviation, "video_sampling": video}
         return {
             "preprocessor_config.json": {"image_processor_type": "SmolVLMImageProcessor", **processor, **pixels},
             "processor_config.json": {**processor, "image_seq_len": self.geometry.tokens},
