@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from jaxstream.data.chat_template import After, ChatTemplate
 from jaxstream.data.example import Message
 from jaxstream.inference.settings import WatchSettings
 from tools.reference.model import Outputs, TorchExample
-from tools.reference.stream import head_score
+from tools.reference.stream import FrameLoop, head_score
 
 Pixels = Mapping[str, Tensor]
 """The arguments of transformers' `forward` that describe some frames."""
@@ -111,7 +111,7 @@ class StockModel(nn.Module):
         return Outputs(hidden, self.head_logits(hidden[example.frame_ends]), logits)
 
 
-class StockStream:
+class StockStream(FrameLoop):
     """Watches a frame at a time on transformers' cache, and keeps no reply in the context.
 
     Past the window it only drops old keys, which is less work than being exact.
@@ -177,11 +177,3 @@ class StockStream:
         self._keep(slice(length))
         self.position = position
         return tuple(tokens)
-
-    def watch(self, pictures: Iterable[np.ndarray], messages: Iterable[tuple[float, str]]) -> Iterator[dict[str, Any]]:
-        waiting = sorted(messages, key=lambda message: message[0])
-        for index, picture in enumerate(pictures):
-            time = index / self.usage.fps
-            while waiting and waiting[0][0] <= time:
-                self.say(waiting.pop(0)[1])
-            yield self.push(time, picture)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,7 +18,27 @@ from jaxstream.inference.settings import WatchSettings
 from tools.reference.model import TorchModel
 
 
-class Stream:
+class FrameLoop(ABC):
+    """Gives a model its frames one at a time, each after the messages that are due."""
+
+    usage: Usage
+
+    @abstractmethod
+    def say(self, text: str) -> None: ...
+
+    @abstractmethod
+    def push(self, time: float, picture: np.ndarray) -> dict[str, Any]: ...
+
+    def watch(self, pictures: Iterable[np.ndarray], messages: Iterable[tuple[float, str]]) -> Iterator[dict[str, Any]]:
+        waiting = sorted(messages, key=lambda message: message[0])
+        for index, picture in enumerate(pictures):
+            time = index / self.usage.fps
+            while waiting and waiting[0][0] <= time:
+                self.say(waiting.pop(0)[1])
+            yield self.push(time, picture)
+
+
+class Stream(FrameLoop):
     """One conversation. Within the window it computes what jaxstream must.
 
     Past the window it does the reference's work, not ours: before each frame, old keys are dropped and
@@ -112,14 +133,6 @@ class Stream:
             for layer in self.cache.layers:
                 layer.keys, layer.values = layer.keys[:, :, :before], layer.values[:, :, :before]
         return tuple(tokens)
-
-    def watch(self, pictures: Iterable[np.ndarray], messages: Iterable[tuple[float, str]]) -> Iterator[dict[str, Any]]:
-        waiting = sorted(messages, key=lambda message: message[0])
-        for index, picture in enumerate(pictures):
-            time = index / self.usage.fps
-            while waiting and waiting[0][0] <= time:
-                self.say(waiting.pop(0)[1])
-            yield self.push(time, picture)
 
 
 def head_score(kind: str | None, logits: Tensor) -> Tensor:
