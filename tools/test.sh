@@ -8,4 +8,4 @@ unset PYTHONDONTWRITEBYTECODE
 venv=${VENV:-.venv}
 [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/pip" install --quiet --no-compile --editable ".[${EXTRAS:-test,reference,serve}]"
-"$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+"$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"
